@@ -1,0 +1,7 @@
+"""Route the layers of an existing model through normdispatch."""
+
+from normdispatch.models.patching import patch
+from normdispatch.models.rms_norm import register_rms_norm
+from normdispatch.models.summary import Patch
+
+__all__ = ["Patch", "patch", "register_rms_norm"]

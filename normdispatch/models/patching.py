@@ -1,0 +1,59 @@
+"""Walk a model, ask each rule about each layer, and apply the changes together."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+import paddle
+
+from normdispatch.models.class_swap import stock_class
+from normdispatch.models.rms_norm import rms_norm_rule
+from normdispatch.models.rule import Change, Rule, Skip
+from normdispatch.models.summary import Patch, PatchedLayer, SkippedLayer
+from normdispatch.models.tracing import is_compiled
+
+RULES: tuple[Rule, ...] = (rms_norm_rule,)
+
+_COMPILED_NOTE = (
+    "This model goes through to_static. Traced code runs Paddle's own ops, and programs that were "
+    "traced before patching keep the stock layers."
+)
+
+
+def patch(model: paddle.nn.Layer) -> Patch:
+    """Make the known layers of `model` run through normdispatch, in place.
+
+    Parameters, state-dict keys, hooks, rounding and result dtypes stay as they are, and no other model is affected.
+    Patching again changes nothing more. If this raises, nothing has changed.
+
+    Returns a `Patch`: print it to see what changed and what was skipped, or call its `undo()`.
+    """
+    if not isinstance(model, paddle.nn.Layer):
+        given = f"the class {model.__name__}" if isinstance(model, type) else type(model).__name__
+        raise TypeError(f"model must be an instance of paddle.nn.Layer, got {given}")
+
+    layers = list(model.named_sublayers(include_self=True))
+    changes: list[Change] = []
+    patched: list[PatchedLayer] = []
+    skipped: list[SkippedLayer] = []
+    for name, layer in layers:
+        class_name = stock_class(layer).__name__
+        for rule in RULES:
+            verdict = rule(layer)
+            if isinstance(verdict, Skip):
+                skipped.append(SkippedLayer(name, class_name, verdict.reason))
+            elif verdict is not None:
+                changes.append(verdict)
+                patched.append(PatchedLayer(name, class_name, verdict.description, verdict.is_applied()))
+
+    notes = [_COMPILED_NOTE] if any(is_compiled(layer) for _, layer in layers) else []
+    _apply_all_or_none(changes)
+    return Patch(stock_class(model).__name__, changes, patched, skipped, notes)
+
+
+def _apply_all_or_none(changes: Sequence[Change]) -> None:
+    with ExitStack() as rollback:
+        for change in changes:
+            if not change.is_applied():
+                change.apply()
+                rollback.callback(change.undo)
+        rollback.pop_all()
