@@ -1,0 +1,42 @@
+import enum
+from collections.abc import Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
+class Dtype(enum.Enum):
+    float32 = 0
+    float64 = 1
+    float16 = 2
+    bfloat16 = 3
+
+def instruction_sets() -> list[str]: ...
+def active_instruction_set() -> str: ...
+def use_instruction_set(name: str, /) -> None: ...
+def pooled_array(shape: Sequence[int], dtype: Dtype, /) -> NDArray[Any]: ...
+def pool_usage() -> tuple[int, int, int]: ...
+def set_pool_limit(idle_bytes: int, /) -> None: ...
+def empty_pool() -> None: ...
+
+class RmsNormPlan:
+    """Tensors are passed as addresses, with 0 for one that is absent."""
+
+    def __init__(
+        self,
+        *,
+        rows: int,
+        width: int,
+        x: Dtype,
+        y: Dtype,
+        weight: Dtype | None,
+        bias: Dtype | None,
+        residual: Dtype | None,
+        round_to: Dtype | None,
+        epsilon: float,
+        weight_offset: float,
+        max_threads: int,
+    ) -> None: ...
+    def forward(self, x: int, weight: int, bias: int, residual: int, y: int, total: int, /) -> None: ...
+    def backward(
+        self, grad: int, x: int, weight: int, total_grad: int, dx: int, dweight: int, dbias: int, /
+    ) -> None: ...

@@ -1,0 +1,39 @@
+"""Allocates outputs. Holds all of this backend's private Paddle calls."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import paddle
+from paddle.base import core
+
+from . import _native
+
+CPU = paddle.CPUPlace()
+
+Allocator = Callable[[paddle.Tensor, Any, Any], paddle.Tensor]
+"""allocate(like, dtype, CPU) gives an uninitialised tensor of `like`'s shape."""
+
+# Wrapping pooled memory costs about 8 us more than Paddle's allocator. From this size on, malloc
+# tends to hand freed pages back to the system, and faulting them in again costs far more.
+_MIN_POOLED_BYTES = 512 << 10
+
+_ITEM_BYTES = {"float32": 4, "float64": 8, "float16": 2, "bfloat16": 2}
+_wrap_array = core.eager.Tensor
+
+
+def output_allocator(shape: tuple[int, ...], dtype: str) -> tuple[Allocator, Any]:
+    """An allocator for such outputs, and the dtype to call it with.
+
+    The signature is that of Paddle's own `empty_like`, so that a small call runs no Python frame for it.
+    """
+    if math.prod(shape) * _ITEM_BYTES[dtype] < _MIN_POOLED_BYTES:
+        return core.eager.ops.empty_like, getattr(paddle, dtype)
+    return _pooled_like, _native.Dtype[dtype]
+
+
+def _pooled_like(like: paddle.Tensor, dtype: _native.Dtype, place: Any) -> paddle.Tensor:
+    # Not persistable, not copied. The tensor and its views keep the array alive, and it the block.
+    return _wrap_array(_native.pooled_array(like.shape, dtype), place, False, True)

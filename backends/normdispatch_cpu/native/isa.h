@@ -1,0 +1,19 @@
+// The choice of instruction set.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "kernel_table.h"
+
+namespace nd {
+
+// Those that were built and that this processor can run, best first.
+std::vector<std::string> instruction_sets();
+
+std::string active_instruction_set();
+void use_instruction_set(const std::string& name);
+
+const KernelTable& active_kernels();
+
+}  // namespace nd

@@ -1,0 +1,81 @@
+#include "rms_norm_plan.h"
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "buffer_pool.h"
+#include "columns.h"
+#include "isa.h"
+#include "thread_pool.h"
+
+namespace nd {
+
+void RmsNormPlan::validate() const {
+    if (rows < 1 || width < 1) throw std::invalid_argument("rows and width must be positive");
+    for (const auto& dtype : {std::optional(y_dtype), weight_dtype, bias_dtype, residual_dtype}) {
+        if (dtype && compute_dtype(*dtype) != compute_dtype(x_dtype)) {
+            throw std::invalid_argument("float64 cannot be mixed with other dtypes");
+        }
+    }
+}
+
+Dtype RmsNormPlan::total_dtype() const {
+    return residual_dtype.value_or(x_dtype) == x_dtype ? x_dtype : Dtype::float32;
+}
+
+Index RmsNormPlan::tile_rows() const {
+    constexpr Index tile_bytes = 4096;
+    return std::clamp<Index>(tile_bytes / (width * size_of(total_dtype())), 1, kMaxTileRows);
+}
+
+void RmsNormPlan::forward(const void* x, const void* weight, const void* bias, const void* residual, void* y,
+                          void* total) const {
+    const KernelTable& kernels = active_kernels();
+    const Dtype compute = compute_dtype(x_dtype), h_dtype = total_dtype();
+    const Parameter scale = Parameter::scale(kernels, weight, weight_dtype.value_or(compute), weight_offset, width);
+    const Parameter shift = Parameter::shift(kernels, bias, bias_dtype.value_or(compute), width);
+
+    const Index residual_bytes = residual_dtype ? size_of(*residual_dtype) + size_of(h_dtype) : 0;
+    const Index bytes = rows * width * (size_of(x_dtype) + size_of(y_dtype) + residual_bytes);
+    const bool stream = worth_streaming(bytes) && can_stream(y, width * size_of(y_dtype)) &&
+                        (!residual || can_stream(total, width * size_of(h_dtype)));
+    const RmsNormForwardArgs args{x, residual, scale.data(), shift.data(), total, y,
+                                  x_dtype, residual_dtype.value_or(x_dtype), h_dtype, y_dtype, round_to.value_or(compute),
+                                  width, tile_rows(), epsilon, stream};
+
+    const int threads = int(std::min<Index>(useful_threads(bytes, max_threads), rows));
+    const RowChunks chunks = balanced_chunks(rows, bytes, threads);
+    const Index tile_bytes = residual && stream ? padded(args.tile_rows * width * size_of(h_dtype)) : 0;
+    const Buffer tiles(threads * tile_bytes);
+    parallel_for(chunks.count(), threads, [&](Index chunk, int slot) {
+        kernels.rms_norm_forward(args, chunks.first(chunk), chunks.end(chunk), tiles.data() + slot * tile_bytes);
+    });
+}
+
+void RmsNormPlan::backward(const void* grad, const void* x, const void* weight, const void* total_grad, void* dx,
+                           void* dweight, void* dbias) const {
+    const KernelTable& kernels = active_kernels();
+    const Dtype compute = compute_dtype(x_dtype), h_dtype = total_dtype();
+    const Parameter scale = Parameter::scale(kernels, weight, weight_dtype.value_or(compute), weight_offset, width);
+
+    const Index row_bytes = width * size_of(h_dtype);
+    const Index bytes = rows * (width * size_of(y_dtype) + row_bytes * (1 + bool(dx) + bool(total_grad)));
+    const bool stream = dx && worth_streaming(bytes) && can_stream(dx, row_bytes);
+    const RmsNormBackwardArgs args{grad, x, total_grad, scale.data(), dx,
+                                   h_dtype, y_dtype, round_to.value_or(compute),
+                                   width, tile_rows(), epsilon, stream};
+
+    const int useful = useful_threads(bytes, max_threads);
+    const RowChunks chunks = dweight || dbias ? ColumnReduction::chunks(rows, width) : balanced_chunks(rows, bytes, useful);
+    const int threads = int(std::min<Index>(useful, chunks.count()));
+    const ColumnReduction weight_sums(dweight, weight_dtype.value_or(compute), width, chunks.count(), threads);
+    const ColumnReduction bias_sums(dbias, bias_dtype.value_or(compute), width, chunks.count(), threads);
+    parallel_for(chunks.count(), threads, [&](Index chunk, int slot) {
+        kernels.rms_norm_backward(args, chunks.first(chunk), chunks.end(chunk), weight_sums.part(chunk, slot),
+                                  bias_sums.part(chunk, slot));
+    });
+    weight_sums.finish(kernels);
+    bias_sums.finish(kernels);
+}
+
+}  // namespace nd
