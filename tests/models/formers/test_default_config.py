@@ -1,0 +1,36 @@
+import numpy as np
+import paddle
+import pytest
+from paddleformers.transformers import LlamaConfig, LlamaForCausalLM
+
+import normdispatch as nd
+from models.comparing import assert_close
+
+
+def small_llama():
+    paddle.seed(0)
+    config = LlamaConfig(
+        vocab_size=96, hidden_size=64, intermediate_size=96, num_hidden_layers=2, num_attention_heads=4
+    )
+    return LlamaForCausalLM(config)
+
+
+def logits_after_backward(model):
+    ids = paddle.to_tensor(np.random.default_rng(0).integers(3, 96, [2, 9]))
+    logits = model(ids[:, :-1], return_dict=True).logits
+    paddle.nn.functional.cross_entropy(logits, ids[:, 1:]).backward()
+    return logits
+
+
+def test_the_default_config_runs_on_a_cpu_only_when_patched():
+    model, unfused = small_llama(), small_llama()
+    unfused.config.fuse_rms_norm = False
+    with pytest.raises(RuntimeError, match="fused_rms_norm_ext"):
+        logits_after_backward(model)
+
+    assert len(nd.patch(model).patched) == 5
+    nd.reset_stats()
+    assert_close(logits_after_backward(model), logits_after_backward(unfused))
+    assert nd.stats().calls == nd.stats().backward_calls == {("rms_norm", "cpu"): 5}
+    for ours, theirs in zip(model.parameters(), unfused.parameters(), strict=True):
+        assert_close(ours.grad, theirs.grad)
