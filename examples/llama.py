@@ -1,0 +1,167 @@
+"""Generate text with PaddleNLP's Llama on the CPU, stock and patched, and compare tokens and decode speed.
+
+Usage: python examples/llama.py [--model FOLDER] [--prompt TEXT] [--tokens N] [--repeats N]
+"""
+
+import argparse
+import contextlib
+import hashlib
+import logging
+import os
+import shutil
+import statistics
+import sys
+import tempfile
+import time
+import warnings
+from dataclasses import dataclass, field
+from pathlib import Path
+
+os.environ.setdefault("GLOG_minloglevel", "2")
+logging.disable(logging.WARNING)
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")
+    import paddle
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
+    from paddlenlp.transformers import LlamaForCausalLM
+    from tokenizers import Tokenizer
+
+    import normdispatch as nd
+
+# PaddleNLP calls functions that Paddle has deprecated.
+warnings.filterwarnings("ignore", "(?s).*deprecated", module="paddlenlp")
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL_FILES = ["*.json", "*.safetensors"]
+PROMPT = "Explain in a few sentences why the sky is blue."
+TARGET_SPEEDUP = 1.08
+
+
+def working_copy(source: Path | None = None) -> Path:
+    """A cached copy of the model's folder, since PaddleNLP writes converted weights beside the originals."""
+    disable_progress_bars()
+    source = source or Path(snapshot_download(MODEL, allow_patterns=MODEL_FILES))
+    files = sorted(file for pattern in MODEL_FILES for file in source.glob(pattern))
+    identity = repr([(file.resolve(), file.stat().st_size, file.stat().st_mtime_ns) for file in files])
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "normdispatch" / "models"
+    folder = cache / hashlib.sha256(identity.encode()).hexdigest()[:16]
+    if not folder.is_dir():
+        cache.mkdir(parents=True, exist_ok=True)
+        # Renamed into place, so that an interrupted copy is never taken for a whole one.
+        with tempfile.TemporaryDirectory(dir=cache) as scratch:
+            partial = Path(scratch, "model")
+            partial.mkdir()
+            for file in files:
+                shutil.copyfile(file, partial / file.name)
+            partial.rename(folder)
+    return folder
+
+
+def load(folder: Path) -> tuple[paddle.nn.Layer, Tokenizer]:
+    paddle.set_device("cpu")
+    model = LlamaForCausalLM.from_pretrained(str(folder), dtype="float32", convert_from_torch=True)
+    model.eval()
+    return model, Tokenizer.from_file(str(folder / "tokenizer.json"))
+
+
+def encode_chat(tokenizer: Tokenizer, prompt: str) -> list[int]:
+    return tokenizer.encode(f"<|im_start|>user\n{prompt}<|im_end|>\n<|im_start|>assistant\n").ids
+
+
+@dataclass
+class Generation:
+    """Greedy decoding with a key-value cache, one timed step at a time."""
+
+    model: paddle.nn.Layer
+    prompt: list[int]
+    tokens: list[int] = field(default_factory=list)
+    decode_seconds: list[float] = field(default_factory=list)
+    cache: object = None
+
+    @paddle.no_grad()
+    def step(self) -> None:
+        start = time.perf_counter()
+        input_ids = paddle.to_tensor([self.tokens[-1:] or self.prompt])
+        position = len(self.prompt) + len(self.tokens)
+        position_ids = paddle.arange(position - input_ids.shape[1], position).unsqueeze(0)
+        logits, self.cache = self.model(input_ids, position_ids, use_cache=True, past_key_values=self.cache)[:2]
+        token = int(logits[0, -1].argmax())
+        if self.tokens:
+            self.decode_seconds.append(time.perf_counter() - start)
+        self.tokens.append(token)
+
+
+@contextlib.contextmanager
+def patched(model: paddle.nn.Layer):
+    patch = nd.patch(model)
+    try:
+        yield patch
+    finally:
+        patch.undo()
+
+
+def generate_both(model: paddle.nn.Layer, prompt: list[int], count: int) -> tuple[Generation, Generation]:
+    """Stock and patched take turns token by token, on the same weights, so that noise hits both alike."""
+    stock, ours = Generation(model, prompt), Generation(model, prompt)
+    for _ in range(count):
+        stock.step()
+        with patched(model):
+            ours.step()
+    return stock, ours
+
+
+def tokens_per_second(generations: list[Generation]) -> float:
+    return 1 / statistics.median(seconds for it in generations for seconds in it.decode_seconds)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--model", type=Path, help=f"a folder with a Hugging Face Llama (default: download {MODEL})")
+    parser.add_argument("--prompt", default=PROMPT)
+    parser.add_argument("--tokens", type=int, default=40, help="tokens to generate (default: %(default)s)")
+    parser.add_argument("--repeats", type=int, default=3, help="generations to time (default: %(default)s)")
+    arguments = parser.parse_args()
+    if arguments.tokens < 2 or arguments.repeats < 1:
+        parser.error("--tokens must be at least 2, and --repeats at least 1")
+    for pattern in ("config.json", "tokenizer.json", "*.safetensors") if arguments.model else ():
+        if not any(arguments.model.glob(pattern)):
+            parser.error(f"{arguments.model} has no {pattern}")
+    return arguments
+
+
+def main() -> int:
+    arguments = parse_arguments()
+    model, tokenizer = load(working_copy(arguments.model))
+    with patched(model) as patch:
+        print(patch, flush=True)
+
+    prompt = encode_chat(tokenizer, arguments.prompt)
+    nd.reset_stats()
+    runs = [generate_both(model, prompt, arguments.tokens) for _ in range(arguments.repeats)]
+    stock, ours = ([run[side] for run in runs] for side in (0, 1))
+
+    print(f"\nprompt:  {arguments.prompt}")
+    print(f"stock:   {tokenizer.decode(stock[0].tokens)!r}")
+    print(f"patched: {tokenizer.decode(ours[0].tokens)!r}")
+    speedup = tokens_per_second(ours) / tokens_per_second(stock)
+    print(f"\ndecode, median of {arguments.repeats * (arguments.tokens - 1)} steps each")
+    print(f"stock:   {tokens_per_second(stock):.2f} tokens/s")
+    print(f"patched: {tokens_per_second(ours):.2f} tokens/s")
+    print(f"speed-up {speedup:.3f}x (target {TARGET_SPEEDUP}x: {'met' if speedup >= TARGET_SPEEDUP else 'missed'})")
+    print(f"\n{nd.stats()}")
+
+    failures = []
+    if any(a.tokens != b.tokens for a, b in runs):
+        failures.append("the patched model's tokens differ from the stock model's")
+    norm_calls = (2 * model.config.num_hidden_layers + 1) * arguments.tokens * arguments.repeats
+    on_cpu = nd.stats().calls.get(("rms_norm", "cpu"), 0)
+    if on_cpu != norm_calls:
+        failures.append(f"{on_cpu} of {norm_calls} RMSNorm calls ran on the cpu backend")
+    for failure in failures:
+        print(f"FAILED: {failure}", file=sys.stderr)
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
