@@ -1,0 +1,64 @@
+"""RMSNorm for PaddlePaddle on any device: the fastest kernel that works there, checked, with a fallback."""
+
+try:
+    import paddle as _paddle
+except ModuleNotFoundError as error:
+    if error.name != "paddle":
+        raise
+    raise ModuleNotFoundError(
+        "normdispatch needs PaddlePaddle 3.0 or later. Install the build for your hardware: "
+        "`pip install paddlepaddle` for CPUs and plug-in devices, or paddlepaddle-gpu or paddlepaddle-xpu "
+        "by Paddle's own instructions.",
+        name="paddle",
+    ) from None
+
+# A build from source calls itself 0.0.0.
+if _paddle.__version__.startswith(("1.", "2.")):
+    raise ImportError(f"normdispatch needs PaddlePaddle 3.0 or later, not {_paddle.__version__}")
+
+from normdispatch import compat, nn
+from normdispatch.dispatch.configuration import Settings, configure, settings, use_backends
+from normdispatch.dispatch.contract import CONTRACT_VERSION, Call, Kernel, Refusal, TensorSpec, Unavailable, hookimpl
+from normdispatch.dispatch.device import Device, device_of
+from normdispatch.dispatch.errors import DispatchWarning, KernelError, NoKernelError, UnallocatedTensorError
+from normdispatch.dispatch.explanation import Explanation, explain
+from normdispatch.dispatch.registry import register, unregister
+from normdispatch.dispatch.statistics import Stats, reset_stats, stats
+from normdispatch.models import Patch, patch, register_rms_norm
+from normdispatch.ops import add_rms_norm, rms_norm
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CONTRACT_VERSION",
+    "Call",
+    "Device",
+    "DispatchWarning",
+    "Explanation",
+    "Kernel",
+    "KernelError",
+    "NoKernelError",
+    "Patch",
+    "Refusal",
+    "Settings",
+    "Stats",
+    "TensorSpec",
+    "UnallocatedTensorError",
+    "Unavailable",
+    "add_rms_norm",
+    "compat",
+    "configure",
+    "device_of",
+    "explain",
+    "hookimpl",
+    "nn",
+    "patch",
+    "register",
+    "register_rms_norm",
+    "reset_stats",
+    "rms_norm",
+    "settings",
+    "stats",
+    "unregister",
+    "use_backends",
+]

@@ -1,0 +1,114 @@
+"""Drop-in replacements for Paddle's incubate functions, which work on every device."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from normdispatch.dispatch.arguments import check_tensor, common_device
+from normdispatch.dispatch.contract import TensorSpec
+from normdispatch.dispatch.paddle_private import is_grad_enabled, is_traced, tensor_dtype
+from normdispatch.dispatch.tracing import opaque_to_tracers
+from normdispatch.ops import add_rms_norm, rms_norm
+from normdispatch.ops.checks import check_floats, finite_number, same_shape
+from normdispatch.ops.primitives import cast
+from normdispatch.ops.rms_norm.functional import normalised_axis
+
+__all__ = ["fused_rms_norm"]
+
+# By quant_max_bound: the dtype, and the lowest value that it holds.
+_QUANTISED = {127: ("int8", -128), 448: ("float8_e4m3fn", -448)}
+
+
+@opaque_to_tracers
+def fused_rms_norm(
+    x: Tensor,
+    norm_weight: Tensor,
+    norm_bias: Tensor | None,
+    epsilon: float,
+    begin_norm_axis: int = 1,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    quant_scale: float = -1,
+    quant_round_type: int = 0,
+    quant_max_bound: float = 0,
+    quant_min_bound: float = 0,
+) -> tuple[Tensor, Tensor | None]:
+    """paddle.incubate.nn.functional.fused_rms_norm, with a gradient for every input.
+
+    h = (x + residual) + bias in x's dtype, and out = rms_norm(h) * norm_weight + norm_bias. With a positive
+    `quant_scale`, out is quant_max_bound * quant_scale * out as int8 (a bound of 127) or float8_e4m3fn (448).
+    Returns (out, h); h is None without a residual.
+    """
+    quantised = finite_number(quant_scale, "quant_scale") > 0
+    if quantised:
+        _check_quantisation(quant_round_type, quant_max_bound, quant_min_bound)
+    named = {"x": x, "norm_weight": norm_weight, "norm_bias": norm_bias, "bias": bias, "residual": residual}
+    tensors = {name: tensor for name, tensor in named.items() if tensor is not None or name == "x"}
+    trailing = _check_tensors(tensors, begin_norm_axis)
+    device = common_device(tensors)
+
+    with device.isolated(is_grad_enabled()):
+        dtype = tensor_dtype(x)
+        addends = [] if residual is None else [cast(residual, dtype)]
+        if bias is not None:
+            # Expanded in float32 or wider, since that is where its gradient is summed.
+            wide = cast(bias, "float64" if dtype == "float64" else "float32").reshape(trailing)
+            addends.append(cast(wide.expand(paddle.shape(x) if is_traced(x) else x.shape), dtype))
+        if len(addends) == 2:
+            x = add_rms_norm(x, addends.pop(0))[1]
+        options = {"bias": norm_bias, "begin_norm_axis": begin_norm_axis, "out_dtype": "float32" if quantised else None}
+        if addends:
+            out, total = add_rms_norm(x, addends[0], norm_weight, epsilon, **options)
+        else:
+            out, total = rms_norm(x, norm_weight, epsilon, **options), None
+        if quantised:
+            out = _quantise(out.detach(), quant_scale, quant_round_type, quant_max_bound, quant_min_bound)
+    return out, None if residual is None else total
+
+
+def _check_tensors(tensors: dict[str, Tensor], begin_norm_axis: int) -> list[int]:
+    """Checked here so that errors use this function's names. Returns the shape of the normalised axes."""
+    for name, tensor in tensors.items():
+        check_tensor(name, tensor)
+    check_floats({name: TensorSpec((), tensor_dtype(tensor)) for name, tensor in tensors.items()})
+    shape = list(tensors["x"].shape)
+    trailing = shape[normalised_axis(begin_norm_axis, len(shape)) :]
+    flat = [-1 if -1 in trailing else math.prod(trailing)]
+    for name, tensor in tensors.items():
+        valid = [shape] if name in ("x", "residual") else [flat, trailing]
+        if not any(same_shape(tensor.shape, option) for option in valid):
+            raise ValueError(
+                f"{name} must have shape {valid[0]} to fit x of shape {shape} with begin_norm_axis={begin_norm_axis}, "
+                f"not {list(tensor.shape)}"
+            )
+    return trailing
+
+
+def _check_quantisation(round_type: int, max_bound: float, min_bound: float) -> None:
+    if finite_number(max_bound, "quant_max_bound") not in _QUANTISED:
+        raise ValueError(f"quant_max_bound must be 127 (int8) or 448 (float8_e4m3fn), not {max_bound}")
+    _, lowest = _QUANTISED[int(max_bound)]
+    if not lowest <= finite_number(min_bound, "quant_min_bound") < max_bound or min_bound == 0:
+        raise ValueError(f"quant_min_bound must be from {lowest} to below {max_bound}, and not 0; it is {min_bound}")
+    if round_type not in (0, 1):
+        raise ValueError(f"quant_round_type must be 0 (ties to even) or 1 (ties away from zero), not {round_type!r}")
+
+
+def _quantise(y: Tensor, scale: float, round_type: int, max_bound: float, min_bound: float) -> Tensor:
+    dtype, _ = _QUANTISED[int(max_bound)]
+    scaled = y * float(np.float32(max_bound) * np.float32(scale))
+    if dtype == "int8":
+        scaled = _round(scaled, ties_to_even=round_type == 0)
+    return scaled.clip(float(min_bound), float(max_bound)).astype(dtype)
+
+
+def _round(values: Tensor, ties_to_even: bool) -> Tensor:
+    """paddle.round will not do: its rule for ties changed between releases."""
+    below = values.floor()
+    excess = values - below
+    tie_goes_up = (below * 0.5).floor() * 2 != below if ties_to_even else values > 0
+    return below + ((excess > 0.5) | ((excess == 0.5) & tie_goes_up)).astype("float32")

@@ -1,0 +1,1 @@
+"""Choosing a kernel for a call, checking what it returns, and giving the result a gradient."""

@@ -1,0 +1,63 @@
+"""The checks that every op's tensors get, before any kernel sees a pointer."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import paddle
+from paddle import Tensor
+
+from normdispatch.dispatch.contract import Call, TensorSpec
+from normdispatch.dispatch.device import Device, device_of
+from normdispatch.dispatch.errors import UnallocatedTensorError
+from normdispatch.dispatch.op import Op
+from normdispatch.dispatch.paddle_private import is_allocated, is_grad_enabled, is_traced, tensor_dtype
+
+# Stands for the device of traced and distributed tensors, whose data is not one block of memory that we could read.
+SYMBOLIC = Device("symbolic")
+
+
+def check_tensor(name: str, value: Any) -> None:
+    if is_traced(value):
+        return
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a paddle.Tensor, not {type(value).__name__}")
+    if value.is_dist():
+        return
+    if not is_allocated(value):
+        raise UnallocatedTensorError(
+            f"{name} has shape {list(value.shape)} but holds no memory. The op that produced it is at fault, or it "
+            "was cleared or never initialised. To find that op, run with GLOG_v=3 and read the last one logged; on "
+            "a plug-in device, CUSTOM_DEVICE_BLACK_LIST=<op> (matmul_v2, for instance) sends an op to the CPU."
+        )
+    if not value.is_dense():
+        raise TypeError(f"{name} must be a dense tensor, not a sparse one")
+
+
+def is_symbolic(tensor: Any) -> bool:
+    return is_traced(tensor) or bool(tensor.is_dist()) or not paddle.in_dynamic_mode()
+
+
+def describe_call(op: Op, inputs: Mapping[str, Any], options: tuple[Any, ...]) -> tuple[Call, Device]:
+    grad_enabled = is_grad_enabled()
+    specs = {}
+    for name, tensor in inputs.items():
+        check_tensor(name, tensor)
+        dtype = tensor_dtype(tensor)
+        needs_grad = grad_enabled and not tensor.stop_gradient and "float" in dtype
+        specs[name] = TensorSpec(tuple(tensor.shape), dtype, needs_grad)
+    description = op.describe(specs, options)
+    device = common_device(inputs)
+    return Call(op.name, device.name, device.index, specs, *description), device
+
+
+def common_device(inputs: Mapping[str, Any]) -> Device:
+    if any(is_symbolic(tensor) for tensor in inputs.values()):
+        return SYMBOLIC
+    (first, tensor), *others = inputs.items()
+    device = device_of(tensor)
+    for name, other in others:
+        if not device.holds(other):
+            raise ValueError(f"{name} is on {device_of(other)}, but {first} is on {device}")
+    return device

@@ -1,0 +1,40 @@
+"""The two backends that every op has: composed Paddle ops on the device, and the same on a copy on the CPU."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from paddle import Tensor
+
+from normdispatch.dispatch.contract import ANY_DEVICE, Kernel
+from normdispatch.dispatch.dtypes import FLOATS
+from normdispatch.dispatch.gradients import transfer
+from normdispatch.dispatch.op import Op
+from normdispatch.dispatch.paddle_private import host_place
+from normdispatch.dispatch.registry import COMPOSED, HOST
+
+
+@functools.cache
+def fallback_kernels(op: Op) -> tuple[Kernel, Kernel]:
+    kernel = functools.partial(Kernel, op.name, devices=[ANY_DEVICE], dtypes=FLOATS, features=op.features)
+    return (
+        kernel(backend=COMPOSED, forward=op.composed_forward, backward=op.composed_backward),
+        kernel(backend=HOST, forward=_on_host(op.composed_forward), backward=_on_host(op.composed_backward)),
+    )
+
+
+def _on_host(function: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*arguments: Any, **keywords: Any) -> Any:
+        host = host_place()
+        result = function(*_moved(arguments, host), **{name: _moved(value, host) for name, value in keywords.items()})
+        return _moved(result, arguments[0].place)
+
+    return run
+
+
+def _moved(value: Any, place: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(_moved(item, place) for item in value)
+    return transfer(value, place) if isinstance(value, Tensor) else value

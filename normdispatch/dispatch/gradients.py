@@ -1,0 +1,214 @@
+"""Give a kernel's results a backward function, using only Paddle's own graph nodes.
+
+PyLayer will not do: a second backward through it crashes, and paddle.grad on some of its inputs raises.
+So a few native nodes are built over one-element CPU tensors, and hooks carry the real gradients past them:
+
+    input -> stand-in -> multiply -> ... -> multiply by the token -> carrier -> result
+             (hook: gives the real gradient)                         (hook: takes the real gradient)
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from normdispatch.dispatch import paddle_private as private
+from normdispatch.dispatch.dtypes import narrow
+from normdispatch.dispatch.tensors import contiguous, zeros
+
+Tensors = Mapping[str, Tensor]
+# (gradients of the outputs in use, saved tensors, create_graph) -> a gradient for each trainable input
+Backward = Callable[[Tensors, Tensors, bool], Tensors]
+
+
+@functools.cache
+def _scalar(dtype: str) -> Tensor:
+    """Zero, so that no sum or product of these can ever change one."""
+    return private.wrap_array(narrow(np.zeros(1), dtype))
+
+
+def _stand_in(tensor: Tensor, dtype: str) -> Tensor:
+    """One element with the tensor's history, which does not keep the tensor's memory alive."""
+    stand_in = private.view(tensor)
+    private.replace_storage(stand_in, _scalar(dtype))
+    return stand_in
+
+
+class _Input(NamedTuple):
+    history: Tensor
+    shape: Sequence[int]
+    dtype: str
+
+
+class _Kept(NamedTuple):
+    """All that is released when Paddle frees this part of the graph."""
+
+    backward: Backward
+    inputs: dict[str, _Input]
+    store: Any
+    saved: list[tuple[str, weakref.ref[Tensor], int]]  # name, the tensor as stored, its version then
+
+
+class _Node:
+    __slots__ = ("input_grads", "kept", "output_grads", "output_names", "running", "token")
+
+    def __init__(self, kept: _Kept, output_names: Sequence[str]) -> None:
+        self.kept = [kept]
+        self.output_names = output_names
+        self.token: object = None
+        self.running: tuple[_Kept, dict[str, Tensor]] | None = None
+        self.output_grads: dict[str, Tensor] = {}
+        self.input_grads: dict[str, Tensor] = {}
+
+    def take_output_grad(self, name: str, dtype: str, grad: Tensor) -> None:
+        if self.running is None:
+            if not self.kept:
+                raise RuntimeError("backward ran twice through a freed graph; pass retain_graph=True the first time")
+            self.running = self.kept[0], _unpack(self.kept[0])
+        self.output_grads[name] = private.view(grad)
+        private.overwrite_storage(grad, _scalar(dtype))
+
+    def give_input_grad(self, name: str, placeholder: Tensor) -> Tensor:
+        if self.running is not None:
+            (kept, saved), grads = self.running, self.output_grads
+            self.running, self.output_grads = None, {}
+            # The grad mode is always on in a hook, but the multiplies are traced only under create_graph.
+            create_graph = not placeholder.stop_gradient and placeholder.grad_fn is not None
+            if create_graph:
+                saved = _with_history(kept, saved, self.output_names)
+            self.input_grads = dict(kept.backward(grads, saved, create_graph))
+        grad = self.input_grads.pop(name)
+        private.overwrite_storage(placeholder, grad)  # Paddle refuses a hook that changes the place
+        return grad
+
+
+def _unpack(kept: _Kept) -> dict[str, Tensor]:
+    tensors = {}
+    for (name, stored, version), tensor in zip(kept.saved, kept.store.saved_tensor() or (), strict=True):
+        # What a saved-tensor hook gives back is another tensor, with a version of its own.
+        if tensor is stored() and tensor.inplace_version != version:
+            raise RuntimeError(f"{name}, which backward needs, was changed in place after the forward call")
+        tensors[name] = tensor
+    return tensors
+
+
+def _with_history(kept: _Kept, saved: Tensors, output_names: Sequence[str]) -> dict[str, Tensor]:
+    """Put the saved tensors back into the graph, so that backward can itself be differentiated."""
+    saved_outputs = {name: saved[name] for name in output_names if name in saved}
+    inputs = {}
+    for name, (history, shape, dtype) in kept.inputs.items():
+        if name in saved:
+            private.replace_storage(history, saved[name])
+        elif saved_outputs:
+            private.replace_storage(history, zeros(shape, dtype, next(iter(saved_outputs.values())).place))
+        else:
+            continue
+        inputs[name] = history
+    # An output gets a new node, since holding on to its own would be a cycle that nothing can collect.
+    outputs = attach(saved_outputs, inputs, saved, kept.backward) if saved_outputs else {}
+    return {name: outputs.get(name, inputs.get(name, tensor)) for name, tensor in saved.items()}
+
+
+def attach(outputs: Tensors, trainable: Tensors, saved: Tensors, backward: Backward) -> dict[str, Tensor]:
+    """Return `outputs` as functions of `trainable`. All are non-empty, and their names are distinct."""
+    with private.Isolated(None, grad=False):  # a pack hook can leave the grad mode changed
+        detached = {name: tensor.detach() for name, tensor in saved.items()}
+        versions = [(name, weakref.ref(tensor), tensor.inplace_version) for name, tensor in detached.items()]
+        store = private.new_saved_tensor_store()
+        store.save_for_backward(*detached.values())
+    with private.Isolated(None, grad=True):
+        inputs = {}
+        for name, tensor in trainable.items():
+            dtype = private.tensor_dtype(tensor)
+            inputs[name] = _Input(_stand_in(tensor, dtype), tensor.shape, dtype)
+        node = _Node(_Kept(backward, inputs, store, versions), tuple(outputs))
+        join = _join(node, trainable, inputs)
+        return {name: _carry(node, join, name, output, len(outputs) > 1) for name, output in outputs.items()}
+
+
+def _join(node: _Node, trainable: Tensors, inputs: Mapping[str, _Input]) -> Tensor:
+    factors = []
+    for name, tensor in trainable.items():
+        dtype = inputs[name].dtype
+        stand_in = _stand_in(tensor, dtype)
+        private.add_grad_hook(stand_in, functools.partial(node.give_input_grad, name))
+        factors.append(stand_in if dtype == "float32" else private.cast(stand_in, paddle.float32))
+
+    # The last multiply saves the token, so its array dies exactly when Paddle frees this part of the graph.
+    array = np.zeros(1, np.float32)
+    token = private.wrap_array(array)
+    token.stop_gradient = False
+    join = functools.reduce(private.multiply, [*factors, token])
+    alive = weakref.ref(array)
+    del array, token
+    if (survivor := alive()) is not None:  # otherwise saved-tensor hooks are in charge of what is kept
+        node.token = weakref.ref(survivor, lambda _, kept=node.kept: kept.clear())  # type: ignore[misc]
+    return join
+
+
+def _carry(node: _Node, join: Tensor, name: str, output: Tensor, shared: bool) -> Tensor:
+    dtype = private.tensor_dtype(output)
+    if dtype != "float32":
+        carrier = private.cast(join, output.dtype)
+    else:
+        carrier = private.view(join) if shared else join
+    private.replace_storage(carrier, output)
+    private.add_grad_hook(carrier, functools.partial(node.take_output_grad, name, dtype))
+    return private.view(carrier)  # users' hooks go on this view, and see the true gradient
+
+
+def _relay(tensor: Tensor, forward: Callable[[Tensor], Tensor], backward: Callable[[Tensor], Tensor]) -> Tensor:
+    """A copy made by `forward`, through which gradients flow back by `backward`."""
+    with private.Isolated(None, grad=False):
+        copy = forward(tensor)
+    if tensor.stop_gradient or not private.is_grad_enabled():
+        return copy
+
+    def relay_back(grads: Tensors, saved: Tensors, create_graph: bool) -> Tensors:
+        with private.Isolated(None, grad=create_graph):
+            return {"source": backward(grads["copy"])}
+
+    return attach({"copy": copy}, {"source": tensor}, {}, relay_back)["copy"]
+
+
+def make_contiguous(tensor: Tensor) -> Tensor:
+    """Differentiable, and needs no kernel of the device."""
+    return tensor if tensor.is_contiguous() else _relay(tensor, contiguous, lambda grad: grad)
+
+
+def transfer(tensor: Tensor, place: Any) -> Tensor:
+    """A differentiable copy on `place`, which needs no kernel of the device."""
+    origin = tensor.place
+    return _relay(tensor, lambda t: private.copy_to(contiguous(t), place), lambda grad: transfer(grad, origin))
+
+
+def self_test() -> bool:
+    """Whether this Paddle release still behaves as `attach` needs it to."""
+
+    def square_backward(grads: Tensors, saved: Tensors, create_graph: bool) -> Tensors:
+        with private.Isolated(None, grad=create_graph):
+            return {"x": 2 * saved["x"] * grads["y"]}
+
+    try:
+        with private.Isolated(None, grad=True):
+            x = private.wrap_array(np.array([3.0, 4.0]))
+            squared = x * x
+            x.stop_gradient = False
+            y = attach({"y": squared}, {"x": x}, {"x": x}, square_backward)["y"]
+            (first,) = paddle.grad(y, x, create_graph=True)
+            (second,) = paddle.grad(first, x)
+            return bool(first.tolist() == [6, 8] and second.tolist() == [2, 2])
+    except Exception:
+        return False
+
+
+_TESTED_RELEASES = ("3.0.", "3.1.", "3.2.", "3.3.")
+
+# Decided now, since the first call may come inside a recompute, which must not see a backward of ours.
+CAN_ATTACH = paddle.__version__.startswith(_TESTED_RELEASES) or self_test()

@@ -1,0 +1,94 @@
+"""Judging what a kernel returned: its structure on every call, and a sample of its values when a class is new."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+from paddle import Tensor
+
+from normdispatch.dispatch.contract import TensorSpec
+from normdispatch.dispatch.device import Device, device_of
+from normdispatch.dispatch.dtypes import LARGEST, Array
+from normdispatch.dispatch.paddle_private import is_allocated, tensor_dtype
+from normdispatch.dispatch.tensors import contiguous
+from normdispatch.dispatch.tolerances import tolerance
+
+_SAMPLED_ROWS = 6
+
+
+class BadResultError(Exception):
+    def __init__(self, kind: str, detail: str) -> None:
+        super().__init__(detail)
+        self.kind = kind
+
+
+class Sample(NamedTuple):
+    name: str
+    actual: Array
+    expected: Array  # not finite wherever there is no verdict to give
+    scale: Array  # the summed size of the terms behind each expected value
+    dtype: str
+
+
+def sample_positions(count: int, most: int = _SAMPLED_ROWS) -> list[int]:
+    """The first, the last, and some between them, off any round number that a kernel's tiles would share."""
+    if count <= most:
+        return list(range(count))
+    golden_ratio = 0.6180339887
+    return sorted({0, count - 1, *(int(count * (step * golden_ratio % 1)) for step in range(1, most - 1))})
+
+
+def check_structure(result: object, specs: Mapping[str, TensorSpec | None], device: Device) -> dict[str, Tensor]:
+    """Name the tensors in a kernel's result, or raise BadResultError. It never waits for the device."""
+    values = tuple(result) if isinstance(result, (tuple, list)) else (result,)
+    if len(values) != len(specs):
+        raise BadResultError("structure", f"returned {len(values)} values, not {len(specs)} ({', '.join(specs)})")
+    return {
+        name: _check_tensor(name, value, spec, device)
+        for (name, spec), value in zip(specs.items(), values, strict=True)
+        if spec is not None
+    }
+
+
+def _check_tensor(name: str, value: object, spec: TensorSpec, device: Device) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise BadResultError("structure", f"returned {type(value).__name__} for {name}, not a tensor")
+    if not is_allocated(value):
+        raise BadResultError("unallocated", f"returned an unallocated tensor for {name}")
+    if not value.is_dense():
+        raise BadResultError("structure", f"returned a tensor that is not dense for {name}")
+    if tuple(value.shape) != spec.shape:
+        raise BadResultError("shape", f"returned shape {list(value.shape)} for {name}, not {list(spec.shape)}")
+    if tensor_dtype(value) != spec.dtype:
+        raise BadResultError("dtype", f"returned {tensor_dtype(value)} for {name}, not {spec.dtype}")
+    if not device.holds(value):
+        raise BadResultError("device", f"returned {name} on {device_of(value)}, not on {device}")
+    return contiguous(value)
+
+
+def check_values(samples: Iterable[Sample], dtypes: Iterable[str | None]) -> bool:
+    """Raise BadResultError on a wrong value. Return whether the samples could have shown one."""
+    allowance = tolerance(*dtypes)
+    conclusive = []
+    with np.errstate(all="ignore"):
+        for sample in samples:
+            allowed = allowance.guard * sample.scale + allowance.floor
+            judged = np.abs(sample.expected) + allowed < LARGEST[sample.dtype]
+            # Written so that a NaN in the result counts as wrong.
+            wrong = judged & ~(np.abs(sample.actual - sample.expected) <= allowed)
+            if wrong.any():
+                raise BadResultError("values", _describe_mismatch(sample, wrong))
+            conclusive.append(bool((judged & (np.abs(sample.expected) > allowed)).any()))
+    return all(conclusive)
+
+
+def _describe_mismatch(sample: Sample, wrong: Array) -> str:
+    if not sample.actual.any():
+        return f"returned zeros for {sample.name}"
+    actual, expected = sample.actual[wrong][0], sample.expected[wrong][0]
+    return (
+        f"returned wrong values for {sample.name}: {wrong.sum()} of {wrong.size} sampled, "
+        f"such as {actual:.6g} where {expected:.6g} is right"
+    )

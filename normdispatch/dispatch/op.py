@@ -1,0 +1,80 @@
+"""What the dispatcher must know about an op. Each op in normdispatch.ops fills this in."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any, ClassVar, NamedTuple
+
+from paddle import Tensor
+
+from normdispatch.dispatch.contract import Call, TensorSpec
+from normdispatch.dispatch.guard import Sample
+
+Tensors = Mapping[str, Tensor]
+
+# Features of every op: being passed the Call, and handing state from forward to backward.
+CALL = "call"
+STATE = "state"
+
+
+class Description(NamedTuple):
+    outputs: dict[str, TensorSpec]
+    options: dict[str, Any]
+    features: frozenset[str]
+
+
+class Op(ABC):
+    name: ClassVar[str]
+    # Tensor arguments, in the order that the public function hands them over.
+    inputs: ClassVar[tuple[str, ...]]
+    required: ClassVar[tuple[str, ...]]
+    # The inputs and options that a kernel's forward always gets. The rest are features, passed by keyword.
+    positional: ClassVar[tuple[str, ...]]
+    features: ClassVar[frozenset[str]]
+    # The op in stock Paddle ops, with a kernel's signatures and every feature.
+    composed_forward: Callable[..., Any]
+    composed_backward: Callable[..., Any]
+
+    def __init__(self) -> None:
+        OPS[self.name] = self
+
+    @abstractmethod
+    def describe(self, inputs: Mapping[str, TensorSpec], options: tuple[Any, ...]) -> Description:
+        """Check the arguments. While a graph is traced, a dimension may be -1."""
+
+    @abstractmethod
+    def size_class(self, call: Call) -> Hashable:
+        """Calls that differ only in shape and agree in this are trusted, or quarantined, together."""
+
+    @abstractmethod
+    def saved(self, call: Call) -> tuple[str, ...]:
+        """The inputs and outputs that backward needs."""
+
+    @abstractmethod
+    def run_backward(self, backward: Callable[..., Any], call: Call, grads: Tensors, saved: Tensors) -> Any:
+        """Call a kernel's backward. `grads` has the first output's gradient, and those of other outputs in use."""
+
+    def gradient_specs(self, call: Call) -> Mapping[str, TensorSpec | None]:
+        """What a kernel's backward returns, in order. None marks a slot that is ignored."""
+        return call.inputs
+
+    def input_gradients(self, call: Call, gradients: Tensors) -> Tensors:
+        """The gradient of each trainable input, from what the kernel returned."""
+        return gradients
+
+    @abstractmethod
+    def sample_forward(self, call: Call, inputs: Tensors, outputs: Tensors) -> Iterable[Sample]:
+        """Parts of a real result, each beside its float64 reference."""
+
+    @abstractmethod
+    def sample_backward(self, call: Call, grads: Tensors, saved: Tensors, gradients: Tensors) -> Iterable[Sample]:
+        """Parts of the real gradients, each beside its float64 reference."""
+
+
+OPS: dict[str, Op] = {}
+
+
+def size_bucket(count: int) -> tuple[int, int]:
+    """Each power of two stands alone, since 32-bit counts overflow at one and 32-bit offsets just after it."""
+    return count.bit_length(), (count - 1).bit_length()

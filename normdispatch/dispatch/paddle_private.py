@@ -1,0 +1,161 @@
+"""Every private Paddle call that the core makes. The tests run it on each supported release."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor, _C_ops
+from paddle.base import core, framework
+
+from normdispatch.dispatch.dtypes import FLOATS, Array, dtype_name
+
+is_grad_enabled: Callable[[], bool] = core._has_grad
+set_grad_enabled: Callable[[bool], None] = core._set_has_grad
+is_capturing_graph: Callable[[], bool] = core.is_cuda_graph_capturing
+multiply: Callable[[Tensor, Tensor], Tensor] = _C_ops.multiply
+cast: Callable[[Tensor, Any], Tensor] = _C_ops.cast
+
+_HOST = paddle.CPUPlace()
+
+# Where Paddle's dtypes are singletons, their ids are the cheapest key. The list keeps those ids taken.
+_DTYPES = [getattr(paddle, name) for name in (*FLOATS, "bool", "int32", "int64")]
+_DTYPE_NAMES_BY_ID = {id(dtype): dtype_name(dtype) for dtype in _DTYPES}
+
+# Reading a place costs more than a small kernel, and without any accelerator it can only be the CPU.
+_HAS_ACCELERATOR = bool(
+    paddle.is_compiled_with_cuda()
+    or paddle.is_compiled_with_xpu()
+    or paddle.device.is_compiled_with_ipu()
+    or paddle.device.get_all_custom_device_type()
+)
+
+UNUSUAL = "unusual"
+
+
+def fingerprint(tensor: Any) -> Hashable:
+    """All that dispatch depends on, or UNUSUAL for anything but a dense tensor that holds data. A hot path."""
+    if isinstance(tensor, Tensor) and tensor._is_initialized() and tensor.is_dense():
+        dtype = tensor.dtype
+        return (
+            _DTYPE_NAMES_BY_ID.get(id(dtype)) or dtype.value,
+            _HAS_ACCELERATOR and tensor._place_str,
+            tensor.is_contiguous(),
+            tensor.stop_gradient,
+            *tensor.shape,
+        )
+    return UNUSUAL
+
+
+def tensor_dtype(tensor: Any) -> str:
+    dtype = tensor.dtype
+    return _DTYPE_NAMES_BY_ID.get(id(dtype)) or dtype_name(dtype)
+
+
+def is_traced(value: object) -> bool:
+    # Not isinstance: in dynamic mode, Variable claims every eager tensor as its own.
+    return issubclass(type(value), (paddle.pir.Value, framework.Variable))
+
+
+def is_allocated(tensor: Tensor) -> bool:
+    """Ask this first: reading the place or the strides of an unallocated tensor can crash."""
+    return bool(tensor._is_initialized() or (0 in tensor.shape and tensor._is_dense_tensor_hold_allocation()))
+
+
+def is_on(tensor: Tensor, place: Any) -> bool:
+    return not _HAS_ACCELERATOR or bool(tensor.place._equals(place))
+
+
+def copy_to(tensor: Tensor, place: Any) -> Tensor:
+    copy = tensor._copy_to(place, True)
+    copy.stop_gradient = True
+    return copy
+
+
+def read_elements(tensor: Tensor, start: int, stop: int) -> Array:
+    """A flat range of a contiguous tensor. It runs no device kernel, and unlike numpy() copies only that range."""
+    flat = core.DenseTensor()
+    flat._share_data_with(tensor.get_tensor())
+    flat._set_dims([tensor.size])
+    return np.array(flat._slice(start, stop)._copy(host_place()))
+
+
+def wrap_array(array: Array) -> Tensor:
+    """A CPU tensor over the array's own memory, which keeps the array alive."""
+    return core.eager.Tensor(array, _HOST, False, True)
+
+
+@functools.cache
+def host_place() -> Any:
+    """The CPU as a generic Place, which is the only kind that some calls take."""
+    return wrap_array(np.zeros(1, np.float32)).place
+
+
+def view(tensor: Tensor) -> Tensor:
+    """A new tensor, and a new graph node, over the same memory."""
+    return _C_ops.reshape(tensor, tensor.shape)
+
+
+def replace_storage(tensor: Tensor, source: Tensor) -> None:
+    """Give `tensor` the data and shape of `source`. Its history stays, and no other tensor is affected."""
+    source._share_underline_tensor_to(tensor)
+
+
+def overwrite_storage(tensor: Tensor, source: Tensor) -> None:
+    """As replace_storage, but seen through every handle of `tensor`, the autograd engine's included."""
+    tensor.get_tensor()._share_data_with(source.get_tensor())
+
+
+def add_grad_hook(tensor: Tensor, hook: Callable[[Tensor], Tensor | None]) -> None:
+    tensor._register_grad_hook(hook)
+
+
+class _NeverApplied(paddle.autograd.PyLayer):  # type: ignore[misc]
+    forward = backward = staticmethod(lambda context: None)
+
+
+def new_saved_tensor_store() -> Any:
+    """A PyLayer's context on its own: it holds tensors in a way that obeys saved_tensors_hooks, and so recompute."""
+    return _NeverApplied._backward_function()
+
+
+def saved_tensor_hooks_active() -> bool:
+    """Paddle has no query for this, but refuses a second pair of hooks."""
+    try:
+        core.eager.register_saved_tensors_hooks(lambda tensor: tensor, lambda tensor: tensor)
+    except ValueError:
+        return True
+    core.eager.reset_saved_tensors_hooks()
+    return False
+
+
+class Isolated:
+    """Within it, this thread runs Paddle ops on `place`, in the dtypes asked for, and with the given grad mode."""
+
+    __slots__ = ("_amp_level", "_grad", "_place", "_previous_grad", "_previous_place")
+
+    def __init__(self, place: Any | None, grad: bool) -> None:
+        self._place, self._grad = place, grad
+
+    def __enter__(self) -> None:
+        self._previous_grad = is_grad_enabled()
+        set_grad_enabled(self._grad)
+        # AMP is off on the CPU unless an accelerator is present, and reading its level is slow.
+        if _HAS_ACCELERATOR:
+            amp = core._get_amp_attrs()
+            self._amp_level = amp._amp_level
+            amp._amp_level = core.AmpLevel.O0
+        if self._place is not None:
+            tracer = framework._dygraph_tracer()
+            self._previous_place = tracer._expected_place
+            tracer._expected_place = self._place
+
+    def __exit__(self, *exception: object) -> None:
+        if self._place is not None:
+            framework._dygraph_tracer()._expected_place = self._previous_place
+        if _HAS_ACCELERATOR:
+            core._get_amp_attrs()._amp_level = self._amp_level
+        set_grad_enabled(self._previous_grad)

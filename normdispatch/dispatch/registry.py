@@ -1,0 +1,149 @@
+"""The kernels that exist: from entry points, collected once through pluggy, and from `register`."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import threading
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import pluggy
+
+from normdispatch.dispatch.cache import plan_cache
+from normdispatch.dispatch.contract import ANY_DEVICE, PROJECT, Kernel, Unavailable
+from normdispatch.dispatch.errors import describe_exception, printable
+from normdispatch.dispatch.notices import warn_once
+from normdispatch.dispatch.op import CALL, OPS, STATE
+
+COMPOSED = "composed"
+HOST = "host"
+
+
+class _Hooks:
+    @pluggy.HookspecMarker(PROJECT)
+    def normdispatch_kernels(self) -> Iterable[Kernel | Unavailable]:
+        """Yield the plugin's kernels, or an Unavailable for a backend that cannot run here."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Inventory:
+    kernels: tuple[Kernel, ...] = ()
+    unavailable: tuple[Unavailable, ...] = ()
+    broken_plugins: tuple[tuple[str, str], ...] = ()  # entry point's name, cause
+
+    @property
+    def backends(self) -> list[str]:
+        """Every name that a setting may use. One for a backend that is off is no misspelling."""
+        names = {kernel.backend for kernel in self.kernels} | {entry.backend for entry in self.unavailable}
+        return [*sorted(names | {name for name, _ in self.broken_plugins}), COMPOSED, HOST]
+
+
+_lock = threading.RLock()  # a plugin may call `register` while it is being imported
+_inventory = Inventory()
+_loading_began = False
+_loaded = False
+
+
+def inventory() -> Inventory:
+    global _loading_began, _loaded
+    if not _loaded:
+        with _lock:
+            if not _loading_began:
+                _loading_began = True
+                try:
+                    _load_plugins()
+                    _loaded = True
+                finally:
+                    _loading_began = _loaded  # an interrupted load starts again
+                for name, cause in _inventory.broken_plugins:
+                    warn_once(("plugin", name), f"skipped the plugin {name!r}: {cause}")
+    return _inventory
+
+
+def register(kernel: Kernel) -> Kernel:
+    """Add a kernel to this process."""
+    with _lock:
+        _check_kernel(kernel, inventory().kernels)
+        _update(replace(_inventory, kernels=(*_inventory.kernels, kernel)))
+    return kernel
+
+
+def unregister(kernel: Kernel) -> None:
+    """Remove a kernel from this process."""
+    with _lock:
+        if kernel not in inventory().kernels:
+            raise ValueError("kernel is not registered")
+        _update(replace(_inventory, kernels=tuple(other for other in _inventory.kernels if other is not kernel)))
+
+
+def _update(new: Inventory) -> None:
+    global _inventory
+    _inventory = new
+    plan_cache.invalidate()
+
+
+_tried: set[tuple[str, str]] = set()
+
+
+def _load_plugins() -> None:
+    # Ours come first, so that a plugin cannot displace a built-in backend by taking its name.
+    entry_points = importlib.metadata.entry_points(group=PROJECT)
+    for entry in sorted(entry_points, key=lambda e: (e.dist is None or e.dist.name != PROJECT, e.name, e.value)):
+        if (entry.name, entry.value) in _tried:
+            continue
+        try:
+            _add_plugin(entry.load())
+        except (Exception, SystemExit) as error:
+            broken = (printable(entry.name).lower(), describe_exception(error))
+            _update(replace(_inventory, broken_plugins=(*_inventory.broken_plugins, broken)))
+        _tried.add((entry.name, entry.value))
+
+
+def _add_plugin(plugin: object) -> None:
+    """All of its kernels or none. It gets a manager to itself, so that its failure cannot stop another's hook."""
+    manager = pluggy.PluginManager(PROJECT)
+    manager.add_hookspecs(_Hooks)
+    manager.register(plugin)
+    manager.check_pending()
+    if not manager.hook.normdispatch_kernels.get_hookimpls():
+        raise TypeError("it has no normdispatch_kernels function marked with @normdispatch.hookimpl")
+    declared = [item for items in manager.hook.normdispatch_kernels() for item in items]
+    taken = {kernel.backend for kernel in _inventory.kernels}
+    kernels: list[Kernel] = []
+    for item in declared:
+        if not isinstance(item, Unavailable):
+            _check_kernel(item, kernels)
+            if item.backend in taken:
+                raise ValueError(f"the backend name {item.backend!r} belongs to another plugin")
+            kernels.append(item)
+    unavailable = [item for item in declared if isinstance(item, Unavailable)]
+    _update(
+        replace(
+            _inventory, kernels=(*_inventory.kernels, *kernels), unavailable=(*_inventory.unavailable, *unavailable)
+        )
+    )
+
+
+def _check_kernel(kernel: Kernel, others: Sequence[Kernel]) -> None:
+    if not isinstance(kernel, Kernel):
+        raise TypeError(f"expected a normdispatch.Kernel, not {type(kernel).__name__}")
+    if kernel.op not in OPS:
+        raise ValueError(f"unknown op {kernel.op!r}; the ops are {', '.join(OPS)}")
+    if kernel.backend in (COMPOSED, HOST):
+        raise ValueError(f"the backend name {kernel.backend!r} is reserved")
+    known = OPS[kernel.op].features | {CALL, STATE}
+    if unknown := sorted(set(kernel.features) - known):
+        raise ValueError(f"unknown feature {unknown[0]!r}; those of {kernel.op} are {', '.join(sorted(known))}")
+    if any(_duplicates(kernel, other) for other in others):
+        raise ValueError(f"the backend {kernel.backend!r} already has this {kernel.op} kernel")
+
+
+def _duplicates(kernel: Kernel, other: Kernel) -> bool:
+    """One backend may offer several kernels for a call, if their priorities say which comes first."""
+    devices = {*kernel.devices}, {*other.devices}
+    return (
+        (kernel.backend, kernel.op, kernel.priority) == (other.backend, other.op, other.priority)
+        and bool(devices[0] & devices[1] or ANY_DEVICE in devices[0] | devices[1])
+        and bool({*kernel.dtypes} & {*other.dtypes})
+    )

@@ -1,0 +1,84 @@
+"""Which kernels may serve a call, in what order, and why the others may not."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from normdispatch.dispatch.configuration import Settings, check_names
+from normdispatch.dispatch.contract import ANY_DEVICE, Call, Kernel, Refusal
+from normdispatch.dispatch.errors import describe_exception, printable
+from normdispatch.dispatch.fallbacks import fallback_kernels
+from normdispatch.dispatch.notices import warn_once
+from normdispatch.dispatch.op import Op
+from normdispatch.dispatch.registry import inventory
+
+
+class Candidate(NamedTuple):
+    backend: str
+    kernel: Kernel | None
+    refusal: str | None
+
+
+def select(op: Op, call: Call, settings: Settings, scope: tuple[str, ...] | None) -> list[Candidate]:
+    """Every backend, best first. Quarantine is left to the caller, since it changes while a plan lives."""
+    check_names(settings)
+    known = inventory()
+    allowed = scope or settings.backends
+    kernels = sorted((kernel for kernel in known.kernels if kernel.op == op.name), key=lambda k: -k.priority)
+    kernels += fallback_kernels(op)
+
+    candidates = [Candidate(entry.backend, None, f"unavailable: {entry.reason}") for entry in known.unavailable]
+    candidates += [Candidate(name, None, f"its plugin was skipped: {cause}") for name, cause in known.broken_plugins]
+    for kernel in kernels:
+        refusal = _forbidden(kernel, settings, scope) or _undeclared(kernel, call) or _refused(kernel, call)
+        candidates.append(Candidate(kernel.backend, kernel, refusal))
+    if allowed:
+        present = {candidate.backend for candidate in candidates}
+        candidates += [Candidate(name, None, f"has no {op.name} kernel") for name in allowed if name not in present]
+        candidates.sort(key=lambda c: allowed.index(c.backend) if c.backend in allowed else len(allowed))
+    else:
+        _warn_if_native_backend_is_off(call, settings)
+    return candidates
+
+
+def _warn_if_native_backend_is_off(call: Call, settings: Settings) -> None:
+    """A backend named after the device is the one that its users count on; pip hides a build that skipped it."""
+    for entry in inventory().unavailable:
+        if entry.backend == call.device and entry.backend not in settings.disable:
+            warn_once(("unavailable", entry.backend), f"the {entry.backend} backend is off: {entry.reason}")
+
+
+def _forbidden(kernel: Kernel, settings: Settings, scope: tuple[str, ...] | None) -> str | None:
+    if kernel.backend in settings.disable or f"{kernel.backend}:{kernel.op}" in settings.disable:
+        return "disabled by NORMDISPATCH_DISABLE or configure(disable=...)"
+    if scope:
+        return None if kernel.backend in scope else "left out by use_backends"
+    if settings.backends and kernel.backend not in settings.backends:
+        return "left out by NORMDISPATCH_BACKENDS or configure(backends=...)"
+    return None
+
+
+def _undeclared(kernel: Kernel, call: Call) -> str | None:
+    if call.device not in kernel.devices and ANY_DEVICE not in kernel.devices:
+        return f"runs on {', '.join(kernel.devices)}, not on {call.device}"
+    if call.dtype not in kernel.dtypes:
+        return f"takes {', '.join(kernel.dtypes)}, not {call.dtype}"
+    if missing := call.features.difference(kernel.features):
+        return f"does not declare the feature {', '.join(sorted(missing))}"
+    return None
+
+
+def _refused(kernel: Kernel, call: Call) -> str | None:
+    if kernel.supports is None:
+        return None
+    try:
+        answer = kernel.supports(call)
+        if answer is None:
+            return None
+        if isinstance(answer, Refusal):
+            return printable(answer.reason) or "refused the call"
+        raise TypeError(f"it must return None or a Refusal, not {answer!r}")
+    except Exception as error:
+        reason = f"its supports() failed: {describe_exception(error)}"
+        warn_once(("supports", kernel.backend, kernel.op), f"passed over {kernel.backend} {kernel.op}: {reason}", error)
+        return reason

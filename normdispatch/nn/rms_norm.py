@@ -1,0 +1,82 @@
+"""The RMSNorm layer."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import paddle
+from paddle import Tensor
+
+from normdispatch.dispatch.dtypes import float_dtype_name
+from normdispatch.ops import add_rms_norm, rms_norm
+from normdispatch.ops.checks import finite_number, same_shape
+
+
+class RMSNorm(paddle.nn.Layer):
+    """RMSNorm over the trailing axes of shape `normalized_shape`, with the options of `normdispatch.rms_norm`.
+
+    `weight_attr` and `bias_attr` are as in Paddle's layers: False leaves the parameter out, True or None gives the
+    default one, and a ParamAttr describes it. There is a weight and no bias by default.
+    """
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        epsilon: float = 1e-6,
+        weight_attr: Any = None,
+        bias_attr: Any = False,
+        *,
+        weight_offset: float = 0.0,
+        round_to: Any = None,
+        out_dtype: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        dtype = float_dtype_name(paddle.get_default_dtype() if dtype is None else dtype, "dtype")
+        super().__init__(dtype=dtype)
+        self.normalized_shape = _checked_shape(normalized_shape)
+        self.epsilon = finite_number(epsilon, "epsilon", lowest=0)
+        self.weight_offset = finite_number(weight_offset, "weight_offset")
+        self.round_to = None if round_to is None else float_dtype_name(round_to, "round_to")
+        self.out_dtype = None if out_dtype is None else float_dtype_name(out_dtype, "out_dtype")
+        if self.weight_offset and weight_attr is False:
+            raise ValueError("weight_offset needs a weight to be added to, but weight_attr is False")
+        self.weight = self._parameter(weight_attr, 1.0 - self.weight_offset, dtype)
+        self.bias = self._parameter(bias_attr, 0.0, dtype)
+
+    def _parameter(self, attr: Any, value: float, dtype: str) -> Tensor | None:
+        if attr is False:
+            return None
+        initializer = paddle.nn.initializer.Constant(value)
+        attr = None if attr is True else attr
+        return self.create_parameter(self.normalized_shape, attr, dtype, default_initializer=initializer)
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
+        """y, or with a residual (y, x + residual)."""
+        weight, axis = self.weight, -len(self.normalized_shape)
+        # With a weight, the op makes this check.
+        if weight is None and hasattr(x, "shape") and not same_shape(x.shape[axis:], self.normalized_shape):
+            raise ValueError(f"x must end in the axes {self.normalized_shape}, but has shape {list(x.shape)}")
+        options = {
+            "bias": self.bias,
+            "begin_norm_axis": axis,
+            "weight_offset": self.weight_offset,
+            "round_to": self.round_to,
+            "out_dtype": self.out_dtype,
+        }
+        if residual is None:
+            return rms_norm(x, weight, self.epsilon, **options)
+        return add_rms_norm(x, residual, weight, self.epsilon, **options)
+
+    def extra_repr(self) -> str:
+        return f"normalized_shape={self.normalized_shape}, epsilon={self.epsilon}"
+
+
+def _checked_shape(shape: Any) -> list[int]:
+    sizes = list(shape) if isinstance(shape, (list, tuple)) else [shape]
+    if not all(isinstance(size, numbers.Integral) and not isinstance(size, bool) for size in sizes):
+        raise TypeError(f"normalized_shape must be an integer or a list of them, not {shape!r}")
+    if not sizes or min(sizes) < 1:
+        raise ValueError(f"normalized_shape must hold positive sizes, not {shape!r}")
+    return [int(size) for size in sizes]

@@ -1,0 +1,39 @@
+"""Reference values that know their scale, which is what a tolerance is relative to."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from normdispatch.dispatch.dtypes import Array
+
+_SMALLEST_NORMAL_FLOAT16 = 2.0**-14
+
+
+class Estimate(NamedTuple):
+    value: Array
+    scale: Array  # the summed size of the terms behind each value
+
+
+def magnitude(values: Array, rounded_to: str | None) -> Array:
+    """A float16 rounding error stops shrinking where the format's normal numbers end."""
+    result: Array = np.maximum(np.abs(values), _SMALLEST_NORMAL_FLOAT16 if rounded_to == "float16" else 0)
+    return result
+
+
+class ColumnSum:
+    """Sums over rows that arrive a block at a time."""
+
+    def __init__(self, columns: int) -> None:
+        self._total, self._sizes, self._squares = np.zeros((3, columns))
+
+    def add(self, terms: Array, sizes: Array | None = None) -> None:
+        sizes = np.abs(terms) if sizes is None else sizes
+        self._total += terms.sum(0)
+        self._sizes += sizes.sum(0)
+        self._squares += (sizes * sizes).sum(0)
+
+    def estimate(self) -> Estimate:
+        # Rounding errors add up like a random walk. Against the plain sum of sizes, even zeros would pass.
+        return Estimate(self._total, np.abs(self._total) + np.sqrt(self._squares) + 1e-3 * self._sizes)

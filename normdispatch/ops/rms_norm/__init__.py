@@ -1,0 +1,1 @@
+"""RMSNorm, with or without a residual added first."""

@@ -1,0 +1,123 @@
+"""The public RMSNorm functions."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from typing import Any
+
+import paddle
+from paddle import Tensor
+
+from normdispatch.dispatch.arguments import check_tensor, is_symbolic
+from normdispatch.dispatch.device import device_of
+from normdispatch.dispatch.dispatcher import dispatch
+from normdispatch.dispatch.gradients import make_contiguous
+from normdispatch.dispatch.paddle_private import is_grad_enabled, is_traced
+from normdispatch.dispatch.tracing import opaque_to_tracers
+from normdispatch.ops.checks import same_shape
+from normdispatch.ops.rms_norm.definition import RMS_NORM
+
+
+@opaque_to_tracers
+def rms_norm(
+    x: Tensor,
+    weight: Tensor | None = None,
+    epsilon: float = 1e-6,
+    *,
+    bias: Tensor | None = None,
+    begin_norm_axis: int = -1,
+    weight_offset: float = 0.0,
+    round_to: Any = None,
+    out_dtype: Any = None,
+) -> Tensor:
+    """x / sqrt(mean(x * x) + epsilon) * (weight + weight_offset) + bias, rounded once, at the end.
+
+    Args:
+        x: A float32, float64, float16 or bfloat16 tensor. Half types are computed in float32.
+        weight, bias: Shaped like the normalised axes, or flat. Their dtypes may differ from x's.
+        begin_norm_axis: The mean is taken over this axis and all that follow it.
+        weight_offset: Added to the weight before any rounding; 1.0 for Gemma3.
+        round_to: A dtype to round the normalised value to before the multiply, as Llama and Mistral do.
+        out_dtype: The result's dtype, by default x's.
+    """
+    if begin_norm_axis != -1:
+        return _over_axes((x, weight, bias, None), (epsilon, weight_offset, round_to, out_dtype), begin_norm_axis)
+    return dispatch(RMS_NORM, (x, weight, bias, None), (epsilon, weight_offset, round_to, out_dtype))
+
+
+@opaque_to_tracers
+def add_rms_norm(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None = None,
+    epsilon: float = 1e-6,
+    *,
+    bias: Tensor | None = None,
+    begin_norm_axis: int = -1,
+    weight_offset: float = 0.0,
+    round_to: Any = None,
+    out_dtype: Any = None,
+) -> tuple[Tensor, Tensor]:
+    """(rms_norm(x + residual), x + residual) in one pass, with the options of `rms_norm`.
+
+    The sum has the promoted dtype, so a float32 residual stream stays float32, and it is that rounded sum which is
+    normalised. The first result has x's dtype unless `out_dtype` says otherwise.
+    """
+    if residual is None:
+        raise TypeError("residual must be a paddle.Tensor, not None; without one, call rms_norm")
+    tensors, options = (x, weight, bias, residual), (epsilon, weight_offset, round_to, out_dtype)
+    result: tuple[Tensor, Tensor] = (
+        dispatch(RMS_NORM, tensors, options) if begin_norm_axis == -1 else _over_axes(tensors, options, begin_norm_axis)
+    )
+    return result
+
+
+def _over_axes(tensors: tuple[Tensor | None, ...], options: tuple[Any, ...], axis: object) -> Any:
+    """Kernels normalise the last axis alone, so merge the normalised axes into one."""
+    x: Tensor = tensors[0]
+    check_tensor("x", x)
+    shape = list(x.shape)
+    first = normalised_axis(axis, len(shape))
+    if first == len(shape) - 1:
+        return dispatch(RMS_NORM, tensors, options)
+
+    trailing = shape[first:]
+    width = -1 if -1 in trailing else math.prod(trailing)
+    merged = []
+    for name, tensor in zip(RMS_NORM.inputs, tensors, strict=True):
+        if tensor is not None:
+            check_tensor(name, tensor)
+            is_parameter = name in ("weight", "bias")
+            valid = [trailing, [width]] if is_parameter else [shape]
+            if not any(same_shape(tensor.shape, option) for option in valid):
+                raise ValueError(
+                    f"{name} must have shape {' or '.join(map(str, valid))} to fit x of shape {shape} "
+                    f"with begin_norm_axis={axis}, not {list(tensor.shape)}"
+                )
+            tensor = _merge_axes(tensor, 0 if is_parameter else first)
+        merged.append(tensor)
+    result = dispatch(RMS_NORM, tuple(merged), options)
+    restored = paddle.shape(x) if is_traced(x) and -1 in shape else shape
+    return tuple(_reshape(t, restored) for t in result) if isinstance(result, tuple) else _reshape(result, restored)
+
+
+def normalised_axis(axis: object, rank: int) -> int:
+    if isinstance(axis, bool) or not isinstance(axis, numbers.Integral):
+        raise TypeError(f"begin_norm_axis must be an integer, not {type(axis).__name__}")
+    if not -rank <= int(axis) < rank:
+        raise ValueError(f"begin_norm_axis is {axis}, but x has {rank} axes")
+    return int(axis) % rank
+
+
+def _merge_axes(tensor: Tensor, first: int) -> Tensor:
+    if is_symbolic(tensor):
+        return tensor.flatten(first)
+    return _reshape(tensor, [*tensor.shape[:first], math.prod(tensor.shape[first:])])
+
+
+def _reshape(tensor: Tensor, shape: Any) -> Tensor:
+    if is_symbolic(tensor):
+        return tensor.reshape(shape)
+    with device_of(tensor).isolated(is_grad_enabled()):
+        return make_contiguous(tensor).reshape(shape)

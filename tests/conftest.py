@@ -1,0 +1,40 @@
+import dataclasses
+
+import pytest
+
+import normdispatch as nd
+from normdispatch.dispatch.health import forget_health
+from normdispatch.dispatch.notices import forget_warnings
+
+
+@pytest.fixture(autouse=True)
+def fresh_dispatcher():
+    """No test sees another's quarantines, counts, warnings or settings."""
+    previous = nd.settings()
+    forget_health()
+    forget_warnings()
+    nd.reset_stats()
+    yield
+    nd.configure(**dataclasses.asdict(previous))
+
+
+@pytest.fixture(params=["cpu", "composed"])
+def backend(request):
+    """Runs the test once on each backend, with no other to fall back to."""
+    with nd.use_backends(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def register():
+    """Registers a float32 CPU kernel named acme, unless told otherwise, for the length of the test."""
+    kernels = []
+
+    def register_kernel(forward, op="rms_norm", **fields):
+        fields = {"backend": "acme", "devices": ["cpu"], "dtypes": ["float32"], **fields}
+        kernels.append(nd.register(nd.Kernel(op, forward=forward, **fields)))
+        return kernels[-1]
+
+    yield register_kernel
+    for kernel in kernels:
+        nd.unregister(kernel)

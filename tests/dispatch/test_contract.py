@@ -1,0 +1,227 @@
+import gc
+import weakref
+
+import numpy as np
+import paddle
+import pytest
+from paddle.distributed.fleet.utils import recompute
+
+import normdispatch as nd
+from support import kernels
+from support.rms_norm import DX, X, Y
+from support.tensors import assert_close, tensor
+
+
+def test_a_simple_kernel_serves_both_directions(register):
+    register(kernels.forward, backward=kernels.backward)
+    x, weight = tensor(X, trainable=True), tensor([1, 1], trainable=True)
+    y = nd.rms_norm(x, weight)
+    y.backward()
+    assert_close(y, Y)
+    assert_close(x.grad, DX, scale=[1, 1])
+    assert nd.stats().calls == nd.stats().backward_calls == {("rms_norm", "acme"): 1}
+
+
+@pytest.mark.parametrize(
+    ("feature", "arguments"),
+    [
+        ("bias", lambda: {"bias": tensor([0, 0])}),
+        ("no_weight", lambda: {"weight": None}),
+        ("mixed_dtypes", lambda: {"weight": tensor([1, 1], "float16")}),
+        ("weight_offset", lambda: {"weight_offset": 1.0}),
+        ("round_to", lambda: {"round_to": paddle.float16}),
+        ("out_dtype", lambda: {"out_dtype": "bfloat16"}),
+        ("residual", lambda: {"residual": tensor(X)}),
+    ],
+)
+def test_a_kernel_gets_no_call_that_it_did_not_declare(register, feature, arguments):
+    register(kernels.forward)
+    op = nd.add_rms_norm if feature == "residual" else nd.rms_norm
+    explanation = nd.explain(op, tensor(X), **{"weight": tensor([1, 1]), **arguments()})
+    assert explanation.backend == "cpu"
+    assert dict(explanation.candidates)["acme"] == f"does not declare the feature {feature}"
+
+
+def test_options_that_change_nothing_keep_a_simple_kernel_in_use(register):
+    register(kernels.forward)
+    nd.rms_norm(tensor([[X]]), tensor([1, 1]), round_to="float32", out_dtype=paddle.float32, begin_norm_axis=1)
+    assert nd.stats().calls == {("rms_norm", "acme"): 1}
+
+
+def test_a_declared_feature_is_passed_only_when_used(register):
+    seen = []
+
+    def forward(x, weight, epsilon, **keywords):
+        seen.append(sorted(keywords))
+        return kernels.forward(x, weight + keywords.get("weight_offset", 0), epsilon) + keywords.get("bias", 0)
+
+    register(forward, features=["bias", "weight_offset"])
+    nd.rms_norm(tensor(X), tensor([1, 1]))
+    nd.rms_norm(tensor(X), tensor([1, 1]), bias=tensor([1, 2]), weight_offset=2)
+    assert seen == [[], ["bias", "weight_offset"]]
+
+
+def test_a_kernel_sees_only_contiguous_tensors_with_elements(register):
+    seen = []
+
+    def watched(function):
+        return lambda *args: seen.extend(t.is_contiguous() and t.size > 0 for t in args[:-1]) or function(*args)
+
+    register(watched(kernels.forward), backward=watched(kernels.backward))
+    weight = tensor([1, 9, 1, 9])[::2]
+    for _ in range(2):
+        nd.rms_norm(tensor([[3, 6], [4, 8]], trainable=True).T, weight).T.backward(tensor([[1, 2], [3, 4]]))
+        nd.rms_norm(tensor([[3, 6], [4, 8]]).T, weight)
+        nd.rms_norm(paddle.zeros([0, 2]), weight)
+    assert seen == [True] * 14
+
+
+def test_state_goes_from_forward_to_backward_and_is_then_released(register):
+    states = []
+
+    def forward(*arguments):
+        state = np.arange(3)
+        states.append(weakref.ref(state))
+        return kernels.forward(*arguments), state
+
+    def backward(*arguments, state, call):
+        assert state is states[0]()
+        assert [name for name, spec in call.inputs.items() if spec.needs_grad] == ["x"]
+        return kernels.backward(*arguments)[0], None
+
+    register(lambda *args, call: forward(*args), backward=backward, features=["state", "call"])
+    y = nd.rms_norm(tensor(X, trainable=True), tensor([1, 1]))
+    y.backward()
+    gc.collect()
+    assert nd.stats().backward_calls == {("rms_norm", "acme"): 1}
+    assert states[0]() is None
+
+
+def test_a_backward_that_needs_state_does_not_follow_another_forward(register):
+    register(kernels.forward, backend="first", priority=200)
+    register(lambda *args: (kernels.forward(*args), None), backward=lambda *args, state: 1 / 0, features=["state"])
+    nd.rms_norm(tensor(X, trainable=True), tensor([1, 1])).backward()
+    assert nd.stats().backward_calls == {("rms_norm", "cpu"): 1}
+
+
+def test_supports_is_asked_once_per_signature_and_its_reason_is_kept(register):
+    asked = []
+    register(kernels.forward, supports=lambda call: asked.append(call) or nd.Refusal("too narrow"))
+    for _ in range(3):
+        nd.rms_norm(tensor(X), tensor([1, 1]))
+    (call,) = asked
+    assert (call.device, call.dtype, call.inputs["x"].shape, call.options["epsilon"]) == ("cpu", "float32", (1, 2), 1e-6)
+    assert dict(nd.explain(nd.rms_norm, tensor(X), tensor([1, 1])).candidates)["acme"] == "too narrow"
+
+
+@pytest.mark.parametrize("supports", [lambda call: 1 / 0, lambda call: True, lambda call: False])
+def test_a_broken_supports_passes_the_kernel_over(register, supports):
+    register(kernels.forward, supports=supports)
+    with pytest.warns(nd.DispatchWarning, match=r"supports\(\) failed"):
+        nd.rms_norm(tensor(X), tensor([1, 1]))
+    assert nd.stats().calls == {("rms_norm", "cpu"): 1}
+
+
+def test_explain_gives_every_candidate_a_reason_and_runs_nothing(register):
+    register(lambda *arguments: 1 / 0)
+    register(kernels.forward, backend="slow", priority=0)
+    register(kernels.forward, backend="halves", dtypes=[paddle.float16])
+    register(kernels.forward, backend="remote", devices=[" NPU "])
+    explanation = nd.explain(nd.rms_norm, tensor(X, trainable=True), tensor([1, 1]))
+    assert (explanation.backend, explanation.backward_backend, explanation.device) == ("acme", "cpu", "cpu")
+    assert explanation.candidates == (
+        ("acme", None),
+        ("halves", "takes float16, not float32"),
+        ("remote", "runs on npu, not on cpu"),
+        *((name, "ranks below acme") for name in ("cpu", "slow", "composed", "host")),
+    )
+    assert dict(explanation.backward_candidates)["acme"] == "has no backward"
+    assert not nd.stats().calls
+
+
+def test_explain_needs_a_function_that_dispatches():
+    with pytest.raises(ValueError, match="made no call"):
+        nd.explain(paddle.sum, tensor(X))
+
+
+def test_a_forward_only_scope_is_refused_before_training_starts(register):
+    register(kernels.forward)
+    with nd.use_backends("acme"), pytest.raises(nd.NoKernelError, match="acme: has no backward"):
+        nd.rms_norm(tensor(X, trainable=True), tensor([1, 1]))
+
+
+@pytest.mark.parametrize(
+    ("fields", "error", "words"),
+    [
+        ({"op": "layer_norm"}, ValueError, "unknown op 'layer_norm'.*rms_norm"),
+        ({"features": ["biass"]}, ValueError, "unknown feature 'biass'.*bias"),
+        ({"dtypes": ["int8"]}, TypeError, "dtypes must be one of"),
+        ({"devices": []}, ValueError, "devices must not be empty"),
+        ({"backend": "a,b"}, ValueError, "backend must be made of"),
+        ({"backend": "composed"}, ValueError, "reserved"),
+        ({"backend": "cpu", "priority": 50}, ValueError, "already has"),
+        ({"backward": 3}, TypeError, "backward must be callable"),
+        ({"priority": "high"}, TypeError, "priority"),
+        ({"contract": nd.CONTRACT_VERSION + 1}, ValueError, "upgrade normdispatch"),
+        ({"differentiable": True, "backward": kernels.backward}, ValueError, "takes no backward"),
+    ],
+)
+def test_a_bad_declaration_is_refused(register, fields, error, words):
+    with pytest.raises(error, match=words):
+        register(kernels.forward, **fields)
+
+
+class NeedsBothTrainable(paddle.autograd.PyLayer):
+    """Like Paddle's fused_rms_norm, its backward raises when an input is frozen."""
+
+    @staticmethod
+    def forward(context, x, weight, epsilon):
+        context.save_for_backward(x, weight)
+        return kernels.forward(x, weight, epsilon)
+
+    @staticmethod
+    def backward(context, grad):
+        return kernels.backward(grad, *context.saved_tensor(), 1e-6)
+
+
+def test_a_differentiable_kernel_keeps_its_graph_only_for_patterns_that_pass_a_trial(register):
+    register(NeedsBothTrainable.apply, differentiable=True)
+    x, weight = tensor(X, trainable=True), tensor([1, 1], trainable=True)
+    y = nd.rms_norm(x, weight)
+    assert "NeedsBothTrainable" in y.grad_fn.name()
+    assert x.grad is None
+    y.backward()
+    assert_close(x.grad, DX, scale=[1, 1])
+
+    x, weight = tensor(X, trainable=True), tensor([1, 1])
+    with pytest.warns(nd.DispatchWarning, match="acme backward"):
+        nd.rms_norm(x, weight).backward()
+    assert_close(x.grad, DX, scale=[1, 1])
+    assert nd.stats().calls == {("rms_norm", "acme"): 2}
+    assert nd.stats().backward_calls == {("rms_norm", "cpu"): 1}
+
+
+@pytest.mark.parametrize(
+    ("forward", "words"),
+    [
+        (lambda *args: kernels.forward(*args).detach(), "cut off from the graph"),
+        (lambda x, w, eps: kernels.forward(x.detach(), w, eps) + 0 * x, "zeros for the gradient of x"),
+    ],
+)
+def test_a_kernel_that_only_claims_to_be_differentiable_still_trains(register, forward, words):
+    register(forward, differentiable=True)
+    x = tensor(X, trainable=True)
+    with pytest.warns(nd.DispatchWarning, match=words):
+        nd.rms_norm(x, tensor([1, 1], trainable=True)).backward()
+    assert_close(x.grad, DX, scale=[1, 1])
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_differentiable_kernel_first_met_inside_recompute(register, reentrant):
+    register(kernels.forward, differentiable=True)
+    x, weight = tensor(X, trainable=True), tensor([1, 1], trainable=True)
+    y = recompute(lambda t: nd.rms_norm(t, weight), x, use_reentrant=reentrant, preserve_rng_state=False)
+    (y + 0 * nd.rms_norm(x, weight)).backward()
+    assert_close(x.grad, DX, scale=[1, 1])
+    assert_close(weight.grad, Y[0])
+    assert set(nd.stats().calls) == {("rms_norm", "acme")}

@@ -1,0 +1,247 @@
+"""Our gradients must behave as those of ordinary Paddle ops, so Paddle's autograd over such ops is the yardstick."""
+
+import gc
+import itertools
+import weakref
+
+import numpy as np
+import paddle
+import pytest
+from paddle.distributed.fleet.utils import recompute
+
+import normdispatch as nd
+from normdispatch.dispatch import gradients
+from normdispatch.dispatch.paddle_private import wrap_array
+from support.tensors import assert_close, normal, tensor, values
+
+pytestmark = pytest.mark.usefixtures("backend")
+
+SHAPES = {"x": (3, 5), "residual": (3, 5), "weight": (5,), "bias": (5,)}
+
+
+def ours(x, residual, weight, bias):
+    return nd.add_rms_norm(x, residual, weight, bias=bias)
+
+
+def ours_unfused(x, residual, weight, bias):
+    total = x + residual
+    return nd.rms_norm(total, weight, bias=bias), total
+
+
+def ordinary(x, residual, weight, bias):
+    total = x + residual
+    return total * paddle.rsqrt((total * total).mean(-1, keepdim=True) + 1e-6) * weight + bias, total
+
+
+def inputs(frozen=()):
+    return [tensor(normal(*s, seed=i), "float64", name not in frozen) for i, (name, s) in enumerate(SHAPES.items())]
+
+
+def loss(*outputs):
+    return sum((output * output * tensor(normal(3, 5, seed=9), "float64")).sum() for output in outputs)
+
+
+def grads_of(tensors):
+    return [t.grad for t in tensors]
+
+
+@pytest.fixture(params=[ours, ours_unfused])
+def behaves_as_ordinary_ops(request):
+    def check(scenario, frozen=()):
+        actual, expected = scenario(request.param, inputs(frozen)), scenario(ordinary, inputs(frozen))
+        assert any(grad is not None for grad in expected)
+        for grad, right in zip(actual, expected, strict=True):
+            assert (grad is None) == (right is None)
+            if right is not None:
+                # Paddle's own float64 ops take some constants in float32.
+                assert_close(grad, values(right), rounded_to="float32")
+
+    return check
+
+
+@pytest.mark.parametrize("frozen", [c for n in range(4) for c in itertools.combinations(SHAPES, n)], ids="+".join)
+def test_every_pattern_of_frozen_inputs(behaves_as_ordinary_ops, frozen):
+    behaves_as_ordinary_ops(lambda op, t: loss(*op(*t)).backward() or grads_of(t), frozen)
+
+
+def test_repeated_backward_accumulates(behaves_as_ordinary_ops):
+    def scenario(op, tensors):
+        y, total = op(*tensors)
+        loss(y, total).backward(retain_graph=True)
+        loss(total).backward(retain_graph=True)
+        subset = paddle.grad(loss(y), [tensors[2]], retain_graph=True)
+        loss(y).backward()
+        return [*subset, *grads_of(tensors)]
+
+    behaves_as_ordinary_ops(scenario)
+
+
+@pytest.mark.parametrize("index", range(4))
+def test_grad_of_a_subset(behaves_as_ordinary_ops, index):
+    behaves_as_ordinary_ops(lambda op, t: [*paddle.grad(loss(*op(*t)), [t[index]]), *grads_of(t)])
+
+
+@pytest.mark.parametrize("frozen", [(), ("x",), ("weight", "bias"), ("x", "residual")], ids="+".join)
+def test_second_order(behaves_as_ordinary_ops, frozen):
+    def scenario(op, tensors):
+        trainable = [t for t in tensors if not t.stop_gradient]
+        first = paddle.grad(loss(*op(*tensors)), trainable, create_graph=True)
+        sum((grad * grad).sum() for grad in first).backward()
+        return [*first, *grads_of(tensors)]
+
+    behaves_as_ordinary_ops(scenario, frozen)
+
+
+def test_second_order_from_a_constant_gradient(behaves_as_ordinary_ops):
+    def scenario(op, tensors):
+        (first,) = paddle.grad(op(*tensors)[0], tensors[0], tensor(normal(3, 5), "float64"), create_graph=True)
+        return paddle.grad(loss(first), tensors[:3])
+
+    behaves_as_ordinary_ops(scenario)
+
+
+def test_hooks_see_and_change_the_true_gradients(behaves_as_ordinary_ops):
+    def scenario(op, tensors):
+        seen = []
+        inner = tensors[0] * 2
+        inner.register_hook(lambda grad: seen.append(grad.clone()) or grad * 5)
+        y, _ = op(inner, *tensors[1:])
+        y.retain_grads()
+        y.register_hook(lambda grad: seen.append(grad.clone()) or grad * 3)
+        loss(y).backward()
+        return [*seen, y.grad, *grads_of(tensors)]
+
+    behaves_as_ordinary_ops(scenario)
+
+
+def test_the_result_may_be_changed_in_place(behaves_as_ordinary_ops):
+    behaves_as_ordinary_ops(lambda op, t: loss(op(*t)[0].scale_(3)).backward() or grads_of(t))
+
+
+def test_one_tensor_as_two_inputs(behaves_as_ordinary_ops):
+    behaves_as_ordinary_ops(lambda op, t: loss(*op(t[0], t[0], t[2], t[2])).backward() or grads_of(t))
+
+
+def test_a_strided_gradient_is_left_as_it_was(behaves_as_ordinary_ops):
+    def scenario(op, tensors):
+        incoming = tensor(normal(5, 3), "float64")
+        op(*tensors)[0].T.backward(incoming)
+        return [incoming, *grads_of(tensors)]
+
+    behaves_as_ordinary_ops(scenario)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_recompute(behaves_as_ordinary_ops, reentrant):
+    def scenario(op, tensors):
+        loss(*recompute(op, *tensors, use_reentrant=reentrant, preserve_rng_state=False)).backward()
+        return grads_of(tensors)
+
+    behaves_as_ordinary_ops(scenario)
+
+
+def test_saved_tensors_hooks_that_copy(behaves_as_ordinary_ops):
+    def scenario(op, tensors):
+        with paddle.autograd.saved_tensors_hooks(lambda t: t.numpy(), paddle.to_tensor):
+            outputs = op(*tensors)
+        loss(*outputs).backward()
+        return grads_of(tensors)
+
+    behaves_as_ordinary_ops(scenario)
+
+
+def test_a_later_layer_that_gives_no_gradient():
+    class Blocks(paddle.autograd.PyLayer):
+        forward = staticmethod(lambda context, blocked, passed: blocked + passed)
+        backward = staticmethod(lambda context, grad: (None, grad))
+
+    x, _, weight, other = inputs()
+    Blocks.apply(nd.rms_norm(x, weight), other.expand([3, 5])).sum().backward()
+    assert_close(other.grad, [3] * 5)
+    assert x.grad is None or not values(x.grad).any()
+
+
+def test_changing_a_saved_tensor_in_place_is_an_error():
+    x, _, weight, _ = inputs()
+    inner = x * 2
+    y = nd.rms_norm(inner, weight)
+    inner.scale_(2)
+    with pytest.raises((RuntimeError, OSError), match="x, which backward needs, was changed in place"):
+        y.sum().backward()
+
+
+def test_a_second_backward_without_retain_graph_is_an_error():
+    y = nd.rms_norm(inputs()[0])
+    y.backward()
+    with pytest.raises((RuntimeError, OSError, ValueError), match="retain_graph"):
+        y.backward()
+
+
+def test_no_graph_is_built_under_no_grad():
+    with paddle.no_grad():
+        assert all(output.stop_gradient for _ in range(2) for output in ours(*inputs()))
+
+
+def watched_activation(source):
+    """A non-leaf tensor, and a reference that dies with its memory."""
+    array = normal(3, 5)
+    activation = source * 1
+    wrap_array(array)._share_underline_tensor_to(activation)
+    return activation, weakref.ref(array)
+
+
+@pytest.mark.parametrize("ending", ["backward", "grad", "dropped"])
+def test_the_saved_input_is_released_without_the_garbage_collector(ending):
+    x, _, weight, _ = inputs()
+    activation, memory = watched_activation(x)
+    gc.disable()
+    try:
+        y = nd.rms_norm(activation, weight)
+        del activation
+        assert memory() is not None
+        if ending == "backward":
+            y.backward()
+        elif ending == "grad":
+            paddle.grad(y, weight)
+        else:
+            del y
+        assert memory() is None
+    finally:
+        gc.enable()
+
+
+def test_a_fused_residual_keeps_neither_addend():
+    x, residual, weight, _ = inputs()
+    activation, memory = watched_activation(x)
+    outputs = nd.add_rms_norm(activation, residual, weight)
+    del activation
+    assert memory() is None
+    assert not outputs[0].stop_gradient
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_nothing_is_kept_under_recompute(reentrant):
+    x, _, weight, _ = inputs()
+    memories = []
+
+    def block(source):
+        activation, memory = watched_activation(source)
+        memories.append(memory)
+        return nd.rms_norm(activation, weight)
+
+    y = recompute(block, x, use_reentrant=reentrant, preserve_rng_state=False)
+    assert memories[0]() is None
+    y.backward()
+    assert np.isfinite(values(weight.grad)).all()
+
+
+def test_this_release_passes_the_self_test():
+    assert gradients.self_test()
+
+
+def test_a_release_that_fails_the_self_test_trains_through_paddles_autograd(behaves_as_ordinary_ops, monkeypatch):
+    monkeypatch.setattr(gradients, "CAN_ATTACH", False)
+    with pytest.warns(nd.DispatchWarning, match="self-test"):
+        behaves_as_ordinary_ops(lambda op, t: loss(*op(*t)).backward() or grads_of(t))
+    assert nd.stats().calls == {("rms_norm", "composed"): 1}
+    assert not nd.stats().backward_calls
