@@ -11,7 +11,9 @@ def _load() -> str | None:
         importlib.import_module(name)
     except ImportError as error:
         if isinstance(error, ModuleNotFoundError) and error.name == name:
-            return "its C++ kernels were not built; install GCC or Clang and Python's headers, then reinstall normdispatch"
+            return (
+                "its C++ kernels were not built; install GCC or Clang and Python's headers, then reinstall normdispatch"
+            )
         return f"its C++ kernels do not load ({error}); reinstall normdispatch from source on this machine"
     return None
 

@@ -16,12 +16,13 @@ CPU = paddle.CPUPlace()
 Allocator = Callable[[paddle.Tensor, Any, Any], paddle.Tensor]
 """allocate(like, dtype, CPU) gives an uninitialised tensor of `like`'s shape."""
 
-# Wrapping pooled memory costs about 8 us more than Paddle's allocator. From this size on, malloc
+# Wrapping pooled memory costs a few microseconds more than Paddle's allocator. From this size on, malloc
 # tends to hand freed pages back to the system, and faulting them in again costs far more.
 _MIN_POOLED_BYTES = 512 << 10
 
 _ITEM_BYTES = {"float32": 4, "float64": 8, "float16": 2, "bfloat16": 2}
-_wrap_array = core.eager.Tensor
+_WITHOUT_COPY = True
+_empty = core.eager.ops.empty
 
 
 def output_allocator(shape: tuple[int, ...], dtype: str) -> tuple[Allocator, Any]:
@@ -35,5 +36,8 @@ def output_allocator(shape: tuple[int, ...], dtype: str) -> tuple[Allocator, Any
 
 
 def _pooled_like(like: paddle.Tensor, dtype: _native.Dtype, place: Any) -> paddle.Tensor:
-    # Not persistable, not copied. The tensor and its views keep the array alive, and it the block.
-    return _wrap_array(_native.pooled_array(like.shape, dtype), place, False, True)
+    # Swapping a tiny tensor's storage takes a third of the time of building a tensor around an array.
+    # The tensor and its views keep the array alive, and the array keeps its block.
+    tensor = _empty([1], paddle.float32, place)
+    tensor.get_tensor().set(_native.pooled_array(like.shape, dtype), place, _WITHOUT_COPY)
+    return tensor

@@ -11,11 +11,10 @@ import normdispatch as nd
 
 # Set by Paddle's launcher, torchrun, Open MPI, and MPICH or Intel MPI.
 _LOCAL_RANK_COUNTS = ("PADDLE_LOCAL_SIZE", "LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
-_MAX_THREADS = 1024  # the native pool's limit
 
 
 def max_threads() -> int:
-    return min(nd.settings().num_threads or automatic_threads(), _MAX_THREADS)
+    return nd.settings().num_threads or automatic_threads()
 
 
 def automatic_threads() -> int:

@@ -5,18 +5,20 @@
 namespace nd {
 namespace {
 
-bool usable_as_is(const void* values, Dtype dtype, double offset) {
-    return values && dtype == compute_dtype(dtype) && offset == 0;
+bool usable_as_is(const void* values, Dtype dtype, double offset, Parameter::Order order) {
+    return values && dtype == compute_dtype(dtype) && offset == 0 && order == Parameter::Order::plain;
 }
 
 }  // namespace
 
-Parameter::Parameter(const KernelTable& kernels, const void* values, Dtype dtype, double offset, Index width)
-    : converted_(usable_as_is(values, dtype, offset) ? 0 : width * size_of(compute_dtype(dtype))),
+Parameter::Parameter(const KernelTable& kernels, const void* values, Dtype dtype, double offset, Index width,
+                     Order order)
+    : converted_(usable_as_is(values, dtype, offset, order) ? 0 : width * size_of(compute_dtype(dtype))),
       data_(converted_.data() ? converted_.data() : values) {
     if (!converted_.data()) return;
     if (values) {
         kernels.widen(values, dtype, offset, width, converted_.data());
+        if (order == Order::paired) kernels.pair_lanes(reinterpret_cast<float*>(converted_.data()), width);
     } else if (dtype == Dtype::float64) {
         std::fill_n(reinterpret_cast<double*>(converted_.data()), width, 1.0);
     } else {

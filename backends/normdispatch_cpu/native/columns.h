@@ -10,20 +10,23 @@ namespace nd {
 // A parameter in its compute dtype. Converting it once spares the kernels a variant per dtype.
 class Parameter {
 public:
+    enum class Order { plain, paired };  // see KernelTable::pair_lanes
+
     // values + offset, or ones if `values` is null.
-    static Parameter scale(const KernelTable& kernels, const void* values, Dtype dtype, double offset, Index width) {
-        return Parameter(kernels, values, dtype, offset, width);
+    static Parameter scale(const KernelTable& kernels, const void* values, Dtype dtype, double offset, Index width,
+                           Order order = Order::plain) {
+        return Parameter(kernels, values, dtype, offset, width, order);
     }
 
     // values, or null if `values` is null.
-    static Parameter shift(const KernelTable& kernels, const void* values, Dtype dtype, Index width) {
-        return Parameter(kernels, values, dtype, 0, values ? width : 0);
+    static Parameter shift(const KernelTable& kernels, const void* values, Dtype dtype, Index width, Order order) {
+        return Parameter(kernels, values, dtype, 0, values ? width : 0, order);
     }
 
     const void* data() const { return data_; }
 
 private:
-    Parameter(const KernelTable& kernels, const void* values, Dtype dtype, double offset, Index width);
+    Parameter(const KernelTable& kernels, const void* values, Dtype dtype, double offset, Index width, Order order);
 
     Buffer converted_;
     const void* data_;

@@ -21,6 +21,7 @@ struct RmsNormForwardArgs {
     Index tile_rows;
     double epsilon;
     bool stream;
+    bool paired;  // total and y are bfloat16, and `scale` and `bias` have been through `pair_lanes`
 };
 
 struct RmsNormBackwardArgs {
@@ -45,9 +46,13 @@ struct ColumnSums {
 // Rows whose statistics are found together, so that their reductions and square roots overlap.
 constexpr Index kMaxTileRows = 16;
 
+constexpr Index kPairedWidthMultiple = 32;
+
 struct KernelTable {
     // target[i] = source[i] + offset, in the compute dtype of `dtype`.
     void (*widen)(const void* source, Dtype dtype, double offset, Index count, void* target);
+    // Puts values in the lane order in which bfloat16 is cheapest. `count` is a multiple of kPairedWidthMultiple.
+    void (*pair_lanes)(float* values, Index count);
     // target[i] = sums[i] + sums[stride + i] + ..., added in that order. Overwrites sums[0, count).
     void (*merge_sums)(double* sums, Index parts, Index stride, Index count, Dtype dtype, void* target);
     // `tile` is scratch for one tile of `total`; it is used only when streaming with a residual.

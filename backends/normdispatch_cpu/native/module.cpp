@@ -69,7 +69,8 @@ void bind_rms_norm(nb::module_& module) {
             "__init__",
             [](RmsNormPlan* self, Index rows, Index width, Dtype x, Dtype y, Optional weight, Optional bias,
                Optional residual, Optional round_to, double epsilon, double weight_offset, int max_threads) {
-                new (self) RmsNormPlan{rows, width, x, y, weight, bias, residual, round_to, epsilon, weight_offset, max_threads};
+                new (self) RmsNormPlan{rows, width, x, y, weight, bias, residual, round_to,
+                                       epsilon, weight_offset, max_threads};
                 self->validate();
             },
             nb::kw_only(), "rows"_a, "width"_a, "x"_a, "y"_a, "weight"_a.none(), "bias"_a.none(), "residual"_a.none(),

@@ -32,16 +32,20 @@ void RmsNormPlan::forward(const void* x, const void* weight, const void* bias, c
                           void* total) const {
     const KernelTable& kernels = active_kernels();
     const Dtype compute = compute_dtype(x_dtype), h_dtype = total_dtype();
-    const Parameter scale = Parameter::scale(kernels, weight, weight_dtype.value_or(compute), weight_offset, width);
-    const Parameter shift = Parameter::shift(kernels, bias, bias_dtype.value_or(compute), width);
+    // Both orders give the same bits. Reordering the parameters pays only over enough rows.
+    const bool paired =
+        h_dtype == Dtype::bfloat16 && y_dtype == Dtype::bfloat16 && width % kPairedWidthMultiple == 0 && rows >= 16;
+    const auto order = paired ? Parameter::Order::paired : Parameter::Order::plain;
+    const auto scale = Parameter::scale(kernels, weight, weight_dtype.value_or(compute), weight_offset, width, order);
+    const auto shift = Parameter::shift(kernels, bias, bias_dtype.value_or(compute), width, order);
 
     const Index residual_bytes = residual_dtype ? size_of(*residual_dtype) + size_of(h_dtype) : 0;
     const Index bytes = rows * width * (size_of(x_dtype) + size_of(y_dtype) + residual_bytes);
     const bool stream = worth_streaming(bytes) && can_stream(y, width * size_of(y_dtype)) &&
                         (!residual || can_stream(total, width * size_of(h_dtype)));
     const RmsNormForwardArgs args{x, residual, scale.data(), shift.data(), total, y,
-                                  x_dtype, residual_dtype.value_or(x_dtype), h_dtype, y_dtype, round_to.value_or(compute),
-                                  width, tile_rows(), epsilon, stream};
+                                  x_dtype, residual_dtype.value_or(x_dtype), h_dtype, y_dtype,
+                                  round_to.value_or(compute), width, tile_rows(), epsilon, stream, paired};
 
     const int threads = int(std::min<Index>(useful_threads(bytes, max_threads), rows));
     const RowChunks chunks = balanced_chunks(rows, bytes, threads);
@@ -66,7 +70,8 @@ void RmsNormPlan::backward(const void* grad, const void* x, const void* weight, 
                                    width, tile_rows(), epsilon, stream};
 
     const int useful = useful_threads(bytes, max_threads);
-    const RowChunks chunks = dweight || dbias ? ColumnReduction::chunks(rows, width) : balanced_chunks(rows, bytes, useful);
+    const RowChunks chunks =
+        dweight || dbias ? ColumnReduction::chunks(rows, width) : balanced_chunks(rows, bytes, useful);
     const int threads = int(std::min<Index>(useful, chunks.count()));
     const ColumnReduction weight_sums(dweight, weight_dtype.value_or(compute), width, chunks.count(), threads);
     const ColumnReduction bias_sums(dbias, bias_dtype.value_or(compute), width, chunks.count(), threads);

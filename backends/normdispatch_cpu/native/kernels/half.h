@@ -8,6 +8,10 @@ namespace nd::ND_ISA {
 enum class Float16 : std::uint16_t {};
 enum class BFloat16 : std::uint16_t {};
 
+// bfloat16 read with a pack's even elements in one vector and its odd ones in the other, which takes
+// no shuffles. It serves wherever lane order does not matter or all operands have that order.
+enum class PairedBFloat16 : std::uint16_t {};
+
 using Halves = Vector<std::uint16_t>;  // a Pack<float> in 16 bits
 using HalfOfHalves = Vector<std::uint16_t, kVectorBytes / 2>;
 constexpr int kFloatLanes = kVectorBytes / 4;
@@ -51,26 +55,52 @@ ND_INLINE Halves upper_halves(Words low, Words high) {
 
 ND_INLINE Floats decode(const BFloat16* source) { return (Floats)read_upper_halves(source); }
 
-// The values must come out of arithmetic, so that any NaN is quiet and shows in its upper half.
-ND_INLINE Halves encode(Pack<float> pack, BFloat16) {
+ND_INLINE Pack<float> decode(const PairedBFloat16* source) {
+    const Words pairs = read<Words>(source);
+    return {(Floats)(pairs << 16), (Floats)(pairs & 0xffff0000)};
+}
+
+// Values to be encoded must come out of arithmetic, so that any NaN is quiet and shows in its upper half.
 #if defined(ND_ISA_avx2)
-    // Rounds all sixteen at once, in 16-bit lanes.
+
+// Rounds a whole pack at once, given the lower and upper halves of its values.
+ND_INLINE __m256i round_upper_halves(__m256i lower, __m256i upper) {
+    const __m256i is_even = _mm256_andnot_si256(upper, _mm256_set1_epi16(1));
+    const __m256i carry = _mm256_srli_epi16(_mm256_subs_epu16(lower, is_even), 15);
+    // The carry must not wrap a NaN to zero: saturation stops 0xffff, and the signed maximum 0x7fff.
+    return _mm256_max_epi16(_mm256_adds_epu16(upper, carry), upper);
+}
+
+ND_INLINE Halves encode(Pack<float> pack, BFloat16) {
     const __m256i sort = _mm256_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15,  //
                                           0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
     const __m256i a = _mm256_shuffle_epi8((__m256i)pack.low, sort), b = _mm256_shuffle_epi8((__m256i)pack.high, sort);
-    const __m256i dropped = _mm256_unpacklo_epi64(a, b), kept = _mm256_unpackhi_epi64(a, b);
-    const __m256i is_even = _mm256_andnot_si256(kept, _mm256_set1_epi16(1));
-    const __m256i carry = _mm256_srli_epi16(_mm256_subs_epu16(dropped, is_even), 15);
-    // The carry must not wrap a NaN to zero: saturation stops 0xffff, and the signed maximum 0x7fff.
-    return (Halves)_mm256_permute4x64_epi64(_mm256_max_epi16(_mm256_adds_epu16(kept, carry), kept), 0xd8);
-#else
-    const auto round = [](Floats values) ND_INLINE_LAMBDA {
-        const Words bits = (Words)values;
-        return bits + ((0x7fff + ((bits >> 16) & 1)) & (Words)(values == values));
-    };
-    return upper_halves(round(pack.low), round(pack.high));
-#endif
+    const __m256i rounded = round_upper_halves(_mm256_unpacklo_epi64(a, b), _mm256_unpackhi_epi64(a, b));
+    return (Halves)_mm256_permute4x64_epi64(rounded, 0xd8);
 }
+
+ND_INLINE Halves encode(Pack<float> pack, PairedBFloat16) {
+    const __m256i even = (__m256i)pack.low, odd = (__m256i)pack.high;
+    return (Halves)round_upper_halves(_mm256_blend_epi16(even, _mm256_slli_epi32(odd, 16), 0xaa),
+                                      _mm256_blend_epi16(_mm256_srli_epi32(even, 16), odd, 0xaa));
+}
+
+#else
+
+ND_INLINE Words round_upper_halves(Floats values) {
+    const Words bits = (Words)values;
+    return bits + ((0x7fff + ((bits >> 16) & 1)) & (Words)(values == values));  // a carry could wrap a NaN
+}
+
+ND_INLINE Halves encode(Pack<float> pack, BFloat16) {
+    return upper_halves(round_upper_halves(pack.low), round_upper_halves(pack.high));
+}
+
+ND_INLINE Halves encode(Pack<float> pack, PairedBFloat16) {
+    return (Halves)(round_upper_halves(pack.low) >> 16 | (round_upper_halves(pack.high) & 0xffff0000));
+}
+
+#endif
 
 // Veltkamp's splitting keeps the leading eight bits, to nearest even, in half the instructions.
 // It is for normalised values: it overflows beyond 2^111, and leaves subnormals a few bits too many.

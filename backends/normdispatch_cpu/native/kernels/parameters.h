@@ -17,6 +17,18 @@ inline void widen(const void* source, Dtype dtype, double offset, Index count, v
     });
 }
 
+inline void pair_lanes(float* values, Index count) {
+    static_assert(kPairedWidthMultiple % Pack<float>::size == 0);
+    for (float* pack = values; pack < values + count; pack += Pack<float>::size) {
+        float ordered[Pack<float>::size];
+        __builtin_memcpy(ordered, pack, sizeof ordered);
+        for (int lane = 0; lane < kFloatLanes; ++lane) {
+            pack[lane] = ordered[2 * lane];
+            pack[kFloatLanes + lane] = ordered[2 * lane + 1];
+        }
+    }
+}
+
 inline void merge_sums(double* sums, Index parts, Index stride, Index count, Dtype dtype, void* target) {
     for (Index part = 1; part < parts; ++part) {
         for (Index i = 0; i < count; ++i) sums[i] += sums[part * stride + i];

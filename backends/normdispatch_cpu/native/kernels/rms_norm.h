@@ -12,22 +12,26 @@
 
 namespace nd::ND_ISA {
 
-// The r of each row of a tile; value(i, count) gives h at an offset into the tile.
-template <class C, class Value>
-ND_INLINE void find_inverse_rms(Index rows, Index width, double epsilon, C (&results)[kMaxTileRows], Value value) {
-    const auto add_squares = [&](Index offset, Index column, auto count, Pack<C> sum) ND_INLINE_LAMBDA {
-        const Pack<C> h = value(offset + column, count);
-        return multiply_add(h, h, sum);
+// The r of each row of a tile, where reader(row)(column, count) gives h.
+template <class C, class Reader>
+ND_INLINE void find_inverse_rms(Index rows, Index width, double epsilon, C (&results)[kMaxTileRows], Reader reader) {
+    const auto sum_squares = [&](Index row) ND_INLINE_LAMBDA {
+        const auto read_pack = reader(row);
+        return sum_row<C>(width, [&](Index column, auto count, Pack<C> sum) ND_INLINE_LAMBDA {
+            const Pack<C> h = read_pack(column, count);
+            return multiply_add(h, h, sum);
+        });
     };
-    row_means(rows, width, results, add_squares,
+    row_means(rows, width, results, sum_squares,
               [=](Short<C> mean) ND_INLINE_LAMBDA { return C(1) / square_root(mean + C(epsilon)); });
 }
 
 template <class H, class C = Compute<H>>
 __attribute__((noinline)) void measure_rows(const H* h, Index rows, Index width, double epsilon,
                                             C (&results)[kMaxTileRows]) {
-    find_inverse_rms(rows, width, epsilon, results,
-                     [=](Index i, auto count) ND_INLINE_LAMBDA { return load(h + i, count); });
+    find_inverse_rms(rows, width, epsilon, results, [=](Index row) ND_INLINE_LAMBDA {
+        return [=](Index column, auto count) ND_INLINE_LAMBDA { return load(h + row * width + column, count); };
+    });
 }
 
 template <class C>
@@ -40,7 +44,7 @@ struct ForwardTile {
 
 template <class H, class C = Compute<H>>
 void measure_tile(const RmsNormForwardArgs& args, ForwardTile<C>& tile) {
-    measure_rows(static_cast<const H*>(tile.h), tile.rows, args.width, args.epsilon, tile.inverse_rms);
+    measure_rows(static_cast<const AnyOrder<H>*>(tile.h), tile.rows, args.width, args.epsilon, tile.inverse_rms);
 }
 
 template <class X, class R, class C = Compute<X>>
@@ -52,10 +56,13 @@ void add_and_measure_tile(const RmsNormForwardArgs& args, ForwardTile<C>& tile) 
     const R* residual = static_cast<const R*>(args.residual) + offset;
     H* total = static_cast<H*>(args.total) + offset;
     H* h = static_cast<H*>(tile.h);
-    find_inverse_rms(tile.rows, width, args.epsilon, tile.inverse_rms, [=](Index i, auto count) ND_INLINE_LAMBDA {
-        store(h + i, load(x + i, count) + load(residual + i, count), count);
-        if (stream) stream_copy(total + i, h + i, count);
-        return load(h + i, count);
+    find_inverse_rms(tile.rows, width, args.epsilon, tile.inverse_rms, [=](Index row) ND_INLINE_LAMBDA {
+        return [=](Index column, auto count) ND_INLINE_LAMBDA {
+            const Index i = row * width + column;
+            store(h + i, load(x + i, count) + load(residual + i, count), count);
+            if (stream) stream_copy(total + i, h + i, count);
+            return load(h + i, count);
+        };
     });
 }
 
@@ -83,15 +90,72 @@ void normalise_tile(const RmsNormForwardArgs& args, ForwardTile<C>& tile) {
     write_rows(nullptr, false);
 }
 
+// Writes a tile and measures the next one, of as many rows, in a single loop that runs like a copy.
+// It gives the same bits as the two stages, and is built only for plain calls.
+template <class H, class Rounding, bool Stream, class C = Compute<H>>
+void normalise_and_measure_next(const RmsNormForwardArgs& args, ForwardTile<C>& tile) {
+    constexpr Index prefetch_distance = 1024 / sizeof(H);
+    const Index width = args.width;
+    const C* scale = static_cast<const C*>(args.scale);
+    const H* h = static_cast<const H*>(tile.h);
+    const H* next = h + tile.rows * width;
+    H* y = static_cast<H*>(args.y) + tile.first_row * width;
+    find_inverse_rms(tile.rows, width, args.epsilon, tile.inverse_rms, [=, &tile](Index row) ND_INLINE_LAMBDA {
+        return [=, r = broadcast(tile.inverse_rms[row])](Index column, auto count) ND_INLINE_LAMBDA {
+            const Index i = row * width + column;
+            prefetch(next + i, prefetch_distance);
+            const auto upcoming = load(next + i, count);
+            const auto n = round_normalised(load(h + i, count) * r, Rounding{});
+            store(y + i, n * load(scale + column, count), count, Stream);
+            return upcoming;
+        };
+    });
+}
+
+template <class C>
+using ForwardStage = void (*)(const RmsNormForwardArgs&, ForwardTile<C>&);
+
+// Null if the call is not a plain one.
+template <class C>
+ForwardStage<C> fused_stage(const RmsNormForwardArgs& args) {
+    if (args.residual || args.bias || args.y_dtype != args.x_dtype) return nullptr;
+    if (args.x_dtype == Dtype::bfloat16 && !args.paired) return nullptr;
+    return with_type<C>(args.x_dtype, [&](auto x) -> ForwardStage<C> {
+        using X = decltype(x);
+        using H = AnyOrder<X>;
+        if (args.round_to == args.x_dtype) {
+            return args.stream ? normalise_and_measure_next<H, X, true> : normalise_and_measure_next<H, X, false>;
+        }
+        if (args.round_to != compute_dtype(args.x_dtype)) return nullptr;
+        return args.stream ? normalise_and_measure_next<H, C, true> : normalise_and_measure_next<H, C, false>;
+    });
+}
+
+// Tensors of one dtype can be added in any lane order.
+template <class X, class R>
+constexpr auto add_stage() {
+    if constexpr (std::is_same_v<X, R>) {
+        return &add_and_measure_tile<AnyOrder<X>, AnyOrder<X>>;
+    } else {
+        return &add_and_measure_tile<X, R>;
+    }
+}
+
 template <class C>
 void forward_rows(const RmsNormForwardArgs& args, Index first_row, Index end_row, void* scratch) {
     const auto measure = with_type<C>(args.x_dtype, [&](auto x) {
-        if (!args.residual) return &measure_tile<decltype(x)>;
-        return with_type<C>(args.residual_dtype, [](auto r) { return &add_and_measure_tile<decltype(x), decltype(r)>; });
+        using X = decltype(x);
+        if (!args.residual) return &measure_tile<X>;
+        return with_type<C>(args.residual_dtype, [](auto r) { return add_stage<X, decltype(r)>(); });
     });
-    const auto normalise = with_type<C>(args.total_dtype, [&](auto h) {
-        return with_type<C>(args.y_dtype, [&](auto y) {
-            return with_type<C>(args.round_to, [](auto n) { return &normalise_tile<decltype(h), decltype(y), decltype(n)>; });
+    const auto normalise = with_type<C>(args.round_to, [&](auto rounding) {
+        using Rounding = decltype(rounding);
+        if constexpr (std::is_same_v<C, float>) {
+            if (args.paired) return &normalise_tile<PairedBFloat16, PairedBFloat16, Rounding>;
+        }
+        return with_type<C>(args.total_dtype, [&](auto h) {
+            using H = decltype(h);
+            return with_type<C>(args.y_dtype, [](auto y) { return &normalise_tile<H, decltype(y), Rounding>; });
         });
     });
     const void* h = args.residual ? args.total : args.x;
@@ -99,15 +163,18 @@ void forward_rows(const RmsNormForwardArgs& args, Index first_row, Index end_row
                            : args.residual_dtype == args.total_dtype ? args.residual
                                                                      : args.total;
     const Index row_bytes = args.width * size_of(args.total_dtype);
+    const ForwardStage<C> fused = fused_stage<C>(args);
     ForwardTile<C> tile;
+    bool measured = false;
     for (tile.first_row = first_row; tile.first_row < end_row; tile.first_row += tile.rows) {
         tile.rows = smaller(args.tile_rows, end_row - tile.first_row);
         const Index offset = tile.first_row * row_bytes;
         // A streamed total is not in the cache, so the second stage reads a copy.
         tile.h = args.residual && args.stream ? scratch : static_cast<char*>(const_cast<void*>(h)) + offset;
         tile.upcoming = static_cast<const char*>(upcoming) + offset;
-        measure(args, tile);
-        normalise(args, tile);
+        if (!measured) measure(args, tile);
+        measured = fused && tile.first_row + 2 * tile.rows <= end_row;
+        (measured ? fused : normalise)(args, tile);
     }
 }
 
@@ -131,13 +198,15 @@ void project_tile(const RmsNormBackwardArgs& args, BackwardTile<C>& tile) {
     const C* scale = static_cast<const C*>(args.scale);
     const H* h = static_cast<const H*>(args.x) + offset;
     const G* grad = static_cast<const G*>(args.grad) + offset;
-    measure_rows(h, tile.rows, width, args.epsilon, tile.inverse_rms);
+    measure_rows(static_cast<const AnyOrder<H>*>(args.x) + offset, tile.rows, width, args.epsilon, tile.inverse_rms);
     if (!args.dx) return;
-    const auto add_products = [=](Index row, Index column, auto count, Pack<C> sum) ND_INLINE_LAMBDA {
-        const auto scaled = load(grad + row + column, count) * load(scale + column, count);
-        return multiply_add(scaled, load(h + row + column, count), sum);
+    const auto sum_products = [=](Index row) ND_INLINE_LAMBDA {
+        return sum_row<C>(width, [&](Index column, auto count, Pack<C> sum) ND_INLINE_LAMBDA {
+            const Index i = row * width + column;
+            return multiply_add(load(grad + i, count) * load(scale + column, count), load(h + i, count), sum);
+        });
     };
-    row_means(tile.rows, width, tile.projection, add_products, [](Short<C> mean) ND_INLINE_LAMBDA { return mean; });
+    row_means(tile.rows, width, tile.projection, sum_products, [](Short<C> mean) ND_INLINE_LAMBDA { return mean; });
 }
 
 template <class H, class G, class Rounding, class C = Compute<H>>

@@ -11,6 +11,10 @@ namespace nd::ND_ISA {
 template <class T>
 using Compute = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
+// The cheapest way to read T when lane order does not matter.
+template <class T>
+using AnyOrder = std::conditional_t<std::is_same_v<T, BFloat16>, PairedBFloat16, T>;
+
 template <class T>
 constexpr Index kPackSize = Pack<Compute<T>>::size;
 
@@ -36,7 +40,9 @@ struct Whole {};
 
 template <class T>
 ND_INLINE Pack<Compute<T>> load(const T* source, Whole) {
-    if constexpr (sizeof(T) == 2) {
+    if constexpr (std::is_same_v<T, PairedBFloat16>) {
+        return decode(source);
+    } else if constexpr (sizeof(T) == 2) {
         return {decode(source), decode(source + kFloatLanes)};
     } else {
         return {read<Vector<T>>(source), read<Vector<T>>(source + kPackSize<T> / 2)};
@@ -138,18 +144,14 @@ ND_INLINE Short<C> sum_row(Index width, Add add) {
     }
 }
 
-// results[row] = finish(mean along the row) for each row of a tile, where add(row * width, column, count, sum)
-// is as for `sum_row`. Rows are finished a vector at a time: one by one, that would dominate narrow rows.
-template <class C, class Add, class Finish>
-ND_INLINE void row_means(Index rows, Index width, C (&results)[kMaxTileRows], Add add, Finish finish) {
+// results[row] = finish(mean along the row) for each row of a tile, where sum(row) calls `sum_row`.
+// Rows are finished a vector at a time, after all the sums: one by one, that would dominate narrow rows.
+template <class C, class Sum, class Finish>
+ND_INLINE void row_means(Index rows, Index width, C (&results)[kMaxTileRows], Sum sum, Finish finish) {
     constexpr Index group = sizeof(Short<C>) / sizeof(C);
     static_assert(kMaxTileRows % group == 0);
     Short<C> lanes[kMaxTileRows + group];
-    for (Index row = 0, offset = 0; row < rows; ++row, offset += width) {
-        lanes[row] = sum_row<C>(width, [&](Index column, auto count, Pack<C> sum) ND_INLINE_LAMBDA {
-            return add(offset, column, count, sum);
-        });
-    }
+    for (Index row = 0; row < rows; ++row) lanes[row] = sum(row);
     for (Index unused = 0; unused < group - 1; ++unused) lanes[rows + unused] = lanes[0];
     for (Index row = 0; row < rows; row += group) {
         const Short<C> finished = finish(sum_each(lanes + row) / C(width));

@@ -5,6 +5,6 @@
 namespace nd::ND_ISA {
 
 extern const KernelTable kernel_table;
-const KernelTable kernel_table = {widen, merge_sums, rms_norm_forward, rms_norm_backward};
+const KernelTable kernel_table = {widen, pair_lanes, merge_sums, rms_norm_forward, rms_norm_backward};
 
 }  // namespace nd::ND_ISA
