@@ -1,0 +1,105 @@
+import gc
+import sys
+
+import numpy as np
+import paddle
+import pytest
+
+import normdispatch as nd
+import normdispatch_cpu as cpu
+from normdispatch.dispatch.dtypes import FLOATS, dtype_name
+from support.tensors import tensor, values
+
+MIB = 1 << 20
+
+
+@pytest.fixture(autouse=True)
+def emptied_pool():
+    gc.collect()
+    cpu.configure(pool_mb=64)
+    cpu.empty_pool()
+
+
+def normalised(sign=1.0, mib=1):
+    return nd.rms_norm(paddle.full([256 * mib, 1024], sign), epsilon=0.0)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_a_large_output_is_an_ordinary_tensor_on_pooled_memory(dtype):
+    before = cpu.pool_usage().used_bytes
+    y = nd.rms_norm(tensor(np.ones((2, 256, 1024)), dtype), epsilon=0.0)
+    assert cpu.pool_usage().used_bytes - before == y.numpy().nbytes
+    assert (list(y.shape), list(y.strides), dtype_name(y.dtype)) == ([2, 256, 1024], [256 * 1024, 1024, 1], dtype)
+    assert y.place.is_cpu_place()
+    assert y.stop_gradient
+    assert (values(y.scale_(2.0).transpose([2, 0, 1]).astype("float32")) == 2).all()
+
+
+def test_a_freed_output_is_reused():
+    address = normalised().data_ptr()
+    assert cpu.pool_usage().idle_bytes == MIB
+    assert normalised().data_ptr() == address
+
+
+@pytest.mark.parametrize(
+    "view",
+    [lambda y: y[3:5], lambda y: y.reshape([-1]), lambda y: y.detach(), lambda y: y.transpose([1, 0])],
+    ids=["slice", "reshape", "detach", "transpose"],
+)
+def test_a_view_keeps_its_memory(view):
+    kept = view(normalised())
+    assert cpu.pool_usage().idle_bytes == 0
+    normalised(-1.0)
+    cpu.empty_pool()
+    assert (kept.numpy() == 1).all()
+    del kept
+    assert cpu.pool_usage().idle_bytes == MIB
+
+
+def test_a_result_exported_through_dlpack_keeps_its_memory():
+    imported = paddle.utils.dlpack.from_dlpack(paddle.utils.dlpack.to_dlpack(normalised()))
+    normalised(-1.0)
+    assert (imported.numpy() == 1).all()
+
+
+def test_idle_memory_stays_under_the_cap():
+    cpu.configure(pool_mb=3)
+    outputs = [normalised() for _ in range(5)]
+    del outputs
+    assert cpu.pool_usage().idle_bytes == 3 * MIB
+    normalised(mib=4)  # too large to keep, and no reason to drop the others
+    assert cpu.pool_usage().idle_bytes == 3 * MIB
+    cpu.configure(pool_mb=1)
+    assert cpu.pool_usage().idle_bytes == MIB
+    cpu.configure(pool_mb=0)
+    assert (normalised().numpy() == 1).all()
+    assert cpu.pool_usage().idle_bytes == 0
+
+
+def test_changing_shapes_share_blocks():
+    before = cpu.pool_usage().used_bytes
+    for rows in range(256, 512, 3):
+        nd.rms_norm(paddle.ones([rows, 1024]))
+    assert cpu.pool_usage().used_bytes == before
+    assert cpu.pool_usage().idle_bytes <= 8 * MIB
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs an enforced address-space limit")
+def test_a_failed_allocation_is_a_memory_error_and_the_backend_lives_on(run_python):
+    script = """
+        import resource
+        import paddle, normdispatch as nd
+
+        x = paddle.ones([16384, 1024])
+        nd.rms_norm(x[:2])
+        limits = resource.getrlimit(resource.RLIMIT_AS)
+        mapped = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (mapped + (32 << 20), limits[1]))
+        try:
+            nd.rms_norm(x)
+        except MemoryError:
+            print("MemoryError")
+        resource.setrlimit(resource.RLIMIT_AS, limits)
+        print(float(nd.rms_norm(x, epsilon=0.0)[-1, -1]))
+    """
+    assert run_python(script, NORMDISPATCH_BACKENDS="cpu").split() == ["MemoryError", "1.0"]

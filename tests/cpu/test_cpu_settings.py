@@ -1,0 +1,58 @@
+import pytest
+
+import normdispatch_cpu as cpu
+from normdispatch_cpu._settings import _apply_environment
+
+
+def test_auto_is_the_best_instruction_set_and_baseline_is_always_there():
+    cpu.configure(isa=" Baseline ")
+    assert cpu.settings().isa == "baseline" == cpu.instruction_sets()[-1]
+    cpu.configure(isa="auto")
+    assert cpu.settings().isa == cpu.instruction_sets()[0]
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"isa": "avx3", "pool_mb": 1}, ValueError, "isa is 'avx3'.*auto, .*baseline"),
+        ({"isa": 2}, TypeError, "isa"),
+        ({"isa": "baseline", "pool_mb": -1}, ValueError, "pool_mb"),
+        ({"pool_mb": 1.5}, TypeError, "pool_mb"),
+    ],
+)
+def test_a_bad_value_changes_nothing(changes, error, message):
+    before = cpu.settings()
+    with pytest.raises(error, match=message):
+        cpu.configure(**changes)
+    assert cpu.settings() == before
+
+
+def test_the_environment_is_read_on_import(run_python):
+    script = "import normdispatch_cpu; print(normdispatch_cpu.settings())"
+    output = run_python(script, NORMDISPATCH_CPU_ISA=" BASELINE ", NORMDISPATCH_CPU_POOL_MB=" 7")
+    assert output == "Settings(isa='baseline', pool_mb=7)"
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "cure"),
+    [("NORMDISPATCH_CPU_ISA", "sse9", "auto, .*baseline"), ("NORMDISPATCH_CPU_POOL_MB", "1GB", "whole number")],
+)
+def test_a_bad_variable_is_named_with_its_cure(monkeypatch, variable, value, cure):
+    monkeypatch.setenv(variable, value)
+    with pytest.raises(ValueError, match=f"{variable} is '{value}'.*{cure}"):
+        _apply_environment()
+
+
+def test_without_the_native_module_calls_work_and_the_reason_is_given(run_python):
+    script = """
+        import sys
+        sys.modules["normdispatch_cpu._native"] = None
+        import paddle, normdispatch as nd, normdispatch_cpu as cpu
+
+        x = paddle.ones([2, 4])
+        assert (nd.rms_norm(x, epsilon=0.0).numpy() == 1).all()
+        assert cpu.instruction_sets() == ()
+        assert nd.explain(nd.rms_norm, x).backend == "composed"
+        print(nd.explain(nd.rms_norm, x))
+    """
+    assert "install GCC or Clang" in run_python(script)
