@@ -52,7 +52,8 @@ function(add_instruction_set name)
   add_library(kernels_${name} OBJECT ${native}/kernels/table.cpp)
   target_compile_definitions(kernels_${name} PRIVATE ND_ISA=${name} ND_ISA_${name})
   # -O3 would copy each loop for every combination of options, for little gain and a much longer build.
-  target_compile_options(kernels_${name} PRIVATE -O2 -ftree-vectorize -ffp-contract=off -fno-math-errno -Wall -Wextra ${ARGN})
+  target_compile_options(kernels_${name} PRIVATE
+    -O2 -ftree-vectorize -ffp-contract=off -fno-math-errno -Wall -Wextra ${ARGN})
   target_compile_definitions(_native PRIVATE ND_HAS_${name})
   target_link_libraries(_native PRIVATE kernels_${name})
 endfunction()

@@ -22,13 +22,22 @@ constexpr Index kChunksPerThread = 16;
 // Long enough to bridge back-to-back calls, short enough to leave the cores to the ops in between.
 constexpr std::chrono::microseconds kSpinTime{50};
 
-// Yields as it polls, in case the thread that it waits for is queued on this very core.
+// An idle worker yields, in case the caller is queued on its core. The caller must not: it would hand
+// a whole time slice to any other busy process, while the worker that it waits for is nearly done.
+void poll_as_worker() { std::this_thread::yield(); }
+
+void poll_as_caller() {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#endif
+}
+
 template <class Condition>
-bool spin_until(Condition condition) {
+bool spin_until(Condition condition, void (*poll)()) {
     const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
     while (!condition()) {
         if (std::chrono::steady_clock::now() > deadline) return false;
-        std::this_thread::yield();
+        poll();
     }
     return true;
 }
@@ -54,7 +63,7 @@ public:
         unclaimed_ = Unclaimed{0, std::uint64_t(chunks), std::uint64_t(threads)};
         for (int slot = 1; slot < threads; ++slot) sleepers_[slot].wake();
         work(0);
-        sleepers_[0].wait([this] { return unfinished_ == 0; });
+        sleepers_[0].wait([this] { return unfinished_ == 0; }, poll_as_caller);
         busy_.store(false, std::memory_order_release);
         return true;
     }
@@ -63,8 +72,8 @@ private:
     class Sleeper {
     public:
         template <class Condition>
-        void wait(Condition condition) {
-            if (spin_until(condition)) return;
+        void wait(Condition condition, void (*poll)()) {
+            if (spin_until(condition, poll)) return;
             std::unique_lock lock(mutex_);
             asleep_ = true;
             while (!condition()) {
@@ -107,7 +116,7 @@ private:
         pthread_setname_np(pthread_self(), "normdispatch");
 #endif
         for (;;) {
-            sleepers_[slot].wait([&] { return unclaimed_.load().open_to(slot); });
+            sleepers_[slot].wait([&] { return unclaimed_.load().open_to(slot); }, poll_as_worker);
             work(slot);
         }
     }

@@ -5,7 +5,7 @@
 //   dweight = sum over rows of grad * round(n)            dbias = sum over rows of grad
 //
 // Rows go in tiles that fit the cache. One stage finds a tile's statistics; the next writes its
-// results and meanwhile fetches the following tile, so that memory is read and written at once.
+// results and meanwhile fetches or measures the following tile, so that memory is read and written at once.
 #pragma once
 
 #include "parameters.h"
@@ -235,7 +235,8 @@ void differentiate_tile(const RmsNormBackwardArgs& args, BackwardTile<C>& tile) 
                 store(dx + i, result, count, stream);
             }
             if (dweight) {
-                store(dweight + column, multiply_add(g, round_normalised(n, Rounding{}), load(dweight + column, count)), count);
+                const auto rounded = round_normalised(n, Rounding{});
+                store(dweight + column, multiply_add(g, rounded, load(dweight + column, count)), count);
             }
             if (dbias) store(dbias + column, g + load(dbias + column, count), count);
         });
