@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 import paddle
@@ -11,7 +12,7 @@ from paddle import Tensor
 from normdispatch.dispatch.arguments import check_tensor, common_device
 from normdispatch.dispatch.contract import TensorSpec
 from normdispatch.dispatch.paddle_private import is_grad_enabled, is_traced, tensor_dtype
-from normdispatch.dispatch.tracing import opaque_to_tracers
+from normdispatch.dispatch.tracing import hidden_from_tracers
 from normdispatch.ops import add_rms_norm, rms_norm
 from normdispatch.ops.checks import check_floats, finite_number, same_shape
 from normdispatch.ops.primitives import cast
@@ -23,7 +24,7 @@ __all__ = ["fused_rms_norm"]
 _QUANTISED = {127: ("int8", -128), 448: ("float8_e4m3fn", -448)}
 
 
-@opaque_to_tracers
+@hidden_from_tracers
 def fused_rms_norm(
     x: Tensor,
     norm_weight: Tensor,
@@ -60,7 +61,11 @@ def fused_rms_norm(
             addends.append(cast(wide.expand(paddle.shape(x) if is_traced(x) else x.shape), dtype))
         if len(addends) == 2:
             x = add_rms_norm(x, addends.pop(0))[1]
-        options = {"bias": norm_bias, "begin_norm_axis": begin_norm_axis, "out_dtype": "float32" if quantised else None}
+        options: dict[str, Any] = {
+            "bias": norm_bias,
+            "begin_norm_axis": begin_norm_axis,
+            "out_dtype": "float32" if quantised else None,
+        }
         if addends:
             out, total = add_rms_norm(x, addends[0], norm_weight, epsilon, **options)
         else:

@@ -28,7 +28,7 @@ class Settings:
 
 
 def _names(value: object, source: str) -> tuple[str, ...]:
-    items = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    items: list[Any] = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
     if not all(isinstance(item, str) for item in items):
         raise TypeError(f"{source} takes backend names, not {value!r}")
     names = (":".join(part.strip() for part in name.split(":")) for item in items for name in item.lower().split(","))

@@ -21,11 +21,12 @@ from normdispatch.dispatch.fallbacks import fallback_kernels
 from normdispatch.dispatch.health import FORWARD
 from normdispatch.dispatch.notices import warn_once
 from normdispatch.dispatch.op import Op
-from normdispatch.dispatch.paddle_private import UNUSUAL, fingerprint, is_grad_enabled
+from normdispatch.dispatch.paddle_private import UNUSUAL, fingerprint, is_grad_enabled, set_frame_translator
 from normdispatch.dispatch.plan import Arguments, Plan, as_result
 from normdispatch.dispatch.registry import COMPOSED
 from normdispatch.dispatch.selection import select
 from normdispatch.dispatch.statistics import served_tally
+from normdispatch.dispatch.tracing import call_untranslated
 
 EMPTY = "there is nothing to compute"
 
@@ -38,6 +39,8 @@ _current_interceptor = interceptor.get
 
 def dispatch(op: Op, tensors: Arguments, options: tuple[Any, ...]) -> Any:
     """The hot path: a repeated call costs one lookup, its kernel, and a look at the result."""
+    if (translator := set_frame_translator(None)) is not None:
+        return call_untranslated(translator, dispatch, op, tensors, options)
     signature = [op, options, _current_scope(), _current_interceptor(), is_grad_enabled(), in_dynamic_mode()]
     for tensor in tensors:
         signature.append(tensor is not None and fingerprint(tensor))

@@ -74,8 +74,10 @@ def _judge(plan: Plan, phase: str, forward: Kernel | None) -> tuple[Kernel | Non
     winner, verdicts = None, []
     for backend, kernel, reason in plan.candidates:
         if kernel is not None and reason is None:
-            reason = plan.obstacle(kernel, phase, forward) or (winner and f"ranks below {winner.backend}")
-            if reason is None:
+            reason = plan.obstacle(kernel, phase, forward)
+            if reason is None and winner is not None:
+                reason = f"ranks below {winner.backend}"
+            elif reason is None:
                 winner = kernel
         verdicts.append(Verdict(backend, reason))
     return winner, tuple(verdicts)

@@ -92,7 +92,7 @@ def _unpack(kept: _Kept) -> dict[str, Tensor]:
     tensors = {}
     for (name, stored, version), tensor in zip(kept.saved, kept.store.saved_tensor() or (), strict=True):
         # What a saved-tensor hook gives back is another tensor, with a version of its own.
-        if tensor is stored() and tensor.inplace_version != version:
+        if tensor.inplace_version != version and tensor is stored():
             raise RuntimeError(f"{name}, which backward needs, was changed in place after the forward call")
         tensors[name] = tensor
     return tensors
@@ -154,10 +154,11 @@ def _join(node: _Node, trainable: Tensors, inputs: Mapping[str, _Input]) -> Tens
 
 def _carry(node: _Node, join: Tensor, name: str, output: Tensor, shared: bool) -> Tensor:
     dtype = private.tensor_dtype(output)
+    carrier = join
     if dtype != "float32":
         carrier = private.cast(join, output.dtype)
-    else:
-        carrier = private.view(join) if shared else join
+    elif shared:
+        carrier = private.view(join)
     private.replace_storage(carrier, output)
     private.add_grad_hook(carrier, functools.partial(node.take_output_grad, name, dtype))
     return private.view(carrier)  # users' hooks go on this view, and see the true gradient

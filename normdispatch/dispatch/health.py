@@ -14,7 +14,7 @@ BACKWARD = "backward"
 # Inputs that are all zeros or NaN prove nothing. Past this many, checking costs more than it is likely to find.
 _MOST_INCONCLUSIVE_CHECKS = 4
 
-Subject = tuple[Kernel, str, Hashable]  # kernel, phase, class of call
+Subject = tuple[Kernel, str, str]  # kernel, phase, class of call
 
 _checks_left: dict[Hashable, Any] = {}
 _quarantined: dict[Hashable, Any] = {}

@@ -16,6 +16,8 @@ from normdispatch.dispatch.dtypes import FLOATS, Array, dtype_name
 is_grad_enabled: Callable[[], bool] = core._has_grad
 set_grad_enabled: Callable[[bool], None] = core._set_has_grad
 is_capturing_graph: Callable[[], bool] = core.is_cuda_graph_capturing
+# Installs the callback through which SOT translates Python frames, and returns the one before.
+set_frame_translator: Callable[[Any], Any] = core.set_eval_frame
 multiply: Callable[[Tensor, Tensor], Tensor] = _C_ops.multiply
 cast: Callable[[Tensor, Any], Tensor] = _C_ops.cast
 

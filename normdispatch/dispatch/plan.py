@@ -47,12 +47,9 @@ class Plan:
         self.op, self.call, self.device, self.candidates, self.settings = op, call, device, candidates, settings
         self.kernels = [c.kernel for c in candidates if c.kernel is not None and c.refusal is None]
         self.trainable = [name for name, spec in call.inputs.items() if spec.needs_grad]
-        self.call_class = (
-            device,
-            tuple((name, spec.dtype, spec.needs_grad) for name, spec in call.inputs.items()),
-            tuple(call.options.items()),
-            op.size_class(call),
-        )
+        inputs = [(name, spec.dtype, spec.needs_grad) for name, spec in call.inputs.items()]
+        # Text, because a string is hashed only once.
+        self.call_class = f"{device} {inputs} {call.options} {op.size_class(call)}"
         self.shortcut: Shortcut | None = None
         self._bound: dict[Kernel, Invoke] = {}
 

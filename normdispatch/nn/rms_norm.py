@@ -58,7 +58,7 @@ class RMSNorm(paddle.nn.Layer):
         # With a weight, the op makes this check.
         if weight is None and hasattr(x, "shape") and not same_shape(x.shape[axis:], self.normalized_shape):
             raise ValueError(f"x must end in the axes {self.normalized_shape}, but has shape {list(x.shape)}")
-        options = {
+        options: dict[str, Any] = {
             "bias": self.bias,
             "begin_norm_axis": axis,
             "weight_offset": self.weight_offset,

@@ -110,7 +110,12 @@ def test_supports_is_asked_once_per_signature_and_its_reason_is_kept(register):
     for _ in range(3):
         nd.rms_norm(tensor(X), tensor([1, 1]))
     (call,) = asked
-    assert (call.device, call.dtype, call.inputs["x"].shape, call.options["epsilon"]) == ("cpu", "float32", (1, 2), 1e-6)
+    assert (call.device, call.dtype, call.inputs["x"].shape, call.options["epsilon"]) == (
+        "cpu",
+        "float32",
+        (1, 2),
+        1e-6,
+    )
     assert dict(nd.explain(nd.rms_norm, tensor(X), tensor([1, 1])).candidates)["acme"] == "too narrow"
 
 

@@ -28,7 +28,9 @@ def chosen():
 
 
 def test_variables_may_vary_in_case_and_spacing(environment):
-    environment(BACKENDS=" Composed , CPU,", DISABLE="cpu : RMS_norm", STRICT=" Yes", VERIFY="ALWAYS ", NUM_THREADS=" 3")
+    environment(
+        BACKENDS=" Composed , CPU,", DISABLE="cpu : RMS_norm", STRICT=" Yes", VERIFY="ALWAYS ", NUM_THREADS=" 3"
+    )
     assert nd.settings() == nd.Settings(("composed", "cpu"), ("cpu:rms_norm",), True, "always", 3)
     assert chosen() == "composed"
 

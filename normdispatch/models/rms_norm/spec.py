@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import paddle
 from paddle import Tensor
 
-from normdispatch.dispatch.tracing import opaque_to_tracers
+from normdispatch.dispatch.tracing import not_rewritten
 from normdispatch.models.class_swap import LayerClass
 from normdispatch.models.rms_norm.rounding import HALF_DTYPES, Casts, Rounding
 from normdispatch.ops import rms_norm
@@ -58,7 +58,7 @@ class RMSNormSpec:
     def build_forward(self, base: LayerClass) -> Callable[..., Any]:
         normalise = self._with_float32_shortcut() if self._is_plain_in_float32() else self._normalise
         # It branches on dtypes only, so it can be traced as it is, without to_static rewriting its source.
-        return opaque_to_tracers(self.adapter(normalise, base))
+        return not_rewritten(self.adapter(normalise, base))
 
     def _normalise(self, layer: paddle.nn.Layer, x: Tensor) -> Tensor:
         if not isinstance(x, (Tensor, paddle.pir.Value)):

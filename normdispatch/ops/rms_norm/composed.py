@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import paddle
 from paddle import Tensor
 
 from normdispatch.dispatch.dtypes import compute_dtype, promote
 from normdispatch.dispatch.paddle_private import tensor_dtype
-from normdispatch.ops.primitives import blocked_sum, cast
+from normdispatch.ops.primitives import blocked_sum, cast, rsqrt
 
 
 def forward(
@@ -72,7 +71,7 @@ def _row_mean(values: Tensor) -> Tensor:
 
 
 def _inverse_rms(h: Tensor, epsilon: float) -> Tensor:
-    return paddle.rsqrt(_row_mean(h * h) + epsilon)  # h * h is three times as fast as pow on the CPU
+    return rsqrt(_row_mean(h * h) + epsilon)  # h * h is three times as fast as pow on the CPU
 
 
 def _rounded(values: Tensor, dtype: str | None, wide: str) -> Tensor:

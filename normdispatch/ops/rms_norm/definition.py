@@ -97,7 +97,7 @@ class RmsNorm(Op):
             if call.inputs[name].needs_grad:
                 grad = cast(shared, call.inputs[name].dtype)
                 # Paddle accumulates into a gradient in place, so two inputs must not share one.
-                result[name] = transfer(grad, grad.place) if grad is result.get("x") else grad
+                result[name] = transfer(grad, shared.place) if grad is result.get("x") else grad
         return result
 
 

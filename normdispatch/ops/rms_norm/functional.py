@@ -14,12 +14,12 @@ from normdispatch.dispatch.device import device_of
 from normdispatch.dispatch.dispatcher import dispatch
 from normdispatch.dispatch.gradients import make_contiguous
 from normdispatch.dispatch.paddle_private import is_grad_enabled, is_traced
-from normdispatch.dispatch.tracing import opaque_to_tracers
+from normdispatch.dispatch.tracing import hidden_from_tracers, not_rewritten
 from normdispatch.ops.checks import same_shape
 from normdispatch.ops.rms_norm.definition import RMS_NORM
 
 
-@opaque_to_tracers
+@not_rewritten
 def rms_norm(
     x: Tensor,
     weight: Tensor | None = None,
@@ -46,7 +46,7 @@ def rms_norm(
     return dispatch(RMS_NORM, (x, weight, bias, None), (epsilon, weight_offset, round_to, out_dtype))
 
 
-@opaque_to_tracers
+@not_rewritten
 def add_rms_norm(
     x: Tensor,
     residual: Tensor,
@@ -73,6 +73,7 @@ def add_rms_norm(
     return result
 
 
+@hidden_from_tracers
 def _over_axes(tensors: tuple[Tensor | None, ...], options: tuple[Any, ...], axis: object) -> Any:
     """Kernels normalise the last axis alone, so merge the normalised axes into one."""
     x: Tensor = tensors[0]

@@ -1,0 +1,97 @@
+"""Timing contenders side by side, and printing the results against their targets."""
+
+from __future__ import annotations
+
+import gc
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+KIB, MIB = 1 << 10, 1 << 20
+OURS, MEMCPY, PADDLE = "ours", "memcpy", "paddle"
+
+Contenders = Mapping[str, Callable[[], object]]
+
+_ROUNDS = 9
+_SECONDS_PER_TURN = 0.015
+_SECONDS_PER_CONTENDER = 1.5
+_SECONDS_TO_SETTLE = 0.03  # the previous contender's threads may still be spinning
+
+
+def median_microseconds(contenders: Contenders) -> dict[str, float]:
+    """Contenders take turns, so that a slow spell of the machine hits them all alike."""
+    calls, rounds = {}, {}
+    for name, function in contenders.items():
+        function()  # compiles, verifies, and faults memory in
+        once = _seconds_per_call(function, 1)
+        calls[name] = max(1, round(_SECONDS_PER_TURN / once))
+        rounds[name] = max(2, min(_ROUNDS, int(_SECONDS_PER_CONTENDER / (2 * once))))
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for turn in range(_ROUNDS):
+        for name, function in contenders.items():
+            if turn < rounds[name]:
+                time.sleep(_SECONDS_TO_SETTLE)
+                _seconds_per_call(function, max(1, calls[name] // 3))
+                times[name].append(_seconds_per_call(function, calls[name]))
+    return {name: statistics.median(samples) * 1e6 for name, samples in times.items()}
+
+
+def _seconds_per_call(function: Callable[[], object], calls: int) -> float:
+    gc.disable()
+    try:
+        start = time.perf_counter()
+        for _ in range(calls):
+            function()
+        return (time.perf_counter() - start) / calls
+    finally:
+        gc.enable()
+
+
+class Ratio(NamedTuple):
+    label: str
+    value: float
+    at_least: float | None = None
+    at_most: float | None = None
+
+    @property
+    def missed(self) -> bool:
+        return not (self.at_least or 0) <= self.value <= (self.at_most or float("inf"))
+
+    def __str__(self) -> str:
+        target = f">= {self.at_least:g}" if self.at_least else f"<= {self.at_most:g}"
+        return f"{self.label} {self.value:.2f}x" + (f" MISSES {target}" if self.missed else "")
+
+
+def speed_up(times: Mapping[str, float], at_least: float) -> Ratio:
+    fastest = min(time for name, time in times.items() if name not in (OURS, MEMCPY))
+    return Ratio("peer", fastest / times[OURS], at_least=at_least)
+
+
+def size_label(size: int) -> str:
+    return f"{size // MIB} MiB" if size >= MIB else f"{size // KIB} KiB" if size else "1 row"
+
+
+class Scoreboard:
+    """Prints rows of microseconds and ratios as they come, and counts the targets met."""
+
+    def __init__(self) -> None:
+        self.targets = 0
+        self.misses: list[str] = []
+        self._title = ""
+        self._columns: Sequence[str] = ()
+
+    def section(self, title: str, columns: Sequence[str] = ()) -> None:
+        self._title, self._columns = title, columns
+        print(f"\n{title}")
+        if columns:
+            print(f"{'microseconds':<28}" + "".join(f"{name:>11}" for name in columns))
+
+    def row(self, label: str, times: Mapping[str, float], ratios: Sequence[Ratio]) -> None:
+        cells = "".join(f"{times[name]:>11,.1f}" if name in times else f"{'-':>11}" for name in self._columns)
+        print(f"{label:<28}{cells}  {', '.join(map(str, ratios))}", flush=True)
+        self.targets += len(ratios)
+        self.misses += [f"{self._title}: {label}: {ratio}" for ratio in ratios if ratio.missed]
+
+    def summary(self) -> str:
+        return "\n".join([f"\n{self.targets - len(self.misses)} of {self.targets} targets met", *self.misses])

@@ -1,0 +1,81 @@
+import numpy as np
+import paddle
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import normdispatch as nd
+from normdispatch.dispatch.dtypes import round_values
+from normdispatch.ops.estimates import ColumnSum
+from normdispatch.ops.rms_norm import reference
+from normdispatch.ops.rms_norm.cases import Case
+from support.rms_norm import check_case
+from support.tensors import normal, tensor
+
+seeded = settings(
+    max_examples=150,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+
+
+@st.composite
+def cases(draw):
+    dtype = st.sampled_from(draw(st.sampled_from([["float32", "float16", "bfloat16"]] * 3 + [["float64"]])))
+    names = ["x", *sorted(draw(st.sets(st.sampled_from(["weight", "bias", "residual"]))))]
+    optional = {"epsilon": st.sampled_from([1e-12, 1e-5, 1.0]), "round_to": dtype, "out_dtype": dtype}
+    if "weight" in names:
+        optional["weight_offset"] = st.sampled_from([1.0, -0.25])
+    return Case(
+        "drawn",
+        shape=(*draw(st.lists(st.integers(1, 6), max_size=3)), draw(st.integers(1, 300))),
+        dtypes={name: draw(dtype) for name in names},
+        options=draw(st.fixed_dictionaries({}, optional=optional)),
+        frozen=tuple(draw(st.sets(st.sampled_from(names)))),
+    )
+
+
+@seeded
+@given(case=cases())
+def test_any_valid_call_matches_the_reference(backend, case):
+    check_case(case)
+
+
+@seeded
+@given(case=cases(), exponents=st.lists(st.integers(-45, 38), min_size=5, max_size=5), special=st.floats(width=32))
+def test_the_guard_accuses_no_sound_kernel_whatever_the_values(backend, case, exponents, special):
+    nd.configure(verify="always", strict=True)
+    inputs = {}
+    for (name, array), exponent in zip(case.arrays().items(), exponents, strict=False):
+        array = array * 10.0**exponent
+        array.flat[0] = special if exponent % 2 else 0
+        inputs[name] = tensor(array, case.dtypes[name], trainable=True)
+    before = nd.stats().backward_calls.get(("rms_norm", backend), 0)
+    y = nd.add_rms_norm(**inputs, **case.options)[0] if "residual" in inputs else nd.rms_norm(**inputs, **case.options)
+    grad = normal(*case.shape) * 10.0 ** exponents[-1]
+    paddle.autograd.backward([y], [tensor(grad, case.options.get("out_dtype", case.dtypes["x"]))])
+    assert nd.stats().backward_calls["rms_norm", backend] == before + 1
+
+
+def test_the_reference_gradients_match_finite_differences():
+    h, factor, grad, zero, step = normal(3, 5), normal(5, seed=1), normal(3, 5, seed=2), np.zeros(1), 1e-6
+
+    def slope(dh=0.0, dfactor=0.0):
+        up, down = (reference.forward(h + s * dh, factor + s * dfactor, zero, 0.1, None).value for s in (step, -step))
+        return (grad * (up - down)).sum() / (2 * step)
+
+    dweight = ColumnSum(5)
+    reference.add_weight_gradient(dweight, grad, h * reference.inverse_rms(h, 0.1), None)
+    dx = reference.input_gradient(grad, h, factor, zero, 0.1).value
+    np.testing.assert_allclose(dx.ravel(), [slope(dh=unit.reshape(3, 5)) for unit in np.eye(15)], atol=1e-8)
+    np.testing.assert_allclose(dweight.estimate().value, [slope(dfactor=unit) for unit in np.eye(5)], atol=1e-8)
+
+
+def test_the_reference_rounds_to_bfloat16_as_the_format_does():
+    exact = (np.arange(0x7F80, dtype=np.uint32) << 16).view(np.float32).astype(np.float64)
+    ties = (exact[:-1] + exact[1:]) / 2
+    even = np.where(np.arange(len(ties)) % 2, exact[1:], exact[:-1])
+    assert (round_values(exact, "bfloat16") == exact).all()
+    assert (round_values(-ties, "bfloat16") == -even).all()
+    assert (round_values(np.nextafter(ties, np.inf), "bfloat16") == exact[1:]).all()

@@ -1,0 +1,53 @@
+"""Installs this checkout as users would, into a folder that shadows the copy in the test environment."""
+
+import importlib.metadata
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.processes import TESTS, run_python
+
+CHECKOUT = TESTS.parent
+
+SCRIPT = """
+    import normdispatch as nd
+    import normdispatch_cpu
+    from support.rms_norm import X, Y
+    from support.tensors import assert_close, tensor
+
+    assert_close(nd.rms_norm(tensor(X)), Y)
+    print(nd.__file__, normdispatch_cpu.__file__, nd.explain(nd.rms_norm, tensor(X)), sep="\\n")
+"""
+
+
+def install_and_run(source, target, **environment):
+    command = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", target, source]
+    subprocess.run(command, env={**os.environ, **environment}, cwd=target, check=True, timeout=900)
+    result = run_python(SCRIPT, path=[target])
+    core, backend, *explanation = result.stdout.splitlines()
+    assert Path(core).is_relative_to(target)
+    assert Path(backend).is_relative_to(target)
+    return "\n".join(explanation), result.stderr
+
+
+@pytest.mark.skipif(not (CHECKOUT / ".git").exists(), reason="this source tree is not a git checkout")
+def test_a_git_url_installs_with_the_cpu_kernels(tmp_path):
+    explanation, _ = install_and_run(f"git+{CHECKOUT.as_uri()}", tmp_path)
+    assert explanation.startswith("rms_norm on cpu: cpu")
+    assert (tmp_path / "normdispatch" / "py.typed").exists()
+
+
+def test_without_a_compiler_the_install_succeeds_and_says_so(tmp_path):
+    explanation, warnings = install_and_run(str(CHECKOUT), tmp_path, CXX=str(tmp_path / "no-compiler"))
+    assert explanation.startswith("rms_norm on cpu: composed")
+    assert "compiler" in explanation
+    assert warnings.count("the cpu backend is off") == 1
+
+
+def test_paddle_is_required_only_by_the_cpu_extra():
+    requirements = [line for line in importlib.metadata.requires("normdispatch") if "paddle" in line]
+    assert len(requirements) == 1
+    assert 'extra == "cpu"' in requirements[0]
