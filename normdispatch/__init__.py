@@ -20,7 +20,13 @@ from normdispatch import compat, nn
 from normdispatch.dispatch.configuration import Settings, configure, settings, use_backends
 from normdispatch.dispatch.contract import CONTRACT_VERSION, Call, Kernel, Refusal, TensorSpec, Unavailable, hookimpl
 from normdispatch.dispatch.device import Device, device_of
-from normdispatch.dispatch.errors import DispatchWarning, KernelError, NoKernelError, UnallocatedTensorError
+from normdispatch.dispatch.errors import (
+    DispatchWarning,
+    KernelError,
+    NoKernelError,
+    SettingError,
+    UnallocatedTensorError,
+)
 from normdispatch.dispatch.explanation import Explanation, explain
 from normdispatch.dispatch.registry import register, unregister
 from normdispatch.dispatch.statistics import Stats, reset_stats, stats
@@ -40,6 +46,7 @@ __all__ = [
     "NoKernelError",
     "Patch",
     "Refusal",
+    "SettingError",
     "Settings",
     "Stats",
     "TensorSpec",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -12,10 +11,8 @@ from paddle import Tensor
 import normdispatch as nd
 
 from . import _native
-from ._paddle import CPU, Allocator, output_allocator
+from ._paddle import CPU, output_allocator
 from ._threads import max_threads
-
-_CACHED_SIGNATURES = 512
 
 
 def supports(call: nd.Call) -> nd.Refusal | None:
@@ -25,67 +22,50 @@ def supports(call: nd.Call) -> nd.Refusal | None:
     return None
 
 
-# Options are read from the plan. They are named here because **options would cost a dict per call.
-def forward(
-    x: Tensor,
-    weight: Tensor | None,
-    epsilon: float,
-    *,
-    call: nd.Call,
-    bias: Tensor | None = None,
-    residual: Tensor | None = None,
-    weight_offset: float = 0.0,
-    round_to: str | None = None,
-    out_dtype: str | None = None,
-) -> Tensor | tuple[Tensor, Tensor]:
-    run, allocate_y, y_dtype, allocate_total, total_dtype = _prepare_forward(call)
-    weight_address = 0 if weight is None else weight.data_ptr()
-    bias_address = 0 if bias is None else bias.data_ptr()
-    y = allocate_y(x, y_dtype, CPU)
-    if residual is None:
-        run(x.data_ptr(), weight_address, bias_address, 0, y.data_ptr(), 0)
-        return y
-    total = allocate_total(x, total_dtype, CPU)
-    run(x.data_ptr(), weight_address, bias_address, residual.data_ptr(), y.data_ptr(), total.data_ptr())
-    return y, total
+def prepare_forward(call: nd.Call) -> Callable[..., Any]:
+    run = _plan(call).forward
+    allocate_y, y_dtype = output_allocator(call.outputs["y"])
+    allocate_total, total_dtype = output_allocator(call.outputs.get("total", call.outputs["y"]))
+
+    def forward(
+        x: Tensor, weight: Tensor | None, epsilon: float, bias: Tensor | None = None, residual: Tensor | None = None
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        weight_address = 0 if weight is None else weight.data_ptr()
+        bias_address = 0 if bias is None else bias.data_ptr()
+        y = allocate_y(x, y_dtype, CPU)
+        if residual is None:
+            run(x.data_ptr(), weight_address, bias_address, 0, y.data_ptr(), 0)
+            return y
+        total = allocate_total(x, total_dtype, CPU)
+        run(x.data_ptr(), weight_address, bias_address, residual.data_ptr(), y.data_ptr(), total.data_ptr())
+        return y, total
+
+    return forward
 
 
-def backward(
-    grad: Tensor,
-    x: Tensor,
-    weight: Tensor | None,
-    epsilon: float,
-    *,
-    call: nd.Call,
-    bias: Tensor | None = None,
-    total_grad: Tensor | None = None,
-    weight_offset: float = 0.0,
-    round_to: str | None = None,
-    out_dtype: str | None = None,
-) -> tuple[Tensor | None, ...]:
-    run, allocators = _prepare_backward(call)
-    dx, dweight, dbias = (
-        None if allocator is None else allocator[0](like, allocator[1], CPU)
-        for like, allocator in zip((x, weight, bias), allocators, strict=True)
-    )
-    run(*[0 if tensor is None else tensor.data_ptr() for tensor in (grad, x, weight, total_grad, dx, dweight, dbias)])
-    return (dx, dweight) if bias is None else (dx, dweight, dbias)
-
-
-@functools.lru_cache(maxsize=_CACHED_SIGNATURES)
-def _prepare_forward(call: nd.Call) -> tuple[Callable[..., None], Allocator, Any, Allocator, Any]:
-    y = call.outputs["y"]
-    total = call.outputs.get("total", y)
-    return _plan(call).forward, *output_allocator(y.shape, y.dtype), *output_allocator(total.shape, total.dtype)
-
-
-@functools.lru_cache(maxsize=_CACHED_SIGNATURES)
-def _prepare_backward(call: nd.Call) -> tuple[Callable[..., None], list[tuple[Allocator, Any] | None]]:
-    """The native backward, and allocators for dx, dweight and dbias: None for one that is not wanted."""
+def prepare_backward(call: nd.Call) -> Callable[..., Any]:
+    run = _plan(call).backward
     wanted = {name: spec for name, spec in call.inputs.items() if spec.needs_grad}
     normalised = call.outputs.get("total", call.inputs["x"])
     specs = (normalised if "x" in wanted or "residual" in wanted else None, wanted.get("weight"), wanted.get("bias"))
-    return _plan(call).backward, [None if spec is None else output_allocator(spec.shape, spec.dtype) for spec in specs]
+    allocators = [None if spec is None else output_allocator(spec) for spec in specs]
+
+    def backward(
+        grad: Tensor,
+        x: Tensor,
+        weight: Tensor | None,
+        epsilon: float,
+        bias: Tensor | None = None,
+        total_grad: Tensor | None = None,
+    ) -> list[Tensor | None]:
+        gradients = [
+            None if allocator is None else allocator[0](like, allocator[1], CPU)
+            for like, allocator in zip((x, weight, bias), allocators, strict=True)
+        ]
+        run(*[0 if tensor is None else tensor.data_ptr() for tensor in (grad, x, weight, total_grad, *gradients)])
+        return gradients[:2] if bias is None else gradients
+
+    return backward
 
 
 def _plan(call: nd.Call) -> _native.RmsNormPlan:
@@ -112,9 +92,9 @@ KERNEL = nd.Kernel(
     backend="cpu",
     devices=["cpu"],
     dtypes=["float32", "float64", "float16", "bfloat16"],
-    forward=forward,
-    backward=backward,
+    forward=prepare_forward,
+    backward=prepare_backward,
     priority=50,
     supports=supports,
-    features=["call", "bias", "residual", "no_weight", "mixed_dtypes", "weight_offset", "round_to", "out_dtype"],
+    features=["prepare", "bias", "residual", "no_weight", "mixed_dtypes", "weight_offset", "round_to", "out_dtype"],
 )

@@ -6,6 +6,8 @@ import os
 import sys
 from dataclasses import dataclass
 
+import normdispatch as nd
+
 from ._library import load_failure
 
 if not load_failure:
@@ -54,7 +56,7 @@ def configure(*, isa: str | None = None, pool_mb: int | None = None) -> None:
         if isinstance(pool_mb, bool) or not isinstance(pool_mb, int):
             raise TypeError(f"pool_mb must be an int, not {type(pool_mb).__name__}")
         if pool_mb < 0:
-            raise ValueError(f"pool_mb must be 0 or more, not {pool_mb}")
+            raise nd.SettingError(f"pool_mb must be 0 or more, not {pool_mb}")
         _native.set_pool_limit(min(pool_mb * _MIB, sys.maxsize))
     if chosen is not None:
         _native.use_instruction_set(chosen)
@@ -85,7 +87,7 @@ def _checked_isa(value: object, source: str) -> str:
     if name == "auto":
         return available[0]
     if name not in available:
-        raise ValueError(f"{source} is {value!r}; valid on this machine: auto, {', '.join(available)}")
+        raise nd.SettingError(f"{source} is {value!r}; valid on this machine: auto, {', '.join(available)}")
     return name
 
 
@@ -93,7 +95,7 @@ def _apply_environment() -> None:
     isa = os.environ.get("NORMDISPATCH_CPU_ISA", "").strip() or "auto"
     pool_mb = os.environ.get("NORMDISPATCH_CPU_POOL_MB", "").strip() or str(_DEFAULT_POOL_MB)
     if not pool_mb.isdecimal():
-        raise ValueError(f"NORMDISPATCH_CPU_POOL_MB is {pool_mb!r}; it must be a whole number of MiB, 0 or more")
+        raise nd.SettingError(f"NORMDISPATCH_CPU_POOL_MB is {pool_mb!r}; it must be a whole number of MiB, 0 or more")
     configure(isa=_checked_isa(isa, "NORMDISPATCH_CPU_ISA"), pool_mb=int(pool_mb))
 
 

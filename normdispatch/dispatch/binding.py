@@ -4,32 +4,44 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from paddle import Tensor
 
 from normdispatch.dispatch.contract import Call, Kernel
-from normdispatch.dispatch.op import CALL, Op
+from normdispatch.dispatch.op import PREPARE, Op
 
-Invoke = Callable[[tuple[Tensor | None, ...]], Any]
+Arguments = tuple[Tensor | None, ...]  # an op's tensors, in the order of Op.inputs
 
 
-def with_keywords(function: Callable[..., Any], kernel: Kernel, call: Call, **extra: Any) -> Callable[..., Any]:
-    """Fill in the options that are features of this call, for forward and backward alike."""
-    keywords = {name: value for name, value in call.options.items() if name in call.features} | extra
-    if CALL in kernel.features:
-        keywords[CALL] = call
+class BoundForward(NamedTuple):
+    """In parts, so that the hot path can put them together without a frame of its own."""
+
+    function: Callable[..., Any]
+    pick: Callable[[tuple[Any, ...]], Any]
+    options: tuple[Any, ...]
+
+    def run(self, tensors: Arguments) -> Any:
+        return self.function(*self.pick(tensors + self.options))
+
+
+def specialised(function: Callable[..., Any], kernel: Kernel, call: Call) -> Callable[..., Any]:
+    """A kernel's forward or backward, with this call's optional settings filled in."""
+    if PREPARE in kernel.features:
+        prepared: Callable[..., Any] = function(call)
+        return prepared
+    keywords = {name: value for name, value in call.options.items() if name in call.features}
     return functools.partial(function, **keywords) if keywords else function
 
 
-def bind_forward(op: Op, kernel: Kernel, call: Call) -> Invoke:
-    """A function of the op's tensors, with all else worked out now, since it runs on the hot path."""
-    forward = with_keywords(kernel.forward, kernel, call)
-    options = tuple(call.options.values())
-    names: Sequence[str] = (*op.inputs, *call.options)
-    positional = operator.itemgetter(*map(names.index, op.positional))
-    by_keyword = [(name, names.index(name)) for name in call.inputs if name not in op.positional]
-    if not by_keyword:
-        return lambda tensors: forward(*positional(tensors + options))
-    return lambda tensors: forward(*positional(tensors + options), **{name: tensors[i] for name, i in by_keyword})
+def bind_forward(op: Op, kernel: Kernel, call: Call) -> BoundForward:
+    forward = specialised(kernel.forward, kernel, call)
+    keywords = [name for name in call.inputs if name not in op.positional]
+    pick = operator.itemgetter(*map((*op.inputs, *call.options).index, (*op.positional, *keywords)))
+    count = len(op.positional)
+
+    def with_keywords(*values: Any) -> Any:
+        return forward(*values[:count], **dict(zip(keywords, values[count:], strict=True)))
+
+    return BoundForward(with_keywords if keywords else forward, pick, tuple(call.options.values()))

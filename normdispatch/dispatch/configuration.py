@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from normdispatch.dispatch.cache import plan_cache
+from normdispatch.dispatch.errors import SettingError
 from normdispatch.dispatch.op import OPS
 from normdispatch.dispatch.registry import inventory
 
@@ -38,7 +39,7 @@ def _names(value: object, source: str) -> tuple[str, ...]:
 def _backends(value: object, source: str) -> tuple[str, ...]:
     names = _names(value, source)
     if not names:
-        raise ValueError(f"{source} needs at least one backend")
+        raise SettingError(f"{source} needs at least one backend")
     return names
 
 
@@ -53,14 +54,14 @@ def _verify(value: object, source: str) -> str:
 def _thread_count(value: object, source: str) -> int:
     text = str(value).strip()
     if not text.isdecimal() or not 1 <= int(text) <= _MOST_THREADS:
-        raise ValueError(f"{source} must be a whole number from 1 to {_MOST_THREADS}, not {value!r}")
+        raise SettingError(f"{source} must be a whole number from 1 to {_MOST_THREADS}, not {value!r}")
     return int(text)
 
 
 def _one_of(value: object, valid: Iterable[str], source: str) -> str:
     text = str(value).strip().lower()
     if text not in valid:
-        raise ValueError(f"{source}: {value!r} is not one of {', '.join(valid)}")
+        raise SettingError(f"{source}: {value!r} is not one of {', '.join(valid)}")
     return text
 
 

@@ -34,7 +34,7 @@ class TensorSpec(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """A checked call, without its data. Calls of one signature share one object, so it can key a cache."""
+    """A checked call, without its data."""
 
     op: str
     device: str

@@ -11,7 +11,7 @@ from paddle import Tensor, in_dynamic_mode
 
 from normdispatch.dispatch import gradients
 from normdispatch.dispatch.arguments import SYMBOLIC, describe_call
-from normdispatch.dispatch.binding import bind_forward
+from normdispatch.dispatch.binding import Arguments, bind_forward
 from normdispatch.dispatch.cache import plan_cache, put_bounded
 from normdispatch.dispatch.configuration import backend_scope, settings
 from normdispatch.dispatch.contract import Call
@@ -21,8 +21,8 @@ from normdispatch.dispatch.fallbacks import fallback_kernels
 from normdispatch.dispatch.health import FORWARD
 from normdispatch.dispatch.notices import warn_once
 from normdispatch.dispatch.op import Op
-from normdispatch.dispatch.paddle_private import UNUSUAL, fingerprint, is_grad_enabled, set_frame_translator
-from normdispatch.dispatch.plan import Arguments, Plan, as_result
+from normdispatch.dispatch.paddle_private import is_grad_enabled, set_frame_translator, signature
+from normdispatch.dispatch.plan import Plan, as_result
 from normdispatch.dispatch.registry import COMPOSED
 from normdispatch.dispatch.selection import select
 from normdispatch.dispatch.statistics import served_tally
@@ -41,31 +41,29 @@ def dispatch(op: Op, tensors: Arguments, options: tuple[Any, ...]) -> Any:
     """The hot path: a repeated call costs one lookup, its kernel, and a look at the result."""
     if (translator := set_frame_translator(None)) is not None:
         return call_untranslated(translator, dispatch, op, tensors, options)
-    signature = [op, options, _current_scope(), _current_interceptor(), is_grad_enabled(), in_dynamic_mode()]
-    for tensor in tensors:
-        signature.append(tensor is not None and fingerprint(tensor))
-    key = tuple(signature)
+    key = signature(
+        tensors, [op, options, _current_scope(), _current_interceptor(), is_grad_enabled(), in_dynamic_mode()]
+    )
     try:
-        plan = plan_cache.plans.get(key)
-    except TypeError:  # an option that cannot be hashed, which the checks will name
+        plan = plan_cache.plans[key]
+    except (KeyError, TypeError):  # the latter for an option that cannot be hashed, which the checks will name
         plan = None
     if plan is None:
         return _dispatch_new(op, tensors, options, key)
     shortcut = plan.shortcut
     if shortcut is None:
         return plan.run(tensors)
-    invoke, expected, several, tally, _ = shortcut
     try:
-        result = invoke(tensors)
+        result = shortcut.function(*shortcut.pick(tensors + shortcut.options))
     except Exception as error:
         return plan.recover(shortcut, tensors, None, error)
-    if (tuple(map(fingerprint, result)) if several and type(result) is tuple else fingerprint(result)) != expected:
+    if not shortcut.is_as_expected(result):
         return plan.recover(shortcut, tensors, result, None)
-    tally.count += 1
+    shortcut.tally.count += 1
     return result
 
 
-def _dispatch_new(op: Op, tensors: Arguments, options: tuple[Any, ...], key: tuple[Hashable, ...]) -> Any:
+def _dispatch_new(op: Op, tensors: Arguments, options: tuple[Any, ...], key: Hashable) -> Any:
     plans = plan_cache.plans
     inputs = {name: t for name, t in zip(op.inputs, tensors, strict=True) if t is not None or name in op.required}
     call, device = describe_call(op, inputs, options)
@@ -75,7 +73,7 @@ def _dispatch_new(op: Op, tensors: Arguments, options: tuple[Any, ...], key: tup
     if (intercept := _current_interceptor()) is not None:
         intercept(call, device, plan)
     if isinstance(plan, Plan):
-        if UNUSUAL not in key:
+        if key is not None:
             put_bounded(plans, key, plan)
         return plan.run(tensors)
     served_tally(op.name, COMPOSED, FORWARD).count += 1
@@ -99,4 +97,4 @@ def _reason_to_bypass_kernels(call: Call, device: Device) -> str | None:
 def _run_with_paddle_autograd(op: Op, call: Call, device: Device, tensors: Arguments) -> Tensor:
     composed, _ = fallback_kernels(op)
     with device.isolated(is_grad_enabled()):
-        return bind_forward(op, composed, call)(tensors)
+        return bind_forward(op, composed, call).run(tensors)

@@ -3,8 +3,8 @@
 PyLayer will not do: a second backward through it crashes, and paddle.grad on some of its inputs raises.
 So a few native nodes are built over one-element CPU tensors, and hooks carry the real gradients past them:
 
-    input -> stand-in -> multiply -> ... -> multiply by the token -> carrier -> result
-             (hook: gives the real gradient)                         (hook: takes the real gradient)
+    inputs -> stand-ins -----------------------> product -> carriers -----------------------> results
+              (hooks give the real gradients)               (hooks take the real gradients)
 """
 
 from __future__ import annotations
@@ -31,6 +31,10 @@ Backward = Callable[[Tensors, Tensors, bool], Tensors]
 def _scalar(dtype: str) -> Tensor:
     """Zero, so that no sum or product of these can ever change one."""
     return private.wrap_array(narrow(np.zeros(1), dtype))
+
+
+# Paddle sums gradients in place, which would change the version of a scalar that other nodes have saved.
+_scalar_gradient = functools.cache(_scalar.__wrapped__)
 
 
 def _stand_in(tensor: Tensor, dtype: str) -> Tensor:
@@ -66,13 +70,17 @@ class _Node:
         self.output_grads: dict[str, Tensor] = {}
         self.input_grads: dict[str, Tensor] = {}
 
-    def take_output_grad(self, name: str, dtype: str, grad: Tensor) -> None:
+    def take_output_grad(self, name: str, dtype: str, grad: Tensor) -> Tensor:
         if self.running is None:
             if not self.kept:
                 raise RuntimeError("backward ran twice through a freed graph; pass retain_graph=True the first time")
             self.running = self.kept[0], _unpack(self.kept[0])
-        self.output_grads[name] = private.view(grad)
-        private.overwrite_storage(grad, _scalar(dtype))
+        if private.is_on_host(grad):
+            self.output_grads[name] = grad
+        else:
+            self.output_grads[name] = private.view(grad)
+            private.overwrite_storage(grad, _scalar_gradient(dtype))  # Paddle refuses a hook that changes the place
+        return _scalar_gradient(dtype)
 
     def give_input_grad(self, name: str, placeholder: Tensor) -> Tensor:
         if self.running is not None:
@@ -84,7 +92,8 @@ class _Node:
                 saved = _with_history(kept, saved, self.output_names)
             self.input_grads = dict(kept.backward(grads, saved, create_graph))
         grad = self.input_grads.pop(name)
-        private.overwrite_storage(placeholder, grad)  # Paddle refuses a hook that changes the place
+        if not private.is_on_host(grad):
+            private.overwrite_storage(placeholder, grad)
         return grad
 
 
@@ -103,13 +112,11 @@ def _with_history(kept: _Kept, saved: Tensors, output_names: Sequence[str]) -> d
     saved_outputs = {name: saved[name] for name in output_names if name in saved}
     inputs = {}
     for name, (history, shape, dtype) in kept.inputs.items():
-        if name in saved:
-            private.replace_storage(history, saved[name])
-        elif saved_outputs:
-            private.replace_storage(history, zeros(shape, dtype, next(iter(saved_outputs.values())).place))
-        else:
-            continue
-        inputs[name] = history
+        if name in saved or saved_outputs:
+            inputs[name] = history
+            if not history.is_leaf:
+                place = next(iter(saved.values())).place
+                private.replace_storage(history, saved[name] if name in saved else zeros(shape, dtype, place))
     # An output gets a new node, since holding on to its own would be a cycle that nothing can collect.
     outputs = attach(saved_outputs, inputs, saved, kept.backward) if saved_outputs else {}
     return {name: outputs.get(name, inputs.get(name, tensor)) for name, tensor in saved.items()}
@@ -126,7 +133,9 @@ def attach(outputs: Tensors, trainable: Tensors, saved: Tensors, backward: Backw
         inputs = {}
         for name, tensor in trainable.items():
             dtype = private.tensor_dtype(tensor)
-            inputs[name] = _Input(_stand_in(tensor, dtype), tensor.shape, dtype)
+            # Holding any but a leaf could make a cycle, if it is later changed in place.
+            history = tensor if tensor.is_leaf else _stand_in(tensor, dtype)
+            inputs[name] = _Input(history, tensor.shape, dtype)
         node = _Node(_Kept(backward, inputs, store, versions), tuple(outputs))
         join = _join(node, trainable, inputs)
         return {name: _carry(node, join, name, output, len(outputs) > 1) for name, output in outputs.items()}
@@ -140,13 +149,16 @@ def _join(node: _Node, trainable: Tensors, inputs: Mapping[str, _Input]) -> Tens
         private.add_grad_hook(stand_in, functools.partial(node.give_input_grad, name))
         factors.append(stand_in if dtype == "float32" else private.cast(stand_in, paddle.float32))
 
-    # The last multiply saves the token, so its array dies exactly when Paddle frees this part of the graph.
+    if len(factors) == 1:
+        factors.append(_scalar("float32").detach())
+        factors[1].stop_gradient = False  # so that backward is traced under create_graph
+
+    # The last multiply saves its operand, so this array dies exactly when Paddle frees this part of the graph.
     array = np.zeros(1, np.float32)
-    token = private.wrap_array(array)
-    token.stop_gradient = False
-    join = functools.reduce(private.multiply, [*factors, token])
+    private.replace_storage(factors[-1], private.wrap_array(array))
+    join = functools.reduce(private.multiply, factors)
     alive = weakref.ref(array)
-    del array, token
+    del array, factors, stand_in
     if (survivor := alive()) is not None:  # otherwise saved-tensor hooks are in charge of what is kept
         node.token = weakref.ref(survivor, lambda _, kept=node.kept: kept.clear())  # type: ignore[misc]
     return join

@@ -13,8 +13,8 @@ from normdispatch.dispatch.guard import Sample
 
 Tensors = Mapping[str, Tensor]
 
-# Features of every op: being passed the Call, and handing state from forward to backward.
-CALL = "call"
+# Features of every op: preparing a function for each signature, and handing state from forward to backward.
+PREPARE = "prepare"
 STATE = "state"
 
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable
+import math
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import numpy as np
 import paddle
-from paddle import Tensor, _C_ops
+from paddle import Tensor
 from paddle.base import core, framework
 
 from normdispatch.dispatch.dtypes import FLOATS, Array, dtype_name
@@ -18,14 +19,15 @@ set_grad_enabled: Callable[[bool], None] = core._set_has_grad
 is_capturing_graph: Callable[[], bool] = core.is_cuda_graph_capturing
 # Installs the callback through which SOT translates Python frames, and returns the one before.
 set_frame_translator: Callable[[Any], Any] = core.set_eval_frame
-multiply: Callable[[Tensor, Tensor], Tensor] = _C_ops.multiply
-cast: Callable[[Tensor, Any], Tensor] = _C_ops.cast
+multiply: Callable[[Tensor, Tensor], Tensor] = core.eager.ops.multiply
+cast: Callable[[Tensor, Any], Tensor] = core.eager.ops.cast
 
 _HOST = paddle.CPUPlace()
 
 # Where Paddle's dtypes are singletons, their ids are the cheapest key. The list keeps those ids taken.
 _DTYPES = [getattr(paddle, name) for name in (*FLOATS, "bool", "int32", "int64")]
 _DTYPE_NAMES_BY_ID = {id(dtype): dtype_name(dtype) for dtype in _DTYPES}
+_DTYPE_NAMES_BY_VALUE = {dtype.value: dtype_name(dtype) for dtype in _DTYPES}
 
 # Reading a place costs more than a small kernel, and without any accelerator it can only be the CPU.
 _HAS_ACCELERATOR = bool(
@@ -35,21 +37,44 @@ _HAS_ACCELERATOR = bool(
     or paddle.device.get_all_custom_device_type()
 )
 
-UNUSUAL = "unusual"
+
+def signature(tensors: Iterable[Any], key: list[Hashable]) -> tuple[Hashable, ...] | None:
+    """`key` and all that dispatch depends on, or None unless the tensors are dense and hold data. A hot path."""
+    for tensor in tensors:
+        if tensor is None:
+            key.append(None)
+        elif isinstance(tensor, Tensor) and tensor._is_initialized() and tensor.is_dense():
+            dtype = tensor.dtype
+            # The dtype's name marks where one tensor's entries begin, so ranks cannot be confused.
+            key += (
+                _DTYPE_NAMES_BY_ID.get(id(dtype)) or _DTYPE_NAMES_BY_VALUE.get(dtype.value) or str(dtype),
+                _HAS_ACCELERATOR and tensor._place_str,
+                tensor.is_contiguous(),
+                tensor.stop_gradient,
+            )
+            key += tensor.shape
+        else:
+            return None
+    return tuple(key)
 
 
-def fingerprint(tensor: Any) -> Hashable:
-    """All that dispatch depends on, or UNUSUAL for anything but a dense tensor that holds data. A hot path."""
-    if isinstance(tensor, Tensor) and tensor._is_initialized() and tensor.is_dense():
-        dtype = tensor.dtype
+def likeness_test(model: Tensor) -> Callable[[Any], bool]:
+    """A test for a contiguous, frozen tensor with data, and the shape, dtype and place of `model`. A hot path."""
+    shape, dtype, place = model.shape, model.dtype, _HAS_ACCELERATOR and model._place_str
+
+    def is_like(tensor: Any) -> bool:
         return (
-            _DTYPE_NAMES_BY_ID.get(id(dtype)) or dtype.value,
-            _HAS_ACCELERATOR and tensor._place_str,
-            tensor.is_contiguous(),
-            tensor.stop_gradient,
-            *tensor.shape,
+            type(tensor) is Tensor
+            and tensor._is_initialized()
+            and tensor.is_dense()
+            and tensor.shape == shape
+            and (tensor.dtype is dtype or tensor.dtype == dtype)
+            and tensor.is_contiguous()
+            and tensor.stop_gradient
+            and (not place or tensor._place_str == place)
         )
-    return UNUSUAL
+
+    return is_like
 
 
 def tensor_dtype(tensor: Any) -> str:
@@ -71,6 +96,10 @@ def is_on(tensor: Tensor, place: Any) -> bool:
     return not _HAS_ACCELERATOR or bool(tensor.place._equals(place))
 
 
+def is_on_host(tensor: Tensor) -> bool:
+    return not _HAS_ACCELERATOR or bool(tensor.place.is_cpu_place())
+
+
 def copy_to(tensor: Tensor, place: Any) -> Tensor:
     copy = tensor._copy_to(place, True)
     copy.stop_gradient = True
@@ -81,24 +110,26 @@ def read_elements(tensor: Tensor, start: int, stop: int) -> Array:
     """A flat range of a contiguous tensor. It runs no device kernel, and unlike numpy() copies only that range."""
     flat = core.DenseTensor()
     flat._share_data_with(tensor.get_tensor())
-    flat._set_dims([tensor.size])
+    flat._set_dims([math.prod(tensor.shape)])
     return np.array(flat._slice(start, stop)._copy(host_place()))
 
 
 def wrap_array(array: Array) -> Tensor:
-    """A CPU tensor over the array's own memory, which keeps the array alive."""
-    return core.eager.Tensor(array, _HOST, False, True)
+    """A CPU tensor over the array's own memory, which keeps the array alive. Tensor's constructor is far slower."""
+    tensor = core.eager.ops.empty([1], paddle.float32, _HOST)
+    tensor.get_tensor().set(array, _HOST, True)
+    return tensor
 
 
 @functools.cache
 def host_place() -> Any:
     """The CPU as a generic Place, which is the only kind that some calls take."""
-    return wrap_array(np.zeros(1, np.float32)).place
+    return core.eager.ops.empty([1], paddle.float32, _HOST).place
 
 
 def view(tensor: Tensor) -> Tensor:
     """A new tensor, and a new graph node, over the same memory."""
-    return _C_ops.reshape(tensor, tensor.shape)
+    return core.eager.ops.reshape(tensor, tensor.shape)
 
 
 def replace_storage(tensor: Tensor, source: Tensor) -> None:

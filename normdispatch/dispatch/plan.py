@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
 
 import numpy as np
 import paddle
@@ -12,7 +12,7 @@ from paddle import Tensor
 
 from normdispatch.dispatch import health
 from normdispatch.dispatch import paddle_private as private
-from normdispatch.dispatch.binding import Invoke, bind_forward, with_keywords
+from normdispatch.dispatch.binding import Arguments, BoundForward, bind_forward, specialised
 from normdispatch.dispatch.configuration import Settings
 from normdispatch.dispatch.contract import Call, Kernel
 from normdispatch.dispatch.device import CPU, Device
@@ -23,23 +23,13 @@ from normdispatch.dispatch.guard import BadResultError, Sample, check_structure,
 from normdispatch.dispatch.health import BACKWARD, FORWARD
 from normdispatch.dispatch.notices import logger, warn_once
 from normdispatch.dispatch.op import STATE, Op, Tensors
-from normdispatch.dispatch.registry import COMPOSED, HOST
+from normdispatch.dispatch.registry import HOST
 from normdispatch.dispatch.selection import Candidate
-from normdispatch.dispatch.statistics import Tally, count_fallback, served_tally
+from normdispatch.dispatch.shortcut import Shortcut
+from normdispatch.dispatch.statistics import count_fallback, served_tally
 from normdispatch.dispatch.tensors import from_values, zeros
 
-Arguments = tuple[Tensor | None, ...]
 Result = TypeVar("Result")
-
-
-class Shortcut(NamedTuple):
-    """All that a repeat of a call needs, once its kernel is trusted and there is nothing to copy or attach."""
-
-    invoke: Invoke
-    expected: Hashable  # the fingerprint of a good result, or a tuple of them
-    several: bool
-    tally: Tally
-    kernel: Kernel
 
 
 class Plan:
@@ -51,7 +41,10 @@ class Plan:
         # Text, because a string is hashed only once.
         self.call_class = f"{device} {inputs} {call.options} {op.size_class(call)}"
         self.shortcut: Shortcut | None = None
-        self._bound: dict[Kernel, Invoke] = {}
+        self._forwards: dict[Kernel, BoundForward] = {}
+        self._backwards: dict[Kernel, Callable[..., Any]] = {}
+        self._saved_names = op.saved(call)
+        self._gradient_specs = {name: s if s and s.needs_grad else None for name, s in op.gradient_specs(call).items()}
 
     def run(self, tensors: Arguments) -> Any:
         """The op's result: one tensor, or a tuple of them."""
@@ -143,8 +136,17 @@ class Plan:
             health.record_check((kernel, phase, self.call_class), conclusive)
             logger.debug("checked %s %s of %s; conclusive: %s", kernel.backend, phase, self._summary(), conclusive)
 
-    def _invoke(self, kernel: Kernel) -> Invoke:
-        return self._bound.get(kernel) or self._bound.setdefault(kernel, bind_forward(self.op, kernel, self.call))
+    def _bound_forward(self, kernel: Kernel) -> BoundForward:
+        if kernel not in self._forwards:
+            self._forwards[kernel] = bind_forward(self.op, kernel, self.call)
+        return self._forwards[kernel]
+
+    def _bound_backward(self, kernel: Kernel, state: Any) -> Callable[..., Any]:
+        if kernel not in self._backwards:
+            assert kernel.backward is not None
+            self._backwards[kernel] = specialised(kernel.backward, kernel, self.call)
+        backward = self._backwards[kernel]
+        return functools.partial(backward, state=state) if STATE in kernel.features else backward
 
     def _named(self, tensors: Arguments) -> dict[str, Tensor]:
         return {name: tensor for name, tensor in zip(self.op.inputs, tensors, strict=True) if tensor is not None}
@@ -152,7 +154,7 @@ class Plan:
     def _guarded_forward(self, kernel: Kernel, tensors: Arguments, grad: bool) -> tuple[dict[str, Tensor], Any]:
         with self.device.isolated(grad):
             ready = tuple([None if tensor is None else make_contiguous(tensor) for tensor in tensors])
-            result, state = self._invoke(kernel)(ready), None
+            result, state = self._bound_forward(kernel).run(ready), None
             if STATE in kernel.features:
                 if not isinstance(result, (tuple, list)) or len(result) != 2:
                     raise BadResultError("structure", "declares state, but did not return (result, state)")
@@ -170,36 +172,21 @@ class Plan:
             return as_result(outputs)
         known = self._named(tensors) | outputs
         trainable = {name: known[name] for name in self.trainable}
-        saved = {name: known[name] for name in self.op.saved(self.call)}
+        saved = {name: known[name] for name in self._saved_names}
         return as_result(attach(outputs, trainable, saved, functools.partial(self._backward, kernel, state)))
 
     def _offer_shortcut(self, kernel: Kernel, tensors: Arguments, outputs: Tensors) -> None:
         strided = any(tensor is not None and not tensor.is_contiguous() for tensor in tensors)
         if strided or STATE in kernel.features or self._must_verify(kernel, FORWARD):
             return
-        bare, device = self._invoke(kernel), self.device
-
-        def isolated(tensors: Arguments) -> Any:
-            with device.isolated():
-                return bare(tensors)
-
-        self.shortcut = Shortcut(
-            invoke=bare if device.name == CPU and kernel.backend != COMPOSED else isolated,
-            expected=as_result({name: private.fingerprint(output) for name, output in outputs.items()}),
-            several=len(outputs) > 1,
-            tally=served_tally(self.op.name, kernel.backend, FORWARD),
-            kernel=kernel,
-        )
+        self.shortcut = Shortcut(kernel, self._bound_forward(kernel), self.device, list(outputs.values()))
 
     def _backward(self, forward: Kernel, state: Any, grads: Tensors, saved: Tensors, create_graph: bool) -> Tensors:
         op, call = self.op, self.call
-        specs = {name: s if s and s.needs_grad else None for name, s in op.gradient_specs(call).items()}
 
         def attempt(kernel: Kernel) -> Tensors:
-            assert kernel.backward is not None
-            extra = {STATE: state} if STATE in kernel.features else {}
-            result = op.run_backward(with_keywords(kernel.backward, kernel, call, **extra), call, grads, saved)
-            gradients = check_structure(result, specs, self.device)
+            result = op.run_backward(self._bound_backward(kernel, state), call, grads, saved)
+            gradients = check_structure(result, self._gradient_specs, self.device)
             self._verify(kernel, BACKWARD, lambda: op.sample_backward(call, grads, saved, gradients))
             return op.input_gradients(call, gradients)
 
@@ -252,7 +239,7 @@ class Plan:
             specs = {name: call.inputs[name] for name in self.trainable}
             gradients = check_structure([inputs[name].grad for name in specs], specs, self.device)
             known = {**inputs, **outputs}
-            saved = {name: make_contiguous(known[name]) for name in op.saved(call)}
+            saved = {name: make_contiguous(known[name]) for name in self._saved_names}
             self._verify(kernel, BACKWARD, lambda: op.sample_backward(call, grads, saved, gradients))
 
 

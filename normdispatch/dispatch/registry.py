@@ -11,9 +11,9 @@ import pluggy
 
 from normdispatch.dispatch.cache import plan_cache
 from normdispatch.dispatch.contract import ANY_DEVICE, PROJECT, Kernel, Unavailable
-from normdispatch.dispatch.errors import describe_exception, printable
+from normdispatch.dispatch.errors import SettingError, describe_exception, printable
 from normdispatch.dispatch.notices import warn_once
-from normdispatch.dispatch.op import CALL, OPS, STATE
+from normdispatch.dispatch.op import OPS, PREPARE, STATE
 
 COMPOSED = "composed"
 HOST = "host"
@@ -94,6 +94,8 @@ def _load_plugins() -> None:
             continue
         try:
             _add_plugin(entry.load())
+        except SettingError:
+            raise
         except (Exception, SystemExit) as error:
             broken = (printable(entry.name).lower(), describe_exception(error))
             _update(replace(_inventory, broken_plugins=(*_inventory.broken_plugins, broken)))
@@ -132,7 +134,7 @@ def _check_kernel(kernel: Kernel, others: Sequence[Kernel]) -> None:
         raise ValueError(f"unknown op {kernel.op!r}; the ops are {', '.join(OPS)}")
     if kernel.backend in (COMPOSED, HOST):
         raise ValueError(f"the backend name {kernel.backend!r} is reserved")
-    known = OPS[kernel.op].features | {CALL, STATE}
+    known = OPS[kernel.op].features | {PREPARE, STATE}
     if unknown := sorted(set(kernel.features) - known):
         raise ValueError(f"unknown feature {unknown[0]!r}; those of {kernel.op} are {', '.join(sorted(known))}")
     if any(_duplicates(kernel, other) for other in others):

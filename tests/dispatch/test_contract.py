@@ -84,17 +84,30 @@ def test_state_goes_from_forward_to_backward_and_is_then_released(register):
         states.append(weakref.ref(state))
         return kernels.forward(*arguments), state
 
-    def backward(*arguments, state, call):
+    def backward(*arguments, state):
         assert state is states[0]()
-        assert [name for name, spec in call.inputs.items() if spec.needs_grad] == ["x"]
-        return kernels.backward(*arguments)[0], None
+        return kernels.backward(*arguments)
 
-    register(lambda *args, call: forward(*args), backward=backward, features=["state", "call"])
+    register(forward, backward=backward, features=["state"])
     y = nd.rms_norm(tensor(X, trainable=True), tensor([1, 1]))
     y.backward()
     gc.collect()
     assert nd.stats().backward_calls == {("rms_norm", "acme"): 1}
     assert states[0]() is None
+
+
+def test_a_kernel_is_prepared_once_per_signature_and_may_skip_unwanted_gradients(register):
+    prepared = []
+
+    def prepare_backward(call):
+        prepared.append([name for name, spec in call.inputs.items() if spec.needs_grad])
+        return lambda *arguments: (kernels.backward(*arguments)[0], None)
+
+    register(lambda _: prepared.append("forward") or kernels.forward, backward=prepare_backward, features=["prepare"])
+    for _ in range(3):
+        nd.rms_norm(tensor(X, trainable=True), tensor([1, 1])).backward()
+    assert prepared == ["forward", ["x"]]
+    assert nd.stats().backward_calls == {("rms_norm", "acme"): 3}
 
 
 def test_a_backward_that_needs_state_does_not_follow_another_forward(register):

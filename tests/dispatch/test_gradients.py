@@ -45,7 +45,12 @@ def grads_of(tensors):
     return [t.grad for t in tensors]
 
 
-@pytest.fixture(params=[ours, ours_unfused])
+def after_other_ops(op):
+    """The op on inputs that are not leaves."""
+    return lambda *tensors: op(*(t * 1 for t in tensors))
+
+
+@pytest.fixture(params=[ours, ours_unfused, after_other_ops(ours)], ids=["fused", "unfused", "inner"])
 def behaves_as_ordinary_ops(request):
     def check(scenario, frozen=()):
         actual, expected = scenario(request.param, inputs(frozen)), scenario(ordinary, inputs(frozen))
@@ -116,6 +121,17 @@ def test_hooks_see_and_change_the_true_gradients(behaves_as_ordinary_ops):
 
 def test_the_result_may_be_changed_in_place(behaves_as_ordinary_ops):
     behaves_as_ordinary_ops(lambda op, t: loss(op(*t)[0].scale_(3)).backward() or grads_of(t))
+
+
+def test_a_stack_of_float32_layers(behaves_as_ordinary_ops):
+    def scenario(op, tensors):
+        x, residual, weight, bias = (t.astype("float32") for t in tensors)
+        for _ in range(3):
+            x, residual = op(x, residual, weight, bias)
+        (x * x + residual).sum().backward()
+        return grads_of(tensors)
+
+    behaves_as_ordinary_ops(scenario)
 
 
 def test_one_tensor_as_two_inputs(behaves_as_ordinary_ops):
