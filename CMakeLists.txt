@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.18...3.30)
 project(normdispatch LANGUAGES NONE)
 
-# The native module is optional: without it the package runs on composed Paddle ops.
+# The native modules are optional: without them the package runs on composed Paddle ops.
 macro(skip_native_module reason)
   message(WARNING "normdispatch: ${reason}, so the `cpu` backend is not built and CPU calls will use the slower "
                   "`composed` backend. To get it, install GCC or Clang and Python's headers, then reinstall.")
@@ -72,3 +72,7 @@ elseif(TARGET_IS_AARCH64)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION normdispatch_cpu)
+
+nanobind_add_module(_speedups NOMINSIZE NB_DOMAIN normdispatch normdispatch/dispatch/_speedups.cpp)
+target_compile_options(_speedups PRIVATE -Wall -Wextra)
+install(TARGETS _speedups LIBRARY DESTINATION normdispatch/dispatch)

@@ -13,10 +13,10 @@ OURS, MEMCPY, PADDLE = "ours", "memcpy", "paddle"
 
 Contenders = Mapping[str, Callable[[], object]]
 
-_ROUNDS = 9
-_SECONDS_PER_TURN = 0.015
-_SECONDS_PER_CONTENDER = 1.5
-_SECONDS_TO_SETTLE = 0.03  # the previous contender's threads may still be spinning
+_ROUNDS = 31
+_SECONDS_PER_TURN = 0.003
+_SECONDS_PER_CONTENDER = 0.8
+_SECONDS_TO_SETTLE = 0.008  # the previous contender's threads may still be spinning
 
 
 def median_microseconds(contenders: Contenders) -> dict[str, float]:
@@ -25,14 +25,16 @@ def median_microseconds(contenders: Contenders) -> dict[str, float]:
     for name, function in contenders.items():
         function()  # compiles, verifies, and faults memory in
         once = _seconds_per_call(function, 1)
+        if once < _SECONDS_PER_TURN:
+            once = _seconds_per_call(function, 20)
         calls[name] = max(1, round(_SECONDS_PER_TURN / once))
-        rounds[name] = max(2, min(_ROUNDS, int(_SECONDS_PER_CONTENDER / (2 * once))))
+        rounds[name] = max(3, min(_ROUNDS, int(_SECONDS_PER_CONTENDER / (2 * once))))
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for turn in range(_ROUNDS):
         for name, function in contenders.items():
             if turn < rounds[name]:
                 time.sleep(_SECONDS_TO_SETTLE)
-                _seconds_per_call(function, max(1, calls[name] // 3))
+                _seconds_per_call(function, calls[name])
                 times[name].append(_seconds_per_call(function, calls[name]))
     return {name: statistics.median(samples) * 1e6 for name, samples in times.items()}
 

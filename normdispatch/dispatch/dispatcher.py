@@ -21,7 +21,7 @@ from normdispatch.dispatch.fallbacks import fallback_kernels
 from normdispatch.dispatch.health import FORWARD
 from normdispatch.dispatch.notices import warn_once
 from normdispatch.dispatch.op import Op
-from normdispatch.dispatch.paddle_private import is_grad_enabled, set_frame_translator, signature
+from normdispatch.dispatch.paddle_private import fingerprint, is_grad_enabled, set_frame_translator
 from normdispatch.dispatch.plan import Plan, as_result
 from normdispatch.dispatch.registry import COMPOSED
 from normdispatch.dispatch.selection import select
@@ -41,8 +41,15 @@ def dispatch(op: Op, tensors: Arguments, options: tuple[Any, ...]) -> Any:
     """The hot path: a repeated call costs one lookup, its kernel, and a look at the result."""
     if (translator := set_frame_translator(None)) is not None:
         return call_untranslated(translator, dispatch, op, tensors, options)
-    key = signature(
-        tensors, [op, options, _current_scope(), _current_interceptor(), is_grad_enabled(), in_dynamic_mode()]
+    described = fingerprint(tensors)
+    key = described and (
+        described,
+        op,
+        options,
+        _current_scope(),
+        _current_interceptor(),
+        is_grad_enabled(),
+        in_dynamic_mode(),
     )
     try:
         plan = plan_cache.plans[key]
@@ -57,7 +64,7 @@ def dispatch(op: Op, tensors: Arguments, options: tuple[Any, ...]) -> Any:
         result = shortcut.function(*shortcut.pick(tensors + shortcut.options))
     except Exception as error:
         return plan.recover(shortcut, tensors, None, error)
-    if not shortcut.is_as_expected(result):
+    if fingerprint(result) != shortcut.expected:
         return plan.recover(shortcut, tensors, result, None)
     shortcut.tally.count += 1
     return result

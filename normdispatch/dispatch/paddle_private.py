@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -24,10 +24,9 @@ cast: Callable[[Tensor, Any], Tensor] = core.eager.ops.cast
 
 _HOST = paddle.CPUPlace()
 
-# Where Paddle's dtypes are singletons, their ids are the cheapest key. The list keeps those ids taken.
-_DTYPES = [getattr(paddle, name) for name in (*FLOATS, "bool", "int32", "int64")]
+# Where Paddle's dtypes are singletons, their ids are the cheapest key. The tuple keeps those ids taken.
+_DTYPES = tuple(getattr(paddle, name) for name in (*FLOATS, "bool", "int32", "int64"))
 _DTYPE_NAMES_BY_ID = {id(dtype): dtype_name(dtype) for dtype in _DTYPES}
-_DTYPE_NAMES_BY_VALUE = {dtype.value: dtype_name(dtype) for dtype in _DTYPES}
 
 # Reading a place costs more than a small kernel, and without any accelerator it can only be the CPU.
 _HAS_ACCELERATOR = bool(
@@ -38,43 +37,31 @@ _HAS_ACCELERATOR = bool(
 )
 
 
-def signature(tensors: Iterable[Any], key: list[Hashable]) -> tuple[Hashable, ...] | None:
-    """`key` and all that dispatch depends on, or None unless the tensors are dense and hold data. A hot path."""
-    for tensor in tensors:
-        if tensor is None:
-            key.append(None)
-        elif isinstance(tensor, Tensor) and tensor._is_initialized() and tensor.is_dense():
-            dtype = tensor.dtype
-            # The dtype's name marks where one tensor's entries begin, so ranks cannot be confused.
-            key += (
-                _DTYPE_NAMES_BY_ID.get(id(dtype)) or _DTYPE_NAMES_BY_VALUE.get(dtype.value) or str(dtype),
-                _HAS_ACCELERATOR and tensor._place_str,
-                tensor.is_contiguous(),
-                tensor.stop_gradient,
-            )
-            key += tensor.shape
-        else:
-            return None
-    return tuple(key)
+def python_fingerprint(value: Any) -> Hashable:
+    """All that dispatch depends on in a tensor, or in a tuple of tensors and Nones.
+
+    None unless every tensor is dense and holds data.
+    """
+    if type(value) is tuple:
+        prints = tuple([() if item is None else _tensor_fingerprint(item) for item in value])
+        return None if None in prints else prints
+    return _tensor_fingerprint(value)
 
 
-def likeness_test(model: Tensor) -> Callable[[Any], bool]:
-    """A test for a contiguous, frozen tensor with data, and the shape, dtype and place of `model`. A hot path."""
-    shape, dtype, place = model.shape, model.dtype, _HAS_ACCELERATOR and model._place_str
+def _tensor_fingerprint(tensor: Any) -> Hashable:
+    if not (isinstance(tensor, Tensor) and tensor._is_initialized() and tensor.is_dense()):
+        return None
+    place = _HAS_ACCELERATOR and tensor._place_str
+    return tensor_dtype(tensor), place, tensor.is_contiguous(), tensor.stop_gradient, *tensor.shape
 
-    def is_like(tensor: Any) -> bool:
-        return (
-            type(tensor) is Tensor
-            and tensor._is_initialized()
-            and tensor.is_dense()
-            and tensor.shape == shape
-            and (tensor.dtype is dtype or tensor.dtype == dtype)
-            and tensor.is_contiguous()
-            and tensor.stop_gradient
-            and (not place or tensor._place_str == place)
-        )
 
-    return is_like
+fingerprint: Callable[[Any], Hashable]
+try:
+    from normdispatch.dispatch._speedups import Fingerprinter
+
+    fingerprint = Fingerprinter(Tensor, _DTYPES, _HAS_ACCELERATOR).fingerprint
+except (ImportError, TypeError):  # installed without a compiler, or a Paddle that it does not know
+    fingerprint = python_fingerprint
 
 
 def tensor_dtype(tensor: Any) -> str:

@@ -179,7 +179,8 @@ class Plan:
         strided = any(tensor is not None and not tensor.is_contiguous() for tensor in tensors)
         if strided or STATE in kernel.features or self._must_verify(kernel, FORWARD):
             return
-        self.shortcut = Shortcut(kernel, self._bound_forward(kernel), self.device, list(outputs.values()))
+        if (expected := private.fingerprint(as_result(outputs))) is not None:
+            self.shortcut = Shortcut(kernel, self._bound_forward(kernel), self.device, expected)
 
     def _backward(self, forward: Kernel, state: Any, grads: Tensors, saved: Tensors, create_graph: bool) -> Tensors:
         op, call = self.op, self.call

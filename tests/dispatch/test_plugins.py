@@ -92,3 +92,17 @@ def test_a_missing_paddle_says_what_to_install():
     result = run_python("import sys; sys.modules['paddle'] = None; import normdispatch", check=False)
     assert result.returncode != 0
     assert "pip install paddlepaddle" in result.stderr
+
+
+def test_a_misspelt_setting_of_a_plugin_is_an_error_on_every_call():
+    run_python(
+        """
+        import paddle, pytest
+        import normdispatch as nd
+
+        for _ in range(2):
+            with pytest.raises(nd.SettingError, match="NORMDISPATCH_CPU_ISA.*baseline"):
+                nd.rms_norm(paddle.ones([2]))
+        """,
+        NORMDISPATCH_CPU_ISA="avx3",
+    )
