@@ -41,6 +41,9 @@ nanobind_add_module(_native NOMINSIZE NB_DOMAIN normdispatch
   ${native}/buffer_pool.cpp
   ${native}/columns.cpp
   ${native}/isa.cpp
+  ${native}/mask_layout.cpp
+  ${native}/mask_plan.cpp
+  ${native}/mask_reader.cpp
   ${native}/module.cpp
   ${native}/rms_norm_plan.cpp
   ${native}/thread_pool.cpp)

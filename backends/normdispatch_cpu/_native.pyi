@@ -40,3 +40,23 @@ class RmsNormPlan:
     def backward(
         self, grad: int, x: int, weight: int, total_grad: int, dx: int, dweight: int, dbias: int, /
     ) -> None: ...
+
+class MaskPlan:
+    """A mask is given as its shape at the scores' rank, the bytes of an element, and whether it is a float."""
+
+    def __init__(
+        self,
+        *,
+        shape: Sequence[int],
+        dtype: Dtype,
+        mask: tuple[Sequence[int], int, bool] | None,
+        added: Dtype | None,
+        padding: tuple[Sequence[int], int, bool] | None,
+        causal: bool,
+        scale: float,
+        max_threads: int,
+    ) -> None: ...
+    def add_forward(self, scores: int, mask: int, padding: int, y: int, /) -> None: ...
+    def add_backward(self, grad: int, mask: int, padding: int, dscores: int, dmask: int, /) -> None: ...
+    def softmax_forward(self, scores: int, mask: int, padding: int, y: int, /) -> None: ...
+    def softmax_backward(self, grad: int, y: int, dscores: int, dmask: int, /) -> None: ...

@@ -48,6 +48,45 @@ constexpr Index kMaxTileRows = 16;
 
 constexpr Index kPairedWidthMultiple = 32;
 
+// As much of a mask's dtype as it takes to tell zero from the rest.
+struct MaskType {
+    int bytes;
+    bool floating;
+};
+
+struct MaskArgs {
+    const void* source;  // the scores, or in a backward the gradient
+    const void* y;       // for the backward of softmax
+    void* target;        // y, or dscores, which is null if not wanted
+    Dtype dtype;
+    Index keys;
+    double scale;
+    bool stream;
+};
+
+// Rows of the compute dtype, `stride` elements apart; null and 0 if absent.
+struct MaskRows {
+    const void* first;
+    Index stride;
+};
+
+// Consecutive queries, and their masks.
+struct MaskTile {
+    Index first_row, rows;
+    Index visible;  // row i sees the first visible + i keys, which may be fewer than none or more than all
+    MaskRows added;
+    MaskRows kept;  // from `flag_nonzero`
+};
+
+// `row` is in the compute dtype. The forward of softmax uses it as scratch, in whole packs. A backward
+// adds each row's share of dmask to it, unless it is null.
+using MaskKernel = void (*)(const MaskArgs&, const MaskTile&, void* row);
+
+// A multiple of every instruction set's pack.
+constexpr Index kMaxPackSize = 32;
+
+static constexpr Index whole_packs(Index count) { return (count + kMaxPackSize - 1) / kMaxPackSize * kMaxPackSize; }
+
 struct KernelTable {
     // target[i] = source[i] + offset, in the compute dtype of `dtype`.
     void (*widen)(const void* source, Dtype dtype, double offset, Index count, void* target);
@@ -59,6 +98,15 @@ struct KernelTable {
     void (*rms_norm_forward)(const RmsNormForwardArgs&, Index first_row, Index end_row, void* tile);
     void (*rms_norm_backward)(const RmsNormBackwardArgs&, Index first_row, Index end_row, ColumnSums dweight,
                               ColumnSums dbias);
+    // Sets all bits of flags[i], which is as wide as `compute`, if source[i] is not zero; else none.
+    // With `narrow`, a flag that is clear stays so.
+    void (*flag_nonzero)(const void* source, MaskType type, Index count, bool narrow, Dtype compute, void* flags);
+    // Moves `recent` into `sums`.
+    void (*flush_sums)(ColumnSums, Index width, Dtype compute);
+    double (*add_up)(const double* values, Index count);
+    // A thread calls this after its last mask kernel that streams.
+    void (*finish_streaming)();
+    MaskKernel mask_add_forward, mask_add_backward, masked_softmax_forward, masked_softmax_backward;
 };
 
 }  // namespace nd

@@ -3,6 +3,7 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 #include <unistd.h>
 
@@ -11,6 +12,7 @@
 
 #include "buffer_pool.h"
 #include "isa.h"
+#include "mask_plan.h"
 #include "rms_norm_plan.h"
 
 namespace nb = nanobind;
@@ -92,6 +94,51 @@ void bind_rms_norm(nb::module_& module) {
         });
 }
 
+// A mask's shape, the bytes of an element, and whether it is a float.
+using MaskSpec = std::optional<std::tuple<Shape, int, bool>>;
+
+std::optional<MaskLayout> mask_layout(const Shape& scores, const MaskSpec& spec) {
+    if (!spec) return std::nullopt;
+    const auto& [shape, bytes, floating] = *spec;
+    return MaskLayout(scores, shape, {bytes, floating});
+}
+
+void bind_masks(nb::module_& module) {
+    nb::class_<MaskPlan>(module, "MaskPlan")
+        .def(
+            "__init__",
+            [](MaskPlan* self, const Shape& shape, Dtype dtype, const MaskSpec& mask, std::optional<Dtype> added,
+               const MaskSpec& padding, bool causal, double scale, int max_threads) {
+                new (self) MaskPlan{{shape, dtype, causal, mask_layout(shape, mask), added, mask_layout(shape, padding)},
+                                    scale, max_threads};
+            },
+            nb::kw_only(), "shape"_a, "dtype"_a, "mask"_a.none(), "added"_a.none(), "padding"_a.none(), "causal"_a,
+            "scale"_a, "max_threads"_a)
+        .def("add_forward",
+             [](const MaskPlan& plan, Address scores, Address mask, Address padding, Address y) {
+                 run_kernel(plan.elements(), [&] {
+                     plan.add_forward(pointer(scores), {pointer(mask), pointer(padding)}, pointer(y));
+                 });
+             })
+        .def("add_backward",
+             [](const MaskPlan& plan, Address grad, Address mask, Address padding, Address dscores, Address dmask) {
+                 run_kernel(plan.elements(), [&] {
+                     plan.add_backward(pointer(grad), {pointer(mask), pointer(padding)}, pointer(dscores),
+                                       pointer(dmask));
+                 });
+             })
+        .def("softmax_forward",
+             [](const MaskPlan& plan, Address scores, Address mask, Address padding, Address y) {
+                 run_kernel(plan.elements(), [&] {
+                     plan.softmax_forward(pointer(scores), {pointer(mask), pointer(padding)}, pointer(y));
+                 });
+             })
+        .def("softmax_backward", [](const MaskPlan& plan, Address grad, Address y, Address dscores, Address dmask) {
+            run_kernel(plan.elements(),
+                       [&] { plan.softmax_backward(pointer(grad), pointer(y), pointer(dscores), pointer(dmask)); });
+        });
+}
+
 }  // namespace
 }  // namespace nd
 
@@ -119,4 +166,5 @@ NB_MODULE(_native, module) {
     module.def("empty_pool", empty_pool);
 
     bind_rms_norm(module);
+    bind_masks(module);
 }
