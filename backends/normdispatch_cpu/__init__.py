@@ -18,6 +18,7 @@ def normdispatch_kernels() -> Iterator[nd.Kernel | nd.Unavailable]:
         yield nd.Unavailable("cpu", load_failure)
         return
 
-    from . import _rms_norm
+    from . import _masks, _rms_norm
 
     yield _rms_norm.KERNEL
+    yield from _masks.KERNELS

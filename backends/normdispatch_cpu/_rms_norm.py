@@ -11,32 +11,31 @@ from paddle import Tensor
 import normdispatch as nd
 
 from . import _native
-from ._paddle import CPU, output_allocator
+from ._kernel import cpu_kernel
+from ._paddle import output_allocator
 from ._threads import max_threads
 
 
-def supports(call: nd.Call) -> nd.Refusal | None:
+def mixes_float64(call: nd.Call) -> bool:
     dtypes = {spec.dtype for spec in (*call.inputs.values(), *call.outputs.values())}
-    if "float64" in dtypes and not dtypes | {call.options["round_to"]} <= {"float64", None}:
-        return nd.Refusal("float64 is mixed with a narrower dtype; use float64 throughout, or not at all")
-    return None
+    return "float64" in dtypes and not dtypes | {call.options["round_to"]} <= {"float64", None}
 
 
 def prepare_forward(call: nd.Call) -> Callable[..., Any]:
     run = _plan(call).forward
-    allocate_y, y_dtype = output_allocator(call.outputs["y"])
-    allocate_total, total_dtype = output_allocator(call.outputs.get("total", call.outputs["y"]))
+    allocate_y, y_dtype, place = output_allocator(call, call.outputs["y"])
+    allocate_total, total_dtype, _ = output_allocator(call, call.outputs.get("total", call.outputs["y"]))
 
     def forward(
         x: Tensor, weight: Tensor | None, epsilon: float, bias: Tensor | None = None, residual: Tensor | None = None
     ) -> Tensor | tuple[Tensor, Tensor]:
         weight_address = 0 if weight is None else weight.data_ptr()
         bias_address = 0 if bias is None else bias.data_ptr()
-        y = allocate_y(x, y_dtype, CPU)
+        y = allocate_y(x, y_dtype, place)
         if residual is None:
             run(x.data_ptr(), weight_address, bias_address, 0, y.data_ptr(), 0)
             return y
-        total = allocate_total(x, total_dtype, CPU)
+        total = allocate_total(x, total_dtype, place)
         run(x.data_ptr(), weight_address, bias_address, residual.data_ptr(), y.data_ptr(), total.data_ptr())
         return y, total
 
@@ -48,7 +47,7 @@ def prepare_backward(call: nd.Call) -> Callable[..., Any]:
     wanted = {name: spec for name, spec in call.inputs.items() if spec.needs_grad}
     normalised = call.outputs.get("total", call.inputs["x"])
     specs = (normalised if "x" in wanted or "residual" in wanted else None, wanted.get("weight"), wanted.get("bias"))
-    allocators = [None if spec is None else output_allocator(spec) for spec in specs]
+    allocators = [None if spec is None else output_allocator(call, spec) for spec in specs]
 
     def backward(
         grad: Tensor,
@@ -59,7 +58,7 @@ def prepare_backward(call: nd.Call) -> Callable[..., Any]:
         total_grad: Tensor | None = None,
     ) -> list[Tensor | None]:
         gradients = [
-            None if allocator is None else allocator[0](like, allocator[1], CPU)
+            None if allocator is None else allocator[0](like, allocator[1], allocator[2])
             for like, allocator in zip((x, weight, bias), allocators, strict=True)
         ]
         run(*[0 if tensor is None else tensor.data_ptr() for tensor in (grad, x, weight, total_grad, *gradients)])
@@ -87,14 +86,6 @@ def _plan(call: nd.Call) -> _native.RmsNormPlan:
     )
 
 
-KERNEL = nd.Kernel(
-    "rms_norm",
-    backend="cpu",
-    devices=["cpu"],
-    dtypes=["float32", "float64", "float16", "bfloat16"],
-    forward=prepare_forward,
-    backward=prepare_backward,
-    priority=50,
-    supports=supports,
-    features=["prepare", "bias", "residual", "no_weight", "mixed_dtypes", "weight_offset", "round_to", "out_dtype"],
-)
+_FEATURES = ["bias", "residual", "no_weight", "mixed_dtypes", "weight_offset", "round_to", "out_dtype"]
+
+KERNEL = cpu_kernel("rms_norm", prepare_forward, prepare_backward, _FEATURES, mixes_float64)

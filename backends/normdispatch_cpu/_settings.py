@@ -1,13 +1,15 @@
-"""The backend's own settings: the instruction set and the output pool."""
+"""The backend's own settings: the instruction set, the output pool and the host-memory devices."""
 
 from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import normdispatch as nd
 
+from ._devices import checked_devices, claim_devices, claimed_devices
 from ._library import load_failure
 
 if not load_failure:
@@ -21,6 +23,7 @@ _DEFAULT_POOL_MB = 512
 class Settings:
     isa: str
     pool_mb: int
+    devices: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -40,18 +43,21 @@ def settings() -> Settings:
     """The settings in force."""
     _require_native()
     _, _, limit_bytes = _native.pool_usage()
-    return Settings(isa=_native.active_instruction_set(), pool_mb=limit_bytes // _MIB)
+    return Settings(isa=_native.active_instruction_set(), pool_mb=limit_bytes // _MIB, devices=claimed_devices())
 
 
-def configure(*, isa: str | None = None, pool_mb: int | None = None) -> None:
+def configure(*, isa: str | None = None, pool_mb: int | None = None, devices: Iterable[str] | None = None) -> None:
     """Change settings for the whole process. One left at None keeps its value.
 
     Args:
         isa: "auto", or one of `instruction_sets()`.
         pool_mb: how many MiB of freed outputs to keep for reuse; 0 keeps none.
+        devices: the plug-in devices, besides `custom_cpu`, that are synchronous and keep their tensors in host
+            memory. The kernels then run on those too. Naming any other device crashes the process.
     """
     _require_native()
     chosen = None if isa is None else _checked_isa(isa, "isa")
+    claimed = None if devices is None else checked_devices(devices, "devices")
     if pool_mb is not None:
         if isinstance(pool_mb, bool) or not isinstance(pool_mb, int):
             raise TypeError(f"pool_mb must be an int, not {type(pool_mb).__name__}")
@@ -60,6 +66,9 @@ def configure(*, isa: str | None = None, pool_mb: int | None = None) -> None:
         _native.set_pool_limit(min(pool_mb * _MIB, sys.maxsize))
     if chosen is not None:
         _native.use_instruction_set(chosen)
+    if claimed is not None:
+        claim_devices(claimed)
+        nd.configure()  # drops the choices that the dispatcher has cached
 
 
 def pool_usage() -> PoolUsage:
@@ -96,7 +105,9 @@ def _apply_environment() -> None:
     pool_mb = os.environ.get("NORMDISPATCH_CPU_POOL_MB", "").strip() or str(_DEFAULT_POOL_MB)
     if not pool_mb.isdecimal():
         raise nd.SettingError(f"NORMDISPATCH_CPU_POOL_MB is {pool_mb!r}; it must be a whole number of MiB, 0 or more")
+    devices = checked_devices(os.environ.get("NORMDISPATCH_CPU_DEVICES", ""), "NORMDISPATCH_CPU_DEVICES")
     configure(isa=_checked_isa(isa, "NORMDISPATCH_CPU_ISA"), pool_mb=int(pool_mb))
+    claim_devices(devices)
 
 
 if not load_failure:

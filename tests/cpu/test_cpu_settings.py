@@ -18,6 +18,10 @@ def test_auto_is_the_best_instruction_set_and_baseline_is_always_there():
         ({"isa": 2}, TypeError, "isa"),
         ({"isa": "baseline", "pool_mb": -1}, ValueError, "pool_mb"),
         ({"pool_mb": 1.5}, TypeError, "pool_mb"),
+        ({"devices": ["acme", " GPU "], "pool_mb": 1}, ValueError, "devices: gpu is an accelerator"),
+        ({"devices": ["acme:0"]}, ValueError, "without a card"),
+        ({"devices": ["acme"], "pool_mb": -1}, ValueError, "pool_mb"),
+        ({"devices": [0]}, TypeError, "devices"),
     ],
 )
 def test_a_bad_value_changes_nothing(changes, error, message):
@@ -29,8 +33,10 @@ def test_a_bad_value_changes_nothing(changes, error, message):
 
 def test_the_environment_is_read_on_import(run_python):
     script = "import normdispatch_cpu; print(normdispatch_cpu.settings())"
-    output = run_python(script, NORMDISPATCH_CPU_ISA=" BASELINE ", NORMDISPATCH_CPU_POOL_MB=" 7")
-    assert output == "Settings(isa='baseline', pool_mb=7)"
+    output = run_python(
+        script, NORMDISPATCH_CPU_ISA=" BASELINE ", NORMDISPATCH_CPU_POOL_MB=" 7", NORMDISPATCH_CPU_DEVICES="Acme, sycl,"
+    )
+    assert output == "Settings(isa='baseline', pool_mb=7, devices=('acme', 'sycl'))"
 
 
 @pytest.mark.parametrize(

@@ -109,8 +109,9 @@ void bind_masks(nb::module_& module) {
             "__init__",
             [](MaskPlan* self, const Shape& shape, Dtype dtype, const MaskSpec& mask, std::optional<Dtype> added,
                const MaskSpec& padding, bool causal, double scale, int max_threads) {
-                new (self) MaskPlan{{shape, dtype, causal, mask_layout(shape, mask), added, mask_layout(shape, padding)},
-                                    scale, max_threads};
+                new (self) MaskPlan{
+                    {shape, dtype, causal, mask_layout(shape, mask), added, mask_layout(shape, padding)},
+                    scale, max_threads};
             },
             nb::kw_only(), "shape"_a, "dtype"_a, "mask"_a.none(), "added"_a.none(), "padding"_a.none(), "causal"_a,
             "scale"_a, "max_threads"_a)
