@@ -1,4 +1,4 @@
-"""RMSNorm for PaddlePaddle on any device: the fastest kernel that works there, checked, with a fallback."""
+"""RMSNorm and attention for PaddlePaddle on any device: the fastest kernel that works, checked, with a fallback."""
 
 try:
     import paddle as _paddle
@@ -17,9 +17,10 @@ if _paddle.__version__.startswith(("1.", "2.")):
     raise ImportError(f"normdispatch needs PaddlePaddle 3.0 or later, not {_paddle.__version__}")
 
 from normdispatch import compat, nn
+from normdispatch.dispatch.arguments import checked_device_of as device_of
 from normdispatch.dispatch.configuration import Settings, configure, settings, use_backends
 from normdispatch.dispatch.contract import CONTRACT_VERSION, Call, Kernel, Refusal, TensorSpec, Unavailable, hookimpl
-from normdispatch.dispatch.device import Device, device_of
+from normdispatch.dispatch.device import Device
 from normdispatch.dispatch.errors import (
     DispatchWarning,
     KernelError,
@@ -31,7 +32,7 @@ from normdispatch.dispatch.explanation import Explanation, explain
 from normdispatch.dispatch.registry import register, unregister
 from normdispatch.dispatch.statistics import Stats, reset_stats, stats
 from normdispatch.models import Patch, patch, register_rms_norm
-from normdispatch.ops import add_rms_norm, rms_norm
+from normdispatch.ops import add_rms_norm, attention, mask_add, masked_mean, masked_softmax, rms_norm
 
 __version__ = "0.1.0"
 
@@ -53,11 +54,15 @@ __all__ = [
     "UnallocatedTensorError",
     "Unavailable",
     "add_rms_norm",
+    "attention",
     "compat",
     "configure",
     "device_of",
     "explain",
     "hookimpl",
+    "mask_add",
+    "masked_mean",
+    "masked_softmax",
     "nn",
     "patch",
     "register",

@@ -6,16 +6,15 @@ import math
 from typing import Any
 
 import numpy as np
-import paddle
 from paddle import Tensor
 
 from normdispatch.dispatch.arguments import check_tensor, common_device
 from normdispatch.dispatch.contract import TensorSpec
-from normdispatch.dispatch.paddle_private import is_grad_enabled, is_traced, tensor_dtype
+from normdispatch.dispatch.paddle_private import is_grad_enabled, tensor_dtype
 from normdispatch.dispatch.tracing import hidden_from_tracers
 from normdispatch.ops import add_rms_norm, rms_norm
 from normdispatch.ops.checks import check_floats, finite_number, same_shape
-from normdispatch.ops.primitives import cast
+from normdispatch.ops.primitives import cast, sizes
 from normdispatch.ops.rms_norm.functional import normalised_axis
 
 __all__ = ["fused_rms_norm"]
@@ -58,7 +57,7 @@ def fused_rms_norm(
         if bias is not None:
             # Expanded in float32 or wider, since that is where its gradient is summed.
             wide = cast(bias, "float64" if dtype == "float64" else "float32").reshape(trailing)
-            addends.append(cast(wide.expand(paddle.shape(x) if is_traced(x) else x.shape), dtype))
+            addends.append(cast(wide.expand(sizes(x)), dtype))
         if len(addends) == 2:
             x = add_rms_norm(x, addends.pop(0))[1]
         options: dict[str, Any] = {

@@ -1,5 +1,3 @@
-import dataclasses
-
 import pytest
 
 import normdispatch as nd
@@ -15,7 +13,7 @@ def fresh_dispatcher():
     forget_warnings()
     nd.reset_stats()
     yield
-    nd.configure(**dataclasses.asdict(previous))
+    nd.configure(previous)
 
 
 @pytest.fixture(params=["cpu", "composed"])

@@ -35,6 +35,25 @@ def check_tensor(name: str, value: Any) -> None:
         raise TypeError(f"{name} must be a dense tensor, not a sparse one")
 
 
+def check_unchanged_since_forward(saved: Mapping[str, Tensor], specs: Mapping[str, TensorSpec], device: Device) -> None:
+    """Layer.to and the like swap a tensor's storage without touching its version, and a kernel would read past it."""
+    for name, tensor in saved.items():
+        shape, dtype, _ = specs[name]
+        if not is_allocated(tensor):
+            raise UnallocatedTensorError(f"{name}, which backward needs, was cleared after the forward call")
+        if tuple(tensor.shape) != shape or tensor_dtype(tensor) != dtype or not device.holds(tensor):
+            raise RuntimeError(
+                f"{name}, which backward needs, was {dtype} {list(shape)} on {device} in the forward call, but is "
+                f"now {tensor_dtype(tensor)} {list(tensor.shape)} on {device_of(tensor)}"
+            )
+
+
+def checked_device_of(tensor: Tensor) -> Device:
+    """The device that a tensor is on, such as cpu, gpu:1 or npu:0."""
+    check_tensor("tensor", tensor)
+    return SYMBOLIC if is_symbolic(tensor) else device_of(tensor)
+
+
 def is_symbolic(tensor: Any) -> bool:
     return is_traced(tensor) or bool(tensor.is_dist()) or not paddle.in_dynamic_mode()
 
@@ -45,7 +64,7 @@ def describe_call(op: Op, inputs: Mapping[str, Any], options: tuple[Any, ...]) -
     for name, tensor in inputs.items():
         check_tensor(name, tensor)
         dtype = tensor_dtype(tensor)
-        needs_grad = grad_enabled and not tensor.stop_gradient and "float" in dtype
+        needs_grad = grad_enabled and not tensor.stop_gradient and "float" in dtype and name not in op.without_gradient
         specs[name] = TensorSpec(tuple(tensor.shape), dtype, needs_grad)
     description = op.describe(specs, options)
     device = common_device(inputs)

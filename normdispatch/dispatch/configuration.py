@@ -90,15 +90,17 @@ def settings() -> Settings:
     return _current
 
 
-def configure(**changes: Any) -> Settings:
+def configure(earlier: Settings | None = None, /, **changes: Any) -> Settings:
     """Change `backends`, `disable`, `strict`, `verify` or `num_threads`; None restores a default.
 
-    Returns the settings as they were. A bad value changes nothing.
+    Returns the settings as they were, which `configure(earlier)` restores. A bad value changes nothing.
     """
     global _current
     previous = settings()
+    if earlier is not None and not isinstance(earlier, Settings):
+        raise TypeError(f"configure takes settings by keyword, or the Settings that it returned, not {earlier!r}")
     parsed = {}
-    for field, value in changes.items():
+    for field, value in (changes if earlier is None else vars(earlier) | changes).items():
         if field not in _PARSERS:
             raise TypeError(f"unknown setting {field!r}; the settings are {', '.join(_PARSERS)}")
         parsed[field] = getattr(Settings, field) if value is None else _PARSERS[field](value, field)

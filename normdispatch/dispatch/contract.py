@@ -106,6 +106,8 @@ class Kernel:
             "dtypes": tuple(float_dtype_name(dtype, "dtypes") for dtype in _items(self.dtypes, "dtypes")),
             "features": frozenset(_name(feature, "features") for feature in _items(self.features, "features")),
         }
+        if any(":" in device for device in normalised["devices"]):
+            raise ValueError("devices takes types such as 'gpu', without a card; `supports` can look at call.device_id")
         for field, value in normalised.items():
             if not value and field != "features":
                 raise ValueError(f"{field} must not be empty")
@@ -118,6 +120,11 @@ class Kernel:
                 raise TypeError(f"{field} must be callable, not {function!r}")
         if self.differentiable and self.backward is not None:
             raise ValueError("a differentiable kernel keeps its own graph, so it takes no backward")
+
+
+def family(backend: str) -> str:
+    """A setting that names "composed" covers "composed.bmm" too."""
+    return backend.partition(".")[0]
 
 
 def _items(values: object, field: str) -> Iterable[object]:

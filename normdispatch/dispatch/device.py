@@ -31,7 +31,7 @@ class Device:
 
 
 def device_of(tensor: Tensor) -> Device:
-    """The device that an allocated tensor is on, such as cpu, gpu:1 or npu:0."""
+    """The tensor must be allocated."""
     place = tensor.place
     if place.is_cpu_place():
         return Device(CPU, 0, place)
@@ -39,3 +39,6 @@ def device_of(tensor: Tensor) -> Device:
         return Device(printable(place.custom_device_type()).lower(), place.custom_device_id(), place)
     name, _, index = str(place).removeprefix("Place(").removesuffix(")").partition(":")
     return Device(name, int(index or 0), place)
+
+
+locate = device_of

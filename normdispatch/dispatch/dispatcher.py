@@ -23,6 +23,7 @@ from normdispatch.dispatch.notices import warn_once
 from normdispatch.dispatch.op import Op
 from normdispatch.dispatch.paddle_private import fingerprint, is_grad_enabled, set_frame_translator
 from normdispatch.dispatch.plan import Plan, as_result
+from normdispatch.dispatch.referee import Referee
 from normdispatch.dispatch.registry import COMPOSED
 from normdispatch.dispatch.selection import select
 from normdispatch.dispatch.statistics import served_tally
@@ -31,7 +32,7 @@ from normdispatch.dispatch.tracing import call_untranslated
 EMPTY = "there is nothing to compute"
 
 # While set, it is handed each call in place of running it, with the call's plan or the reason that it has none.
-interceptor: ContextVar[Callable[[Call, Device, Plan | str], None] | None] = ContextVar("interceptor", default=None)
+interceptor: ContextVar[Callable[[Call, Device, Plan | str], Any] | None] = ContextVar("interceptor", default=None)
 
 _current_scope = backend_scope.get
 _current_interceptor = interceptor.get
@@ -76,16 +77,17 @@ def _dispatch_new(op: Op, tensors: Arguments, options: tuple[Any, ...], key: Has
     call, device = describe_call(op, inputs, options)
     current = settings()
     bypass = _reason_to_bypass_kernels(call, device)
-    plan = bypass or Plan(op, call, device, select(op, call, current, _current_scope()), current)
+    plan = bypass or Plan(Referee(op, call, device, select(op, call, current, _current_scope()), current))
     if (intercept := _current_interceptor()) is not None:
-        intercept(call, device, plan)
+        return intercept(call, device, plan)
     if isinstance(plan, Plan):
         if key is not None:
             put_bounded(plans, key, plan)
         return plan.run(tensors)
     served_tally(op.name, COMPOSED, FORWARD).count += 1
     if bypass is EMPTY:
-        return as_result(empty_outputs(call, device, inputs))
+        trainable = {name: inputs[name] for name, spec in call.inputs.items() if spec.needs_grad}
+        return as_result(empty_outputs(call.outputs, device, trainable))
     return _run_with_paddle_autograd(op, call, device, tensors)
 
 
@@ -102,6 +104,6 @@ def _reason_to_bypass_kernels(call: Call, device: Device) -> str | None:
 
 
 def _run_with_paddle_autograd(op: Op, call: Call, device: Device, tensors: Arguments) -> Tensor:
-    composed, _ = fallback_kernels(op)
+    composed, *_ = fallback_kernels(op)
     with device.isolated(is_grad_enabled()):
         return bind_forward(op, composed, call).run(tensors)

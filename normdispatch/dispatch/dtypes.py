@@ -57,7 +57,7 @@ def round_values(values: Array, dtype: str) -> Array:
 def widen(stored: Array) -> Array:
     """Float64 values of an array that came from Paddle, which hands over bfloat16 as uint16 bits."""
     if stored.dtype == np.uint16:
-        stored = (stored.astype(np.uint32) << 16).view(np.float32)
+        stored = np.asarray(stored.astype(np.uint32) << 16, np.uint32).view(np.float32)
     with np.errstate(invalid="ignore"):
         return stored.astype(np.float64)
 

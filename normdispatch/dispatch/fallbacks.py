@@ -9,18 +9,22 @@ from typing import Any
 from paddle import Tensor
 
 from normdispatch.dispatch.contract import ANY_DEVICE, Kernel
+from normdispatch.dispatch.copies import transfer
 from normdispatch.dispatch.dtypes import FLOATS
-from normdispatch.dispatch.gradients import transfer
 from normdispatch.dispatch.op import Op
 from normdispatch.dispatch.paddle_private import host_place
 from normdispatch.dispatch.registry import COMPOSED, HOST
 
 
 @functools.cache
-def fallback_kernels(op: Op) -> tuple[Kernel, Kernel]:
+def fallback_kernels(op: Op) -> tuple[Kernel, ...]:
     kernel = functools.partial(Kernel, op.name, devices=[ANY_DEVICE], dtypes=FLOATS, features=op.features)
     return (
         kernel(backend=COMPOSED, forward=op.composed_forward, backward=op.composed_backward),
+        *(
+            kernel(backend=f"{COMPOSED}.{name}", forward=forward, backward=backward)
+            for name, (forward, backward) in op.other_composed_forms.items()
+        ),
         kernel(backend=HOST, forward=_on_host(op.composed_forward), backward=_on_host(op.composed_backward)),
     )
 

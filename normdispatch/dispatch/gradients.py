@@ -20,7 +20,7 @@ from paddle import Tensor
 
 from normdispatch.dispatch import paddle_private as private
 from normdispatch.dispatch.dtypes import narrow
-from normdispatch.dispatch.tensors import contiguous, zeros
+from normdispatch.dispatch.tensors import zeros
 
 Tensors = Mapping[str, Tensor]
 # (gradients of the outputs in use, saved tensors, create_graph) -> a gradient for each trainable input
@@ -29,12 +29,7 @@ Backward = Callable[[Tensors, Tensors, bool], Tensors]
 
 @functools.cache
 def _scalar(dtype: str) -> Tensor:
-    """Zero, so that no sum or product of these can ever change one."""
     return private.wrap_array(narrow(np.zeros(1), dtype))
-
-
-# Paddle sums gradients in place, which would change the version of a scalar that other nodes have saved.
-_scalar_gradient = functools.cache(_scalar.__wrapped__)
 
 
 def _stand_in(tensor: Tensor, dtype: str) -> Tensor:
@@ -71,16 +66,30 @@ class _Node:
         self.input_grads: dict[str, Tensor] = {}
 
     def take_output_grad(self, name: str, dtype: str, grad: Tensor) -> Tensor:
-        if self.running is None:
-            if not self.kept:
-                raise RuntimeError("backward ran twice through a freed graph; pass retain_graph=True the first time")
-            self.running = self.kept[0], _unpack(self.kept[0])
+        if len(self.output_names) == 1:
+            self._begin()
+            placeholder = _scalar(dtype)
+        else:
+            # One bit each, so that their sum tells which outputs have a gradient in this pass.
+            placeholder = private.wrap_array(narrow(np.full(1, 1 << self.output_names.index(name)), dtype))
         if private.is_on_host(grad):
             self.output_grads[name] = grad
         else:
             self.output_grads[name] = private.view(grad)
-            private.overwrite_storage(grad, _scalar_gradient(dtype))  # Paddle refuses a hook that changes the place
-        return _scalar_gradient(dtype)
+            private.overwrite_storage(grad, placeholder)  # Paddle refuses a hook that changes the place
+        return placeholder
+
+    def gather_output_grads(self, placeholders: Tensor) -> None:
+        """Drop any gradient that an aborted pass left behind."""
+        bits = int(placeholders.item())
+        self.output_grads = {n: self.output_grads[n] for i, n in enumerate(self.output_names) if bits >> i & 1}
+        self._begin()
+
+    def _begin(self) -> None:
+        """Take the saved tensors now: Paddle frees the product, and so them, before the inputs' hooks run."""
+        if not self.kept:
+            raise RuntimeError("backward ran twice through a freed graph; pass retain_graph=True the first time")
+        self.running = self.kept[0], _unpack(self.kept[0])
 
     def give_input_grad(self, name: str, placeholder: Tensor) -> Tensor:
         if self.running is not None:
@@ -115,8 +124,8 @@ def _with_history(kept: _Kept, saved: Tensors, output_names: Sequence[str]) -> d
         if name in saved or saved_outputs:
             inputs[name] = history
             if not history.is_leaf:
-                place = next(iter(saved.values())).place
-                private.replace_storage(history, saved[name] if name in saved else zeros(shape, dtype, place))
+                storage = saved[name] if name in saved else zeros(shape, dtype, next(iter(saved.values())).place)
+                private.replace_storage(history, storage)
     # An output gets a new node, since holding on to its own would be a cycle that nothing can collect.
     outputs = attach(saved_outputs, inputs, saved, kept.backward) if saved_outputs else {}
     return {name: outputs.get(name, inputs.get(name, tensor)) for name, tensor in saved.items()}
@@ -138,6 +147,8 @@ def attach(outputs: Tensors, trainable: Tensors, saved: Tensors, backward: Backw
             inputs[name] = _Input(history, tensor.shape, dtype)
         node = _Node(_Kept(backward, inputs, store, versions), tuple(outputs))
         join = _join(node, trainable, inputs)
+        if len(outputs) > 1:
+            private.add_grad_hook(join, node.gather_output_grads)
         return {name: _carry(node, join, name, output, len(outputs) > 1) for name, output in outputs.items()}
 
 
@@ -174,31 +185,6 @@ def _carry(node: _Node, join: Tensor, name: str, output: Tensor, shared: bool) -
     private.replace_storage(carrier, output)
     private.add_grad_hook(carrier, functools.partial(node.take_output_grad, name, dtype))
     return private.view(carrier)  # users' hooks go on this view, and see the true gradient
-
-
-def _relay(tensor: Tensor, forward: Callable[[Tensor], Tensor], backward: Callable[[Tensor], Tensor]) -> Tensor:
-    """A copy made by `forward`, through which gradients flow back by `backward`."""
-    with private.Isolated(None, grad=False):
-        copy = forward(tensor)
-    if tensor.stop_gradient or not private.is_grad_enabled():
-        return copy
-
-    def relay_back(grads: Tensors, saved: Tensors, create_graph: bool) -> Tensors:
-        with private.Isolated(None, grad=create_graph):
-            return {"source": backward(grads["copy"])}
-
-    return attach({"copy": copy}, {"source": tensor}, {}, relay_back)["copy"]
-
-
-def make_contiguous(tensor: Tensor) -> Tensor:
-    """Differentiable, and needs no kernel of the device."""
-    return tensor if tensor.is_contiguous() else _relay(tensor, contiguous, lambda grad: grad)
-
-
-def transfer(tensor: Tensor, place: Any) -> Tensor:
-    """A differentiable copy on `place`, which needs no kernel of the device."""
-    origin = tensor.place
-    return _relay(tensor, lambda t: private.copy_to(contiguous(t), place), lambda grad: transfer(grad, origin))
 
 
 def self_test() -> bool:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import contextlib
+import math
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -11,11 +13,12 @@ from paddle import Tensor
 from normdispatch.dispatch.contract import TensorSpec
 from normdispatch.dispatch.device import Device, device_of
 from normdispatch.dispatch.dtypes import LARGEST, Array
-from normdispatch.dispatch.paddle_private import is_allocated, tensor_dtype
+from normdispatch.dispatch.paddle_private import is_allocated, read_elements, tensor_dtype
 from normdispatch.dispatch.tensors import contiguous
 from normdispatch.dispatch.tolerances import tolerance
 
 _SAMPLED_ROWS = 6
+_WATCHED_ELEMENTS = 64
 
 
 class BadResultError(Exception):
@@ -24,11 +27,15 @@ class BadResultError(Exception):
         self.kind = kind
 
 
+class ChangedInputError(BadResultError):
+    pass
+
+
 class Sample(NamedTuple):
     name: str
     actual: Array
     expected: Array  # not finite wherever there is no verdict to give
-    scale: Array  # the summed size of the terms behind each expected value
+    scale: Array  # the summed size of the terms behind each expected value; 0 for one that must be exact
     dtype: str
 
 
@@ -68,6 +75,31 @@ def _check_tensor(name: str, value: object, spec: TensorSpec, device: Device) ->
     return contiguous(value)
 
 
+@contextlib.contextmanager
+def inputs_unchanged(inputs: Mapping[str, Tensor]) -> Iterator[None]:
+    """Watch both ends of each input while a kernel runs. A fallback would start from what the kernel left there."""
+    before = {name: _ends(tensor) for name, tensor in inputs.items()}
+    try:
+        yield
+    finally:
+        for name, tensor in inputs.items():
+            if not is_allocated(tensor) or _ends(tensor) != before[name]:
+                raise ChangedInputError("changed input", f"changed {name}, which is an input")
+
+
+def _ends(tensor: Tensor) -> list[bytes]:
+    size = math.prod(tensor.shape)
+    count = min(size, _WATCHED_ELEMENTS)
+    return [read_elements(tensor, start, start + count).tobytes() for start in {0, size - count}]
+
+
+def check_no_alias(inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> None:
+    owners = {tensor.data_ptr(): name for name, tensor in inputs.items()}
+    for name, tensor in outputs.items():
+        if (owner := owners.setdefault(tensor.data_ptr(), name)) != name:
+            raise BadResultError("alias", f"returned the memory of {owner} for {name}")
+
+
 def check_values(samples: Iterable[Sample], dtypes: Iterable[str | None]) -> bool:
     """Raise BadResultError on a wrong value. Return whether the samples could have shown one."""
     allowance = tolerance(*dtypes)
@@ -75,9 +107,11 @@ def check_values(samples: Iterable[Sample], dtypes: Iterable[str | None]) -> boo
     with np.errstate(all="ignore"):
         for sample in samples:
             allowed = allowance.guard * sample.scale + allowance.floor
-            judged = np.abs(sample.expected) + allowed < LARGEST[sample.dtype]
+            judged = np.isfinite(sample.expected) & np.isfinite(allowed)
+            may_overflow = (np.abs(sample.expected) + allowed > LARGEST[sample.dtype]) & (sample.scale > 0)
+            overflowed = may_overflow & (sample.actual == np.copysign(np.inf, sample.expected))
             # Written so that a NaN in the result counts as wrong.
-            wrong = judged & ~(np.abs(sample.actual - sample.expected) <= allowed)
+            wrong = judged & ~overflowed & ~(np.abs(sample.actual - sample.expected) <= allowed)
             if wrong.any():
                 raise BadResultError("values", _describe_mismatch(sample, wrong))
             conclusive.append(bool((judged & (np.abs(sample.expected) > allowed)).any()))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 from paddle import Tensor
@@ -29,12 +29,15 @@ class Op(ABC):
     # Tensor arguments, in the order that the public function hands them over.
     inputs: ClassVar[tuple[str, ...]]
     required: ClassVar[tuple[str, ...]]
+    without_gradient: ClassVar[tuple[str, ...]] = ()
     # The inputs and options that a kernel's forward always gets. The rest are features, passed by keyword.
     positional: ClassVar[tuple[str, ...]]
     features: ClassVar[frozenset[str]]
     # The op in stock Paddle ops, with a kernel's signatures and every feature.
     composed_forward: Callable[..., Any]
     composed_backward: Callable[..., Any]
+    # Further (forward, backward) pairs in other stock ops, by name, for a device on which the first fails.
+    other_composed_forms: ClassVar[Mapping[str, tuple[Callable[..., Any], Callable[..., Any]]]] = {}
 
     def __init__(self) -> None:
         OPS[self.name] = self
@@ -44,7 +47,7 @@ class Op(ABC):
         """Check the arguments. While a graph is traced, a dimension may be -1."""
 
     @abstractmethod
-    def size_class(self, call: Call) -> Hashable:
+    def size_class(self, call: Call) -> object:
         """Calls that differ only in shape and agree in this are trusted, or quarantined, together."""
 
     @abstractmethod
@@ -59,9 +62,18 @@ class Op(ABC):
         """What a kernel's backward returns, in order. None marks a slot that is ignored."""
         return call.inputs
 
+    def gradients_without_first_output(self, call: Call, grads: Tensors) -> Tensors:
+        """For an op of several outputs: what a kernel's backward would return if only the others are in use."""
+        raise NotImplementedError
+
     def input_gradients(self, call: Call, gradients: Tensors) -> Tensors:
         """The gradient of each trainable input, from what the kernel returned."""
         return gradients
+
+    def precisions(self, call: Call) -> Iterable[str | None]:
+        """The dtypes that a sound kernel may round to on the way, which set the guard's tolerance."""
+        tensors = {**call.inputs, **call.outputs}
+        return [spec.dtype for name, spec in tensors.items() if name not in self.without_gradient]
 
     @abstractmethod
     def sample_forward(self, call: Call, inputs: Tensors, outputs: Tensors) -> Iterable[Sample]:

@@ -152,6 +152,11 @@ def saved_tensor_hooks_active() -> bool:
     return False
 
 
+def is_isolation_needed() -> bool:
+    """Whether Isolated(place, grad=False) could change anything."""
+    return _HAS_ACCELERATOR or is_grad_enabled()
+
+
 class Isolated:
     """Within it, this thread runs Paddle ops on `place`, in the dtypes asked for, and with the given grad mode."""
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import pluggy
 
 from normdispatch.dispatch.cache import plan_cache
-from normdispatch.dispatch.contract import ANY_DEVICE, PROJECT, Kernel, Unavailable
+from normdispatch.dispatch.contract import ANY_DEVICE, PROJECT, Kernel, Unavailable, family
 from normdispatch.dispatch.errors import SettingError, describe_exception, printable
 from normdispatch.dispatch.notices import warn_once
 from normdispatch.dispatch.op import OPS, PREPARE, STATE
@@ -30,13 +30,16 @@ class _Hooks:
 class Inventory:
     kernels: tuple[Kernel, ...] = ()
     unavailable: tuple[Unavailable, ...] = ()
+    skipped_kernels: tuple[tuple[Kernel, str], ...] = ()  # with the cause
     broken_plugins: tuple[tuple[str, str], ...] = ()  # entry point's name, cause
 
     @property
     def backends(self) -> list[str]:
         """Every name that a setting may use. One for a backend that is off is no misspelling."""
         names = {kernel.backend for kernel in self.kernels} | {entry.backend for entry in self.unavailable}
-        return [*sorted(names | {name for name, _ in self.broken_plugins}), COMPOSED, HOST]
+        names |= {name for name, _ in self.broken_plugins} | {kernel.backend for kernel, _ in self.skipped_kernels}
+        forms = [f"{COMPOSED}.{name}" for op in OPS.values() for name in op.other_composed_forms]
+        return [*sorted(names | set(map(family, names))), COMPOSED, HOST, *forms]
 
 
 _lock = threading.RLock()  # a plugin may call `register` while it is being imported
@@ -58,6 +61,8 @@ def inventory() -> Inventory:
                     _loading_began = _loaded  # an interrupted load starts again
                 for name, cause in _inventory.broken_plugins:
                     warn_once(("plugin", name), f"skipped the plugin {name!r}: {cause}")
+                for kernel, cause in _inventory.skipped_kernels:
+                    warn_once(("kernel", kernel), f"skipped a kernel of the backend {kernel.backend!r}: {cause}")
     return _inventory
 
 
@@ -103,7 +108,7 @@ def _load_plugins() -> None:
 
 
 def _add_plugin(plugin: object) -> None:
-    """All of its kernels or none. It gets a manager to itself, so that its failure cannot stop another's hook."""
+    """Nothing is added if this raises. It gets a manager to itself, so that its failure cannot stop another's hook."""
     manager = pluggy.PluginManager(PROJECT)
     manager.add_hookspecs(_Hooks)
     manager.register(plugin)
@@ -113,39 +118,46 @@ def _add_plugin(plugin: object) -> None:
     declared = [item for items in manager.hook.normdispatch_kernels() for item in items]
     taken = {kernel.backend for kernel in _inventory.kernels}
     kernels: list[Kernel] = []
+    unavailable, skipped = list(_inventory.unavailable), list(_inventory.skipped_kernels)
     for item in declared:
-        if not isinstance(item, Unavailable):
+        if isinstance(item, Unavailable):
+            unavailable.append(item)
+        elif isinstance(item, Kernel) and (reason := _unknown_name(item)):
+            skipped.append((item, reason))  # it may be meant for a later release, and the others still work here
+        else:
             _check_kernel(item, kernels)
             if item.backend in taken:
                 raise ValueError(f"the backend name {item.backend!r} belongs to another plugin")
             kernels.append(item)
-    unavailable = [item for item in declared if isinstance(item, Unavailable)]
-    _update(
-        replace(
-            _inventory, kernels=(*_inventory.kernels, *kernels), unavailable=(*_inventory.unavailable, *unavailable)
-        )
-    )
+    _update(Inventory((*_inventory.kernels, *kernels), tuple(unavailable), tuple(skipped), _inventory.broken_plugins))
 
 
 def _check_kernel(kernel: Kernel, others: Sequence[Kernel]) -> None:
     if not isinstance(kernel, Kernel):
         raise TypeError(f"expected a normdispatch.Kernel, not {type(kernel).__name__}")
-    if kernel.op not in OPS:
-        raise ValueError(f"unknown op {kernel.op!r}; the ops are {', '.join(OPS)}")
-    if kernel.backend in (COMPOSED, HOST):
+    if reason := _unknown_name(kernel):
+        raise ValueError(reason)
+    if family(kernel.backend) in (COMPOSED, HOST):
         raise ValueError(f"the backend name {kernel.backend!r} is reserved")
-    known = OPS[kernel.op].features | {PREPARE, STATE}
-    if unknown := sorted(set(kernel.features) - known):
-        raise ValueError(f"unknown feature {unknown[0]!r}; those of {kernel.op} are {', '.join(sorted(known))}")
     if any(_duplicates(kernel, other) for other in others):
         raise ValueError(f"the backend {kernel.backend!r} already has this {kernel.op} kernel")
 
 
+def _unknown_name(kernel: Kernel) -> str | None:
+    if kernel.op not in OPS:
+        return f"unknown op {kernel.op!r}; the ops are {', '.join(OPS)}"
+    known = OPS[kernel.op].features | {PREPARE, STATE}
+    if unknown := sorted(set(kernel.features) - known):
+        return f"unknown feature {unknown[0]!r}; those of {kernel.op} are {', '.join(sorted(known))}"
+    return None
+
+
 def _duplicates(kernel: Kernel, other: Kernel) -> bool:
-    """One backend may offer several kernels for a call, if their priorities say which comes first."""
+    """One backend may offer several kernels for a call, if they differ in priority or features."""
     devices = {*kernel.devices}, {*other.devices}
     return (
         (kernel.backend, kernel.op, kernel.priority) == (other.backend, other.op, other.priority)
+        and kernel.features == other.features
         and bool(devices[0] & devices[1] or ANY_DEVICE in devices[0] | devices[1])
         and bool({*kernel.dtypes} & {*other.dtypes})
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from normdispatch.dispatch.configuration import Settings, check_names
-from normdispatch.dispatch.contract import ANY_DEVICE, Call, Kernel, Refusal
+from normdispatch.dispatch.contract import ANY_DEVICE, Call, Kernel, Refusal, family
 from normdispatch.dispatch.errors import describe_exception, printable
 from normdispatch.dispatch.fallbacks import fallback_kernels
 from normdispatch.dispatch.notices import warn_once
@@ -29,16 +29,22 @@ def select(op: Op, call: Call, settings: Settings, scope: tuple[str, ...] | None
 
     candidates = [Candidate(entry.backend, None, f"unavailable: {entry.reason}") for entry in known.unavailable]
     candidates += [Candidate(name, None, f"its plugin was skipped: {cause}") for name, cause in known.broken_plugins]
+    candidates += [Candidate(k.backend, None, cause) for k, cause in known.skipped_kernels if k.op == op.name]
     for kernel in kernels:
         refusal = _forbidden(kernel, settings, scope) or _undeclared(kernel, call) or _refused(kernel, call)
         candidates.append(Candidate(kernel.backend, kernel, refusal))
     if allowed:
-        present = {candidate.backend for candidate in candidates}
+        present = {name for candidate in candidates for name in (candidate.backend, family(candidate.backend))}
         candidates += [Candidate(name, None, f"has no {op.name} kernel") for name in allowed if name not in present]
-        candidates.sort(key=lambda c: allowed.index(c.backend) if c.backend in allowed else len(allowed))
+        candidates.sort(key=lambda candidate: _position(candidate.backend, allowed))
     else:
         _warn_if_native_backend_is_off(call, settings)
     return candidates
+
+
+def _position(backend: str, names: tuple[str, ...]) -> int:
+    """Past the end if `names` does not cover the backend."""
+    return next((i for i, name in enumerate(names) if name in (backend, family(backend))), len(names))
 
 
 def _warn_if_native_backend_is_off(call: Call, settings: Settings) -> None:
@@ -49,11 +55,12 @@ def _warn_if_native_backend_is_off(call: Call, settings: Settings) -> None:
 
 
 def _forbidden(kernel: Kernel, settings: Settings, scope: tuple[str, ...] | None) -> str | None:
-    if kernel.backend in settings.disable or f"{kernel.backend}:{kernel.op}" in settings.disable:
+    names = {kernel.backend, family(kernel.backend)}
+    if any(name in settings.disable or f"{name}:{kernel.op}" in settings.disable for name in names):
         return "disabled by NORMDISPATCH_DISABLE or configure(disable=...)"
     if scope:
-        return None if kernel.backend in scope else "left out by use_backends"
-    if settings.backends and kernel.backend not in settings.backends:
+        return "left out by use_backends" if names.isdisjoint(scope) else None
+    if settings.backends and names.isdisjoint(settings.backends):
         return "left out by NORMDISPATCH_BACKENDS or configure(backends=...)"
     return None
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from normdispatch.dispatch.binding import BoundForward
 from normdispatch.dispatch.contract import Kernel
-from normdispatch.dispatch.device import CPU, Device
+from normdispatch.dispatch.device import Device
 from normdispatch.dispatch.health import FORWARD
-from normdispatch.dispatch.registry import COMPOSED
+from normdispatch.dispatch.paddle_private import is_isolation_needed
 from normdispatch.dispatch.statistics import served_tally
 
 
@@ -19,8 +19,7 @@ class Shortcut:
     def __init__(self, kernel: Kernel, bound: BoundForward, device: Device, expected: Hashable) -> None:
         self.kernel = kernel
         function, self.pick, self.options = bound
-        needs_isolation = device.name != CPU or kernel.backend == COMPOSED
-        self.function = _isolated(function, device) if needs_isolation else function
+        self.function = _isolated(function, device) if is_isolation_needed() else function
         self.expected = expected  # the fingerprint of a result that passed the guard
         self.tally = served_tally(kernel.op, kernel.backend, FORWARD)
 

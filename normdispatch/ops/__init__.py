@@ -1,5 +1,8 @@
 """The ops. Each has a package: public functions, checks, composed form, float64 reference, and cases."""
 
+from normdispatch.ops.attention import attention
+from normdispatch.ops.masked_mean.functional import masked_mean
+from normdispatch.ops.masks.functional import mask_add, masked_softmax
 from normdispatch.ops.rms_norm.functional import add_rms_norm, rms_norm
 
-__all__ = ["add_rms_norm", "rms_norm"]
+__all__ = ["add_rms_norm", "attention", "mask_add", "masked_mean", "masked_softmax", "rms_norm"]

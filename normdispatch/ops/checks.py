@@ -6,6 +6,8 @@ import math
 import numbers
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from normdispatch.dispatch.contract import TensorSpec
 from normdispatch.dispatch.dtypes import FLOATS
 
@@ -23,6 +25,22 @@ def finite_number(value: object, name: str, lowest: float = -math.inf) -> float:
         bound = "" if lowest == -math.inf else f" and at least {lowest:g}"
         raise ValueError(f"{name} must be finite{bound}, not {value}")
     return float(value)
+
+
+def flag(value: object, name: str) -> bool:
+    if not isinstance(value, (bool, np.bool_, numbers.Integral)) or value not in (0, 1):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def check_mask_dtype(name: str, dtype: str) -> None:
+    if dtype not in (*FLOATS, "bool") and "int" not in dtype:
+        raise TypeError(f"{name} must have a bool, integer or float dtype, not {dtype}")
+
+
+def broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
+    """Only at the same rank: lining up axes from the right would be a guess."""
+    return len(shape) == len(target) and all(a in (1, b) or -1 in (a, b) for a, b in zip(shape, target, strict=True))
 
 
 def same_shape(first: Sequence[int], second: Sequence[int]) -> bool:

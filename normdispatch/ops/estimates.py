@@ -22,6 +22,17 @@ def magnitude(values: Array, rounded_to: str | None) -> Array:
     return result
 
 
+def in_range(values: Array) -> Array:
+    """NaN, for no verdict, where products of three values may overflow float32 and so differ from float64."""
+    return np.where(np.abs(values) < 1e12, values, np.nan)
+
+
+def sum_estimate(total: Array, sizes: Array, squares: Array) -> Estimate:
+    """From the sums of some terms, of their sizes, and of their squared sizes."""
+    # Rounding errors add up like a random walk. Against the plain sum of sizes, even zeros would pass.
+    return Estimate(total, np.abs(total) + np.sqrt(squares) + 1e-3 * sizes)
+
+
 class ColumnSum:
     """Sums over rows that arrive a block at a time."""
 
@@ -35,5 +46,4 @@ class ColumnSum:
         self._squares += (sizes * sizes).sum(0)
 
     def estimate(self) -> Estimate:
-        # Rounding errors add up like a random walk. Against the plain sum of sizes, even zeros would pass.
-        return Estimate(self._total, np.abs(self._total) + np.sqrt(self._squares) + 1e-3 * self._sizes)
+        return sum_estimate(self._total, self._sizes, self._squares)

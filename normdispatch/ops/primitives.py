@@ -1,14 +1,17 @@
-"""Casts and sums for the composed forms, mended where Paddle's own lose accuracy."""
+"""Building blocks for the composed forms, mended where Paddle's own lose accuracy or fail on a poor device."""
 
 from __future__ import annotations
 
+import math
+from typing import Any
+
+import numpy as np
 import paddle
 from paddle import Tensor
 
 from normdispatch.dispatch.arguments import is_symbolic
 from normdispatch.dispatch.paddle_private import tensor_dtype
-
-_CAST_TO_FLOAT16_TRUNCATES = paddle.__version__.startswith("3.0.")
+from normdispatch.dispatch.tensors import from_values
 
 # Paddle adds float32 values one after another, so its sums drift with their length.
 _BLOCK = 32
@@ -19,18 +22,59 @@ def cast(tensor: Tensor, dtype: str) -> Tensor:
     source = tensor_dtype(tensor)
     if source == dtype:
         return tensor
-    if dtype == "float16" and _CAST_TO_FLOAT16_TRUNCATES:
+    if dtype == "float16" and _may_be_cast_on_cpu(tensor):
         tensor = cast(tensor, "float32")
-        tensor = tensor + _distance_to_float16(tensor.detach())
+        tensor = tensor + _distance_to_float16(tensor.detach(), frozen=tensor.stop_gradient)
     return tensor.astype(dtype)
 
 
-def _distance_to_float16(values: Tensor) -> Tensor:
+def _may_be_cast_on_cpu(tensor: Tensor) -> bool:
+    return not is_symbolic(tensor) and (tensor.place.is_cpu_place() or tensor.place.is_custom_place())
+
+
+def _distance_to_float16(values: Tensor, frozen: bool) -> Tensor:
+    """Paddle's CPU cast is right only for exact values: 3.0 truncates, and 3.3 makes 2e-7 of some near 1e-26."""
     values = values.clip(-65536.0, 65536.0)
     split = values * 8193.0  # Veltkamp's splitting keeps the top 11 bits
     normal = split - (split - values)
     subnormal = (values + 0.75) - 0.75  # float32 values near 0.75 are 2**-24 apart, as float16's smallest are
-    return paddle.where(values.abs() < 2.0**-14, subnormal, normal) - values
+    distance = paddle.where(values.abs() < constant(2.0**-14, values), subnormal, normal) - values
+    distance.stop_gradient = frozen  # as in `constant`
+    return distance
+
+
+def dtypes_of(*tensors: Tensor | None) -> list[str]:
+    return [tensor_dtype(tensor) for tensor in tensors if tensor is not None]
+
+
+def sizes(tensor: Tensor) -> list[Any]:
+    """The shape, with a traced value for each dimension that is not known yet."""
+    return [paddle.shape(tensor)[axis] if size == -1 else size for axis, size in enumerate(tensor.shape)]
+
+
+def constant(value: float, like: Tensor) -> Tensor:
+    """One element in the dtype of `like`, and on its device rather than the default one."""
+    if is_symbolic(like):
+        return paddle.full([1], value, like.dtype)
+    result = from_values(np.full(1, value), tensor_dtype(like), like.place)
+    # On a device without kernels, Paddle's backward raises if one operand is frozen.
+    result.stop_gradient = like.stop_gradient
+    return result
+
+
+def select(keep: Tensor | None, values: Tensor, otherwise: float) -> Tensor:
+    """`values` where `keep`, which broadcasts; None keeps all. Nothing leaks from a position that is not kept."""
+    if keep is None:
+        return values
+    # paddle.where would broadcast by adding zeros, on the default device.
+    shape = sizes(values)
+    return paddle.where(keep.expand(shape), values, constant(otherwise, values).expand(shape))
+
+
+def non_zero(mask: Tensor) -> Tensor:
+    if tensor_dtype(mask) == "bool":
+        return mask
+    return (cast(mask, "float32") if tensor_dtype(mask) in ("float16", "bfloat16") else mask).astype("bool")
 
 
 def rsqrt(values: Tensor) -> Tensor:
@@ -41,17 +85,16 @@ def rsqrt(values: Tensor) -> Tensor:
 
 
 def blocked_sum(tensor: Tensor, axis: int) -> Tensor:
-    """The sum along the first or the last axis, which is kept with length 1."""
+    """The sum along an axis, which is kept with length 1."""
     shape = list(tensor.shape)
+    axis %= len(shape)
     length = shape[axis]
     if length <= _BLOCK or is_symbolic(tensor):
         return tensor.sum(axis, keepdim=True)
+    before, after = shape[:axis], shape[axis + 1 :]
     if length % _BLOCK:
-        padding = list(shape)
-        padding[axis] = -length % _BLOCK
         # concat and not pad or a slice, which make strided tensors or need kernels that poor devices lack.
-        zeros = paddle.to_tensor([0.0], dtype=tensor.dtype, place=tensor.place).expand(padding)
-        tensor = paddle.concat([tensor, zeros], axis)
-    if axis == 0:
-        return blocked_sum(tensor.reshape([-1, _BLOCK, *shape[1:]]).sum(1), axis)
-    return blocked_sum(tensor.reshape([*shape[:-1], -1, _BLOCK]).sum(-1), axis)
+        tensor = paddle.concat([tensor, constant(0.0, tensor).expand([*before, -length % _BLOCK, *after])], axis)
+    # Three axes, since Paddle's reductions stop at a few more than that.
+    blocks = tensor.reshape([-1, _BLOCK, math.prod(after)]).sum(1)
+    return blocked_sum(blocks.reshape([*before, -1, *after]), axis)

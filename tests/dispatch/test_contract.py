@@ -177,7 +177,7 @@ def test_a_forward_only_scope_is_refused_before_training_starts(register):
         ({"devices": []}, ValueError, "devices must not be empty"),
         ({"backend": "a,b"}, ValueError, "backend must be made of"),
         ({"backend": "composed"}, ValueError, "reserved"),
-        ({"backend": "cpu", "priority": 50}, ValueError, "already has"),
+        ({"devices": ["gpu:0"]}, ValueError, "without a card"),
         ({"backward": 3}, TypeError, "backward must be callable"),
         ({"priority": "high"}, TypeError, "priority"),
         ({"contract": nd.CONTRACT_VERSION + 1}, ValueError, "upgrade normdispatch"),
@@ -187,6 +187,21 @@ def test_a_forward_only_scope_is_refused_before_training_starts(register):
 def test_a_bad_declaration_is_refused(register, fields, error, words):
     with pytest.raises(error, match=words):
         register(kernels.forward, **fields)
+
+
+def test_a_backend_may_have_several_kernels_unless_they_are_alike(register):
+    register(kernels.forward)
+    register(kernels.forward, features=["residual"])
+    with pytest.raises(ValueError, match="already has"):
+        register(kernels.forward, dtypes=["float32", "float16"])
+
+
+def test_a_kernel_runs_with_the_grad_mode_off_on_every_call(register):
+    modes = []
+    register(lambda *arguments: modes.append(paddle.is_grad_enabled()) or kernels.forward(*arguments))
+    for _ in range(3):
+        nd.rms_norm(tensor(X), tensor([1, 1]))
+    assert modes == [False] * 3
 
 
 class NeedsBothTrainable(paddle.autograd.PyLayer):

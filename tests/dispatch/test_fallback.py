@@ -106,11 +106,48 @@ def test_an_inconclusive_sample_does_not_earn_trust(register):
         assert_close(nd.rms_norm(tensor(X), weight), Y)
 
 
-def test_inconclusive_samples_are_retried_only_a_few_times(caplog):
+def test_inconclusive_samples_are_retried_ever_more_rarely(caplog):
+    zeros = tensor([[0, 0]])
     with caplog.at_level(logging.DEBUG, "normdispatch"):
-        for _ in range(20):
-            nd.rms_norm(tensor([[0, 0]]))
-    assert 1 < caplog.text.count("conclusive: False") <= 5
+        for _ in range(2000):
+            nd.rms_norm(zeros)
+    assert 1 < caplog.text.count("conclusive: False") <= 60
+
+
+def test_a_warm_up_of_many_layers_on_zeros_does_not_clear_a_broken_kernel(register):
+    register(lambda x, weight, epsilon: paddle.zeros_like(x))
+    for _ in range(61):
+        nd.rms_norm(tensor([[0, 0]]), tensor([1, 1]))
+    with pytest.warns(nd.DispatchWarning, match="zeros"):
+        results = [nd.rms_norm(*inputs(1)) for _ in range(8)]
+    assert_close(results[-1], Y)
+
+
+def test_a_kernel_that_writes_into_its_input_is_an_error_and_not_a_wrong_fallback(register):
+    register(lambda x, weight, epsilon: x.set_value(kernels.forward(x, weight, epsilon)) or x)
+    with pytest.raises(nd.KernelError, match="changed x, which is an input"):
+        nd.rms_norm(*inputs())
+    assert_close(nd.rms_norm(*inputs(ROWS)), Y.repeat(ROWS, 0))
+
+
+def test_a_backward_that_writes_into_its_gradient_is_an_error(register):
+    register(kernels.forward, backward=lambda grad, *rest: kernels.backward(grad.scale_(2), *rest))
+    with pytest.raises(OSError, match="changed the gradient of y"):
+        nd.rms_norm(*inputs(trainable=True)).backward()
+
+
+def test_a_kernel_that_returns_its_input_is_refused_even_where_the_values_fit(register):
+    register(lambda x, weight, epsilon: x)
+    with pytest.warns(nd.DispatchWarning, match="returned the memory of x for y"):
+        nd.rms_norm(tensor([[1, 1]]), tensor([1, 1]))
+
+
+def test_a_call_that_even_the_host_fails_on_quarantines_nobody(register, monkeypatch):
+    register(lambda *arguments: 1 / 0)
+    with nd.use_backends("acme", "host"):
+        with monkeypatch.context() as broken, pytest.warns(nd.DispatchWarning), pytest.raises(nd.KernelError):
+            broken.setattr(paddle, "rsqrt", None) or nd.rms_norm(*inputs())
+        assert nd.explain(nd.rms_norm, *inputs()).backend == "acme"
 
 
 @pytest.mark.parametrize(("mode", "caught_on_call"), [("first", None), ("always", 1), ("off", None)])

@@ -186,6 +186,53 @@ def test_changing_a_saved_tensor_in_place_is_an_error():
         y.sum().backward()
 
 
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda layer, x: layer.to(dtype="bfloat16"), r"weight, .* was float32 \[5\] .* but is now bfloat16"),
+        (lambda layer, x: x.get_tensor().set(np.ones(1, "float32"), paddle.CPUPlace()), r"x, .* now float32 \[1\]"),
+        (lambda layer, x: x._clear_data(), "x, which backward needs, was cleared"),
+    ],
+)
+def test_swapping_the_storage_of_a_saved_tensor_is_an_error_that_blames_no_kernel(change, words):
+    layer, x = nd.nn.RMSNorm(5), tensor(normal(3, 5), trainable=True) * 2
+    y = layer(x)
+    change(layer, x)
+    with pytest.raises(OSError, match=words):
+        y.backward()
+    assert not nd.stats().fallbacks
+
+
+def test_an_aborted_backward_leaves_nothing_behind(behaves_as_ordinary_ops):
+    def scenario(op, tensors):
+        y, total = op(*tensors)
+        hook = y.register_hook(lambda grad: 1 / 0)
+        with pytest.raises(OSError, match="ZeroDivisionError"):
+            (loss(y * 1 * 1 * 1 * 1) + total.sum()).backward(retain_graph=True)
+        hook.remove()
+        return paddle.grad(loss(y), tensors)
+
+    behaves_as_ordinary_ops(scenario)
+
+
+def test_an_unused_norm_does_not_spoil_the_gradient_of_the_sum():
+    x, weight = tensor([[np.inf, 1]], trainable=True), tensor([1, 1], trainable=True)
+    nd.add_rms_norm(x, tensor([[1, 1]]), weight)[1].backward()
+    assert (x.grad.tolist(), weight.grad.tolist()) == ([[1, 1]], [0, 0])
+
+
+def test_a_pipeline_stage_may_release_its_input_and_its_result(behaves_as_ordinary_ops):
+    def scenario(op, tensors):
+        inner = tensors[0] * 2
+        y, _ = op(inner, *tensors[1:])
+        y._clear_dataptr()
+        inner._clear_dataptr()
+        paddle.autograd.backward([y], [tensor(normal(3, 5), "float64")])
+        return grads_of(tensors)
+
+    behaves_as_ordinary_ops(scenario)
+
+
 def test_a_second_backward_without_retain_graph_is_an_error():
     y = nd.rms_norm(inputs()[0])
     y.backward()

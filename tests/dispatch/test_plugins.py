@@ -12,8 +12,12 @@ KERNEL = """
         yield nd.Kernel("rms_norm", backend={!r}, devices=["cpu"], dtypes=["float32"], forward=kernels.forward, {})
 """
 
+LATER_OP = """
+        yield nd.Kernel("later_op", backend="sound", devices=["cpu"], dtypes=["float32"], forward=kernels.forward)
+"""
+
 PLUGINS = {
-    "sound": KERNEL.format("sound", ""),
+    "sound": KERNEL.format("sound", "") + LATER_OP,
     "import_error": "import a_driver_that_is_missing",
     "exits": "raise SystemExit('no licence')",
     "no_hook": "",
@@ -66,7 +70,8 @@ def test_each_broken_plugin_gets_one_warning_and_spoils_nothing_else(tmp_path):
         "half_done": "expected a normdispatch.Kernel",
     }
     assert served == ["sound"]
-    assert len(warned) == len(causes)
+    assert len(warned) == len(causes) + 1
+    assert "skipped a kernel of the backend 'sound': unknown op 'later_op'" in warned[-1]
     for name, cause in causes.items():
         assert any(repr(name) in message and cause in message for message in warned)
         assert cause in reasons[name]

@@ -125,6 +125,8 @@ def test_sums_do_not_drift_over_a_million_terms(backend):
 def test_composed_casts_round_to_nearest_even_on_every_release():
     halves = np.arange(0x7C00, dtype=np.uint16).view(np.float16).astype(np.float64)
     ties = np.append((halves[:-1] + halves[1:]) / 2, 65520).astype(np.float32)
-    edges = np.concatenate([ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf), [1e30, np.inf, np.nan]])
+    edges = np.concatenate(
+        [ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf), 2.0 ** np.arange(-126, 127, 0.3), [np.inf, np.nan]]
+    )
     edges = np.concatenate([edges, -edges]).astype(np.float32)
     np.testing.assert_array_equal(values(cast(tensor(edges), "float16")), round_values(edges, "float16"))

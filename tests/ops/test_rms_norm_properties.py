@@ -1,6 +1,6 @@
 import numpy as np
 import paddle
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import normdispatch as nd
@@ -8,16 +8,9 @@ from normdispatch.dispatch.dtypes import round_values
 from normdispatch.ops.estimates import ColumnSum
 from normdispatch.ops.rms_norm import reference
 from normdispatch.ops.rms_norm.cases import Case
+from support.properties import seeded
 from support.rms_norm import check_case
 from support.tensors import normal, tensor
-
-seeded = settings(
-    max_examples=150,
-    derandomize=True,
-    database=None,
-    deadline=None,
-    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
-)
 
 
 @st.composite

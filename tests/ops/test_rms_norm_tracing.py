@@ -65,3 +65,18 @@ def test_a_distributed_tensor_takes_the_composed_path():
         assert nd.stats().calls == {("rms_norm", "composed"): 1}
         assert "distributed" in dict(nd.explain(nd.rms_norm, x).candidates)["cpu"]
     """)
+
+
+def test_static_graph_mode():
+    run_python("""
+        import numpy as np, paddle
+        import normdispatch as nd
+        from support.rms_norm import X, Y
+        from support.tensors import assert_close, tensor
+
+        paddle.enable_static()
+        y = nd.rms_norm(paddle.static.data("x", [None, 2], "float32"))
+        (result,) = paddle.static.Executor().run(feed={"x": np.array(X, "float32")}, fetch_list=[y])
+        paddle.disable_static()
+        assert_close(tensor(result), Y)
+    """)

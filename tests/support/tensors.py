@@ -28,7 +28,7 @@ def assert_close(result, expected, scale=None, rounded_to=None):
     allowance = tolerance(dtype, rounded_to)
     scale = np.abs(expected).max(initial=0) if scale is None else np.reshape(scale, expected.shape)
     allowed = allowance.relative * scale + allowance.floor
-    overflowed = (np.abs(expected) + allowed > LARGEST[dtype]) & (actual == np.copysign(np.inf, expected))
+    overflowed = (np.abs(expected) + allowed > LARGEST[dtype]) & (scale > 0) & (actual == np.copysign(np.inf, expected))
     with np.errstate(invalid="ignore"):
         right = (np.abs(actual - expected) <= allowed) | overflowed  # false for a NaN
     assert right.all(), f"{(~right).sum()} of {right.size} are wrong: {actual[~right][:4]} for {expected[~right][:4]}"

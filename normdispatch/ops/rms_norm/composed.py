@@ -6,7 +6,7 @@ from paddle import Tensor
 
 from normdispatch.dispatch.dtypes import compute_dtype, promote
 from normdispatch.dispatch.paddle_private import tensor_dtype
-from normdispatch.ops.primitives import blocked_sum, cast, rsqrt
+from normdispatch.ops.primitives import blocked_sum, cast, dtypes_of, rsqrt
 
 
 def forward(
@@ -22,9 +22,9 @@ def forward(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """y = round_to(h / sqrt(mean(h * h) + epsilon)) * (weight + weight_offset) + bias, for h = x + residual."""
     out_dtype = out_dtype or tensor_dtype(x)
-    wide = compute_dtype(out_dtype, *_dtypes(x, weight, bias, residual))
+    wide = compute_dtype(out_dtype, *dtypes_of(x, weight, bias, residual))
     if residual is not None:
-        x = cast(cast(x, wide) + cast(residual, wide), promote(*_dtypes(x, residual)))
+        x = cast(cast(x, wide) + cast(residual, wide), promote(*dtypes_of(x, residual)))
     h = cast(x, wide)
     y = _rounded(h * _inverse_rms(h, epsilon), round_to, wide)
     if weight is not None:
@@ -48,7 +48,7 @@ def backward(
     out_dtype: str | None = None,
 ) -> tuple[Tensor | None, ...]:
     """dx = (g - n * mean(g * n)) / rms, for n the normalised x and g the gradient that reaches n."""
-    wide = compute_dtype(*_dtypes(grad, x, weight, bias))
+    wide = compute_dtype(*dtypes_of(grad, x, weight, bias))
     h, grad = cast(x, wide), cast(grad, wide)
     inverse_rms = _inverse_rms(h, epsilon)
     normalised = h * inverse_rms
@@ -59,10 +59,6 @@ def backward(
     dweight = None if weight is None else _sum_rows(grad * _rounded(normalised, round_to, wide), weight)
     gradients = cast(dx, tensor_dtype(x)), dweight
     return gradients if bias is None else (*gradients, _sum_rows(grad, bias))
-
-
-def _dtypes(*tensors: Tensor | None) -> list[str]:
-    return [tensor_dtype(tensor) for tensor in tensors if tensor is not None]
 
 
 def _row_mean(values: Tensor) -> Tensor:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from normdispatch.dispatch.contract import Call, TensorSpec
+from normdispatch.dispatch.copies import distinct_copy
 from normdispatch.dispatch.dtypes import float_dtype_name, promote
-from normdispatch.dispatch.gradients import transfer
 from normdispatch.dispatch.op import Description, Op, Tensors, size_bucket
+from normdispatch.dispatch.tensors import zeros
 from normdispatch.ops.checks import check_floats, finite_number, same_shape
 from normdispatch.ops.primitives import cast
 from normdispatch.ops.rms_norm import composed, sampling
@@ -64,9 +65,12 @@ class RmsNorm(Op):
             frozenset(name for name, used in features.items() if used),
         )
 
-    def size_class(self, call: Call) -> Hashable:
+    def size_class(self, call: Call) -> object:
         x = call.inputs["x"]
         return len(x.shape), x.shape[-1], size_bucket(x.size)
+
+    def precisions(self, call: Call) -> Iterable[str | None]:
+        return [*super().precisions(call), call.options["round_to"]]
 
     def saved(self, call: Call) -> tuple[str, ...]:
         # The sum stands for both x and the residual, and the caller keeps it anyway.
@@ -88,6 +92,11 @@ class RmsNorm(Op):
         specs = {"x": x, "weight": inputs.get("weight")}
         return {**specs, "bias": inputs["bias"]} if "bias" in inputs else specs
 
+    def gradients_without_first_output(self, call: Call, grads: Tensors) -> Tensors:
+        grad = grads["total"]
+        parameters = {name: spec for name, spec in call.inputs.items() if name in ("weight", "bias")}
+        return {"x": grad, **{name: zeros(spec.shape, spec.dtype, grad.place) for name, spec in parameters.items()}}
+
     def input_gradients(self, call: Call, gradients: Tensors) -> Tensors:
         if "residual" not in call.inputs or "x" not in gradients:
             return gradients
@@ -96,8 +105,7 @@ class RmsNorm(Op):
         for name in ("x", "residual"):
             if call.inputs[name].needs_grad:
                 grad = cast(shared, call.inputs[name].dtype)
-                # Paddle accumulates into a gradient in place, so two inputs must not share one.
-                result[name] = transfer(grad, shared.place) if grad is result.get("x") else grad
+                result[name] = distinct_copy(grad) if grad is result.get("x") else grad
         return result
 
 

@@ -6,16 +6,14 @@ import math
 import numbers
 from typing import Any
 
-import paddle
 from paddle import Tensor
 
 from normdispatch.dispatch.arguments import check_tensor, is_symbolic
-from normdispatch.dispatch.device import device_of
 from normdispatch.dispatch.dispatcher import dispatch
-from normdispatch.dispatch.gradients import make_contiguous
-from normdispatch.dispatch.paddle_private import is_grad_enabled, is_traced
 from normdispatch.dispatch.tracing import hidden_from_tracers, not_rewritten
 from normdispatch.ops.checks import same_shape
+from normdispatch.ops.layout import reshape
+from normdispatch.ops.primitives import sizes
 from normdispatch.ops.rms_norm.definition import RMS_NORM
 
 
@@ -99,8 +97,8 @@ def _over_axes(tensors: tuple[Tensor | None, ...], options: tuple[Any, ...], axi
             tensor = _merge_axes(tensor, 0 if is_parameter else first)
         merged.append(tensor)
     result = dispatch(RMS_NORM, tuple(merged), options)
-    restored = paddle.shape(x) if is_traced(x) and -1 in shape else shape
-    return tuple(_reshape(t, restored) for t in result) if isinstance(result, tuple) else _reshape(result, restored)
+    restored = sizes(x)
+    return tuple(reshape(t, restored) for t in result) if isinstance(result, tuple) else reshape(result, restored)
 
 
 def normalised_axis(axis: object, rank: int) -> int:
@@ -114,11 +112,4 @@ def normalised_axis(axis: object, rank: int) -> int:
 def _merge_axes(tensor: Tensor, first: int) -> Tensor:
     if is_symbolic(tensor):
         return tensor.flatten(first)
-    return _reshape(tensor, [*tensor.shape[:first], math.prod(tensor.shape[first:])])
-
-
-def _reshape(tensor: Tensor, shape: Any) -> Tensor:
-    if is_symbolic(tensor):
-        return tensor.reshape(shape)
-    with device_of(tensor).isolated(is_grad_enabled()):
-        return make_contiguous(tensor).reshape(shape)
+    return reshape(tensor, [*tensor.shape[:first], math.prod(tensor.shape[first:])])

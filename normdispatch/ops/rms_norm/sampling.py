@@ -11,15 +11,13 @@ from normdispatch.dispatch.dtypes import Array
 from normdispatch.dispatch.guard import Sample, sample_positions
 from normdispatch.dispatch.op import Tensors
 from normdispatch.dispatch.paddle_private import tensor_dtype
-from normdispatch.dispatch.tensors import pick_rows, read_rows
-from normdispatch.ops.estimates import ColumnSum
+from normdispatch.dispatch.tensors import pick_rows, read_rows, row_blocks
+from normdispatch.ops.estimates import ColumnSum, in_range
 from normdispatch.ops.rms_norm import reference
 
 _SAMPLED_COLUMNS = 32
-_ELEMENTS_PER_READ = 1 << 18
 
-# Beyond these, products of three values leave float32's range, and sound kernels differ from float64.
-_LARGEST_JUDGED = 1e12
+# Below this, squares leave float32's range.
 _SMALLEST_JUDGED_RMS = 1e-12
 
 
@@ -36,18 +34,14 @@ class _Rows:
         return pick_rows(tensors[name], self.width, self.picked) if name in tensors else np.zeros(1)
 
     def vector(self, tensors: Tensors, name: str, default: float) -> Array:
-        return _judged(read_rows(tensors[name], self.width, 0, 1)) if name in tensors else np.full(1, default)
+        return in_range(read_rows(tensors[name], self.width, 0, 1)) if name in tensors else np.full(1, default)
 
     def factor(self, tensors: Tensors) -> Array:
         return self.vector(tensors, "weight", 1.0) + self._offset
 
     def judged(self, h: Array) -> Array:
-        in_range = reference.inverse_rms(h, self.epsilon) < 1 / _SMALLEST_JUDGED_RMS
-        return np.where(in_range, _judged(h), np.nan)
-
-
-def _judged(values: Array) -> Array:
-    return np.where(np.abs(values) < _LARGEST_JUDGED, values, np.nan)
+        is_judged = reference.inverse_rms(h, self.epsilon) < 1 / _SMALLEST_JUDGED_RMS
+        return np.where(is_judged, in_range(h), np.nan)
 
 
 def sample_forward(call: Call, inputs: Tensors, outputs: Tensors) -> Iterator[Sample]:
@@ -68,16 +62,14 @@ def sample_backward(call: Call, grads: Tensors, saved: Tensors, gradients: Tenso
     source = "total" if "total" in saved else "x"
     for name in ("x", "residual"):
         if name in gradients:
-            grad, h = _judged(rows.of(grads, "y")), rows.judged(rows.of(saved, source))
+            grad, h = in_range(rows.of(grads, "y")), rows.judged(rows.of(saved, source))
             dx = reference.input_gradient(grad, h, rows.factor(saved), rows.of(grads, "total"), rows.epsilon)
             yield Sample(f"the gradient of {name}", rows.of(gradients, name), *dx, tensor_dtype(gradients[name]))
 
     columns = sample_positions(rows.width, _SAMPLED_COLUMNS)
     sums = {name: ColumnSum(len(columns)) for name in ("weight", "bias") if name in gradients}
-    step = max(1, _ELEMENTS_PER_READ // rows.width)
-    for start in range(0, rows.count if sums else 0, step):
-        stop = min(start + step, rows.count)
-        grad = _judged(read_rows(grads["y"], rows.width, start, stop)[:, columns])
+    for start, stop in row_blocks(rows.count if sums else 0, rows.width):
+        grad = in_range(read_rows(grads["y"], rows.width, start, stop)[:, columns])
         if "weight" in sums:
             h = rows.judged(read_rows(saved[source], rows.width, start, stop))
             normalised = h[:, columns] * reference.inverse_rms(h, rows.epsilon)

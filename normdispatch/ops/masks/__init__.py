@@ -1,0 +1,1 @@
+"""mask_add and masked_softmax, which share the meaning of their masks."""

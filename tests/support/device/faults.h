@@ -1,0 +1,51 @@
+// Planted faults, read from TEST_DEVICE_FAULTS: a list of kernel:when=fault.
+//   when:  always, never, rank2, rank3, rank4 (every input has that rank), large (4,096 results or more)
+//   fault: none, unallocated, zeros, wrong, raises, crashes
+#pragma once
+
+#include <csignal>
+#include <cstdlib>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "memory.h"
+#include "paddle/phi/capi/all.h"
+
+inline std::string planted_fault(const std::string& kernel, std::vector<const phi::DenseTensor*> inputs, int64_t size) {
+    std::vector<std::string> conditions{"always"};
+    if (size >= 4096) conditions.push_back("large");
+    if (inputs.front()->dims().size() == inputs.back()->dims().size()) {
+        conditions.push_back("rank" + std::to_string(inputs.front()->dims().size()));
+    }
+    const std::string faults = "," + std::string(std::getenv("TEST_DEVICE_FAULTS")) + ",";
+    for (const std::string& condition : conditions) {
+        const std::string key = "," + kernel + ":" + condition + "=";
+        if (const size_t found = faults.find(key); found != std::string::npos) {
+            const size_t start = found + key.size();
+            return faults.substr(start, faults.find(',', start) - start);
+        }
+    }
+    return "none";
+}
+
+// Calls compute(results), unless a fault is planted for this call.
+template <class T, class Compute>
+void run_kernel(const std::string& kernel, const phi::Context& context, std::vector<const phi::DenseTensor*> inputs,
+                phi::DenseTensor* output, Compute compute) {
+    const std::string fault = planted_fault(kernel, inputs, output->numel());
+    if (fault == "unallocated") return;
+    if (fault == "raises") throw std::runtime_error("the " + kernel + " kernel failed to launch");
+    if (fault == "crashes") std::raise(SIGSEGV);
+    T* results = to_host_address(context.Alloc<T>(output));
+    compute(results);
+    for (int64_t i = 0, size = output->numel(); i < size; ++i) {
+        if (fault == "zeros") results[i] = 0;
+        if (fault == "wrong") results[i] = results[i] / 2 + 1;
+    }
+}
+
+template <class T>
+const T* elements(const phi::DenseTensor& tensor) {
+    return to_host_address(tensor.data<T>());
+}

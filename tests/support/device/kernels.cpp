@@ -1,0 +1,123 @@
+// Float32 kernels that are right unless a fault is planted. -DWITH_<kernel> registers one.
+#include <algorithm>
+#include <cmath>
+
+#include "faults.h"
+
+namespace {
+
+using Shape = std::vector<int64_t>;
+
+// The element of `source` that broadcasts to element `index` of `target`.
+int64_t source_index(int64_t index, const Shape& target, const Shape& source) {
+    int64_t result = 0, stride = 1;
+    for (size_t back = 1; back <= source.size(); ++back) {
+        const int64_t size = source[source.size() - back], extent = target[target.size() - back];
+        result += index % extent % size * stride;
+        index /= extent;
+        stride *= size;
+    }
+    return result;
+}
+
+Shape batch_of(Shape shape) { return shape.resize(shape.size() - 2), shape; }
+
+template <class T>
+void product(const char* kernel, const phi::Context& context, const phi::DenseTensor& x, const phi::DenseTensor& y,
+             bool transpose_x, bool transpose_y, phi::DenseTensor* out) {
+    const Shape left = x.dims(), right = y.dims(), shape = out->dims();
+    if (left.size() < 2 || right.size() < 2) throw std::runtime_error("the test device multiplies matrices only");
+    const int64_t rows = shape.end()[-2], columns = shape.back(), inner = left.end()[transpose_x ? -2 : -1];
+    run_kernel<T>(kernel, context, {&x, &y}, out, [&](T* results) {
+        for (int64_t batch = 0; batch < out->numel() / (rows * columns); ++batch) {
+            const T* a = elements<T>(x) + source_index(batch, batch_of(shape), batch_of(left)) * rows * inner;
+            const T* b = elements<T>(y) + source_index(batch, batch_of(shape), batch_of(right)) * inner * columns;
+            for (int64_t i = 0; i < rows * columns; ++i) {
+                const int64_t row = i / columns, column = i % columns;
+                double sum = 0;
+                for (int64_t k = 0; k < inner; ++k) {
+                    sum += double(a[transpose_x ? k * rows + row : row * inner + k]) *
+                           b[transpose_y ? column * inner + k : k * columns + column];
+                }
+                *results++ = T(sum);
+            }
+        }
+    });
+}
+
+template <class T>
+void matmul(const phi::Context& context, const phi::DenseTensor& x, const phi::DenseTensor& y, bool transpose_x,
+            bool transpose_y, phi::DenseTensor* out) {
+    product<T>("matmul", context, x, y, transpose_x, transpose_y, out);
+}
+
+template <class T>
+void bmm(const phi::Context& context, const phi::DenseTensor& x, const phi::DenseTensor& y, phi::DenseTensor* out) {
+    product<T>("bmm", context, x, y, false, false, out);
+}
+
+template <class T, class Operation>
+void elementwise(const char* kernel, const phi::Context& context, const phi::DenseTensor& x, const phi::DenseTensor& y,
+                 phi::DenseTensor* out, Operation operation) {
+    const Shape left = x.dims(), right = y.dims(), shape = out->dims();
+    run_kernel<T>(kernel, context, {&x, &y}, out, [&](T* results) {
+        const T *a = elements<T>(x), *b = elements<T>(y);
+        for (int64_t i = 0, size = out->numel(); i < size; ++i) {
+            results[i] = operation(a[source_index(i, shape, left)], b[source_index(i, shape, right)]);
+        }
+    });
+}
+
+template <class T>
+void add(const phi::Context& context, const phi::DenseTensor& x, const phi::DenseTensor& y, phi::DenseTensor* out) {
+    elementwise<T>("add", context, x, y, out, std::plus<T>());
+}
+
+template <class T>
+void multiply(const phi::Context& context, const phi::DenseTensor& x, const phi::DenseTensor& y, phi::DenseTensor* out) {
+    elementwise<T>("multiply", context, x, y, out, std::multiplies<T>());
+}
+
+template <class T>
+void divide(const phi::Context& context, const phi::DenseTensor& x, const phi::DenseTensor& y, phi::DenseTensor* out) {
+    elementwise<T>("divide", context, x, y, out, std::divides<T>());
+}
+
+template <class T>
+void softmax(const phi::Context& context, const phi::DenseTensor& x, int axis, phi::DenseTensor* out) {
+    if (axis != -1 && axis + 1 != int(x.dims().size())) throw std::runtime_error("softmax takes the last axis only");
+    const int64_t width = x.dims().back();
+    run_kernel<T>("softmax", context, {&x}, out, [&](T* results) {
+        for (const T *row = elements<T>(x), *end = row + x.numel(); row < end; row += width) {
+            const double largest = *std::max_element(row, row + width);
+            double sum = 0;
+            for (int64_t i = 0; i < width; ++i) sum += std::exp(row[i] - largest);
+            for (int64_t i = 0; i < width; ++i) *results++ = T(std::exp(row[i] - largest) / sum);
+        }
+    });
+}
+
+}  // namespace
+
+// Through a second macro, so that DEVICE_NAME is expanded before Paddle's macro quotes it.
+#define REGISTER_ON(device, kernel) PD_BUILD_PHI_KERNEL(kernel, device, ALL_LAYOUT, kernel, float) {}
+#define REGISTER(kernel) REGISTER_ON(DEVICE_NAME, kernel)
+
+#ifdef WITH_matmul
+REGISTER(matmul)
+#endif
+#ifdef WITH_bmm
+REGISTER(bmm)
+#endif
+#ifdef WITH_add
+REGISTER(add)
+#endif
+#ifdef WITH_multiply
+REGISTER(multiply)
+#endif
+#ifdef WITH_divide
+REGISTER(divide)
+#endif
+#ifdef WITH_softmax
+REGISTER(softmax)
+#endif

@@ -1,0 +1,45 @@
+"""Real plug-in devices, built from device/ against the installed Paddle. Each runs in a child process."""
+
+import hashlib
+import os
+import subprocess
+from pathlib import Path
+
+import paddle
+
+from support.processes import TESTS, run_python
+
+SOURCES = Path(__file__).parent / "device"
+PADDLE = Path(paddle.__file__).parent
+BUILDS = TESTS.parent / "build" / "devices"
+
+# What PaddleCustomDevice's custom_cpu does: the rank-4 product is never allocated, and the rank-3 one is wrong.
+BROKEN_MATMUL = "matmul:rank4=unallocated,matmul:rank3=wrong"
+
+
+def build_device(name, kernels=(), opaque=False):
+    """The folder to name in CUSTOM_DEVICE_ROOT."""
+    command = [os.environ.get("CXX", "c++"), "-std=c++17", "-O1", "-shared", "-fPIC", f"-I{PADDLE}/include"]
+    command += [f"-DDEVICE_NAME={name}", *["-DOPAQUE"] * opaque, str(SOURCES / "runtime.cpp")]
+    if kernels:
+        command += [f"-DWITH_{kernel}" for kernel in sorted(kernels)]
+        command += ["-DPADDLE_WITH_CUSTOM_DEVICE", str(SOURCES / "kernels.cpp"), f"-L{PADDLE}/base", "-l:libpaddle.so"]
+    recipe = [*command, paddle.__version__, *(path.read_text() for path in sorted(SOURCES.iterdir()))]
+    folder = BUILDS / f"{name}-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:12]}"
+    if not (folder / "device.so").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        unfinished = BUILDS / f"unfinished-{os.getpid()}"  # Paddle would load whatever is in the folder
+        subprocess.run([*command, "-o", unfinished], check=True, timeout=300)
+        unfinished.replace(folder / "device.so")
+    return folder
+
+
+def device_environment(name="custom_cpu", faults="", opaque=False):
+    """The device has just the kernels that `faults` names; device/faults.h has the syntax."""
+    kernels = {fault.partition(":")[0] for fault in faults.split(",") if fault}
+    return {"CUSTOM_DEVICE_ROOT": str(build_device(name, kernels, opaque)), "TEST_DEVICE_FAULTS": faults}
+
+
+def run_on_device(source, name="custom_cpu", faults="", opaque=False, check=True, **environment):
+    """Run a script with the device as the default one."""
+    return run_python(source, check=check, **device_environment(name, faults, opaque), **environment)
