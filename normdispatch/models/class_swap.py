@@ -53,9 +53,14 @@ class ClassSwap:
         _set_class(self._layer, stock_class(self._layer))
 
 
-def swap_forward(layer: paddle.nn.Layer, base: LayerClass, replacement: Replacement) -> ClassSwap | Skip:
-    """Plan the swap, unless it would be bypassed or would change what the layer computes."""
-    reason = _obstacle(layer, base)
+def swap_forward(
+    layer: paddle.nn.Layer, base: LayerClass, replacement: Replacement, *, calls_helpers: bool = False
+) -> ClassSwap | Skip:
+    """Plan the swap, unless it would be bypassed or would change what the layer computes.
+
+    `calls_helpers` says that the replacement calls the layer's other methods as the stock `forward` does.
+    """
+    reason = _obstacle(layer, base, calls_helpers)
     return Skip(reason) if reason else ClassSwap(layer, base, replacement)
 
 
@@ -77,12 +82,12 @@ def _recipe(layer: paddle.nn.Layer) -> tuple[LayerClass, LayerClass, Replacement
     return recipe
 
 
-def _obstacle(layer: paddle.nn.Layer, base: LayerClass) -> str | None:
+def _obstacle(layer: paddle.nn.Layer, base: LayerClass, calls_helpers: bool) -> str | None:
     if is_compiled(layer):
         return "to_static has converted this layer's own forward; patch before converting"
     if has_own_forward(layer):
         return "forward was replaced on the instance; patch before replacing it"
-    for name in _helper_methods(base):
+    for name in () if calls_helpers else _helper_methods(base):
         if inspect.getattr_static(layer, name) is not inspect.getattr_static(base, name):
             return f"it overrides {base.__name__}.{name}, so its arithmetic may differ"
     classes = type(layer).__mro__

@@ -5,13 +5,17 @@ from contextlib import ExitStack
 
 import paddle
 
+from normdispatch.dispatch.notices import warn_once
+from normdispatch.models.attention import attention_rule
 from normdispatch.models.class_swap import stock_class
+from normdispatch.models.device_flags import flag_advice
+from normdispatch.models.losses import loss_rule
 from normdispatch.models.rms_norm import rms_norm_rule
 from normdispatch.models.rule import Change, Rule, Skip
 from normdispatch.models.summary import Patch, PatchedLayer, SkippedLayer
 from normdispatch.models.tracing import is_compiled
 
-RULES: tuple[Rule, ...] = (rms_norm_rule,)
+RULES: tuple[Rule, ...] = (rms_norm_rule, attention_rule, loss_rule)
 
 _COMPILED_NOTE = (
     "This model goes through to_static. Traced code runs Paddle's own ops, and programs that were "
@@ -46,6 +50,9 @@ def patch(model: paddle.nn.Layer) -> Patch:
                 patched.append(PatchedLayer(name, class_name, verdict.description, verdict.is_applied()))
 
     notes = [_COMPILED_NOTE] if any(is_compiled(layer) for _, layer in layers) else []
+    for advice in flag_advice(model):
+        notes.append(advice)
+        warn_once(advice, advice)
     _apply_all_or_none(changes)
     return Patch(stock_class(model).__name__, changes, patched, skipped, notes)
 

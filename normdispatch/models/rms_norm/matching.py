@@ -10,6 +10,7 @@ from normdispatch.models.rms_norm import paddleformers_table, paddlenlp_table
 from normdispatch.models.rms_norm.registration import REGISTERED, takes_one_input
 from normdispatch.models.rms_norm.spec import RMSNormSpec, single_input
 from normdispatch.models.rule import Change, Skip
+from normdispatch.models.tables import foreign_forward, full_name
 
 _LIBRARY_CLASSES = paddlenlp_table.TABLE | paddleformers_table.TABLE
 
@@ -31,12 +32,11 @@ def rms_norm_rule(layer: paddle.nn.Layer) -> Change | Skip | None:
 
 
 def _library_entry(cls: LayerClass) -> RMSNormSpec | Skip | None:
-    entry = _LIBRARY_CLASSES.get(f"{cls.__module__}.{cls.__qualname__}")
+    entry = _LIBRARY_CLASSES.get(full_name(cls))
     if not isinstance(entry, RMSNormSpec):
         return entry
-    # Not `__module__`, which functools.wraps copies to a replacement.
-    if getattr(cls.forward, "__globals__", {}).get("__name__") != cls.__module__:
-        return Skip(f"other code has replaced {cls.__name__}.forward, so its arithmetic may differ")
+    if skip := foreign_forward(cls):
+        return skip
     if entry.adapter is single_input and not takes_one_input(cls):
         return Skip(f"{cls.__name__}.forward takes other arguments in this release of its library")
     return entry

@@ -1,0 +1,55 @@
+"""What every way into an attention class shares: the choice, at each call, between our route and the stock code."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import paddle
+
+from normdispatch.dispatch.device import locate
+from normdispatch.dispatch.tracing import hidden_from_tracers
+from normdispatch.models.class_swap import LayerClass
+from normdispatch.models.rebinding import named_as
+
+Forward = Callable[..., Any]
+
+# There the stock code multiplies in half precision, and nd.attention has only its float32 form.
+FASTER_IN_STOCK = frozenset({"gpu", "xpu"})
+
+
+class Seam(ABC):
+    """A `Replacement` that runs the class's own `forward`, with `nd.attention` in place of its arithmetic."""
+
+    @property
+    @abstractmethod
+    def description(self) -> str:
+        """Names the branches that stay stock."""
+
+    @abstractmethod
+    def bypass(self, layer: paddle.nn.Layer, base: LayerClass) -> str | None:
+        """Why the layer would run its stock code if it were called now."""
+
+    @abstractmethod
+    def route(self, stock: Forward) -> Forward:
+        """The `forward` for calls that are not bypassed."""
+
+    def build_forward(self, base: LayerClass) -> Forward:
+        stock, routed = base.forward, self.route(base.forward)
+
+        @hidden_from_tracers
+        def choose(layer: paddle.nn.Layer, *arguments: Any, **keywords: Any) -> Any:
+            hidden_states = arguments[0] if arguments else keywords.get("hidden_states")
+            is_ours = _suits(hidden_states) and not self.bypass(layer, base)
+            return (routed if is_ours else stock)(layer, *arguments, **keywords)
+
+        def forward(layer: paddle.nn.Layer, /, *arguments: Any, **keywords: Any) -> Any:
+            return choose(layer, *arguments, **keywords)
+
+        # to_static unwraps this and converts the stock source, so exported attention is the stock one.
+        return named_as(stock, forward)
+
+
+def _suits(hidden_states: object) -> bool:
+    if not isinstance(hidden_states, paddle.Tensor):
+        return bool(paddle.in_dynamic_mode())
+    return locate(hidden_states).name not in FASTER_IN_STOCK
