@@ -1,11 +1,13 @@
-"""Generate text with PaddleNLP's Llama on the CPU, stock and patched, and compare tokens and decode speed.
+"""Generate text with PaddleNLP's Llama on the CPU, stock and patched, and compare tokens and speed.
 
 Usage: python examples/llama.py [--model FOLDER] [--prompt TEXT] [--tokens N] [--repeats N]
+                                [--prefill N] [--prefill-repeats N]
 """
 
 import argparse
 import contextlib
 import hashlib
+import itertools
 import logging
 import os
 import shutil
@@ -35,7 +37,8 @@ warnings.filterwarnings("ignore", "(?s).*deprecated", module="paddlenlp")
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODEL_FILES = ["*.json", "*.safetensors"]
 PROMPT = "Explain in a few sentences why the sky is blue."
-TARGET_SPEEDUP = 1.08
+DECODE_TARGET = 1.1
+PREFILL_TARGET, PREFILL_TOKENS = 1.15, 1024
 
 
 def working_copy(source: Path | None = None) -> Path:
@@ -77,6 +80,7 @@ class Generation:
     prompt: list[int]
     tokens: list[int] = field(default_factory=list)
     decode_seconds: list[float] = field(default_factory=list)
+    prefill_seconds: float = 0.0
     cache: object = None
 
     @paddle.no_grad()
@@ -89,6 +93,8 @@ class Generation:
         token = int(logits[0, -1].argmax())
         if self.tokens:
             self.decode_seconds.append(time.perf_counter() - start)
+        else:
+            self.prefill_seconds = time.perf_counter() - start
         self.tokens.append(token)
 
 
@@ -111,8 +117,24 @@ def generate_both(model: paddle.nn.Layer, prompt: list[int], count: int) -> tupl
     return stock, ours
 
 
-def tokens_per_second(generations: list[Generation]) -> float:
-    return 1 / statistics.median(seconds for it in generations for seconds in it.decode_seconds)
+def print_speeds(title: str, tokens: int, stock: list[float], ours: list[float], target: float | None) -> None:
+    """`stock` and `ours` are the seconds that each pass over this many tokens took."""
+    stock_speed, our_speed = (tokens / statistics.median(seconds) for seconds in (stock, ours))
+    speedup = our_speed / stock_speed
+    verdict = f" (target {target}x: {'met' if speedup >= target else 'missed'})" if target else ""
+    print(f"\n{title}, median of {len(ours)} each")
+    print(f"stock:   {stock_speed:.2f} tokens/s")
+    print(f"patched: {our_speed:.2f} tokens/s")
+    print(f"speed-up {speedup:.3f}x{verdict}", flush=True)
+
+
+def calls_off_the_cpu_backend(layers: int, passes: int) -> list[str]:
+    failures = []
+    for op, calls in {"rms_norm": (2 * layers + 1) * passes, "masked_softmax": layers * passes}.items():
+        on_cpu = nd.stats().calls.get((op, "cpu"), 0)
+        if on_cpu != calls:
+            failures.append(f"{on_cpu} of {calls} {op} calls ran on the cpu backend")
+    return failures
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -121,9 +143,17 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--prompt", default=PROMPT)
     parser.add_argument("--tokens", type=int, default=40, help="tokens to generate (default: %(default)s)")
     parser.add_argument("--repeats", type=int, default=3, help="generations to time (default: %(default)s)")
+    parser.add_argument(
+        "--prefill",
+        type=int,
+        default=PREFILL_TOKENS,
+        help="tokens in the timed prefill; 0 skips it (default: %(default)s)",
+    )
+    parser.add_argument("--prefill-repeats", type=int, default=2, help="prefills to time (default: %(default)s)")
     arguments = parser.parse_args()
-    if arguments.tokens < 2 or arguments.repeats < 1:
-        parser.error("--tokens must be at least 2, and --repeats at least 1")
+    for name, least in {"tokens": 2, "repeats": 1, "prefill": 0, "prefill_repeats": 1}.items():
+        if getattr(arguments, name) < least:
+            parser.error(f"--{name.replace('_', '-')} must be at least {least}")
     for pattern in ("config.json", "tokenizer.json", "*.safetensors") if arguments.model else ():
         if not any(arguments.model.glob(pattern)):
             parser.error(f"{arguments.model} has no {pattern}")
@@ -139,25 +169,24 @@ def main() -> int:
     prompt = encode_chat(tokenizer, arguments.prompt)
     nd.reset_stats()
     runs = [generate_both(model, prompt, arguments.tokens) for _ in range(arguments.repeats)]
-    stock, ours = ([run[side] for run in runs] for side in (0, 1))
-
     print(f"\nprompt:  {arguments.prompt}")
-    print(f"stock:   {tokenizer.decode(stock[0].tokens)!r}")
-    print(f"patched: {tokenizer.decode(ours[0].tokens)!r}")
-    speedup = tokens_per_second(ours) / tokens_per_second(stock)
-    print(f"\ndecode, median of {arguments.repeats * (arguments.tokens - 1)} steps each")
-    print(f"stock:   {tokens_per_second(stock):.2f} tokens/s")
-    print(f"patched: {tokens_per_second(ours):.2f} tokens/s")
-    print(f"speed-up {speedup:.3f}x (target {TARGET_SPEEDUP}x: {'met' if speedup >= TARGET_SPEEDUP else 'missed'})")
+    print(f"stock:   {tokenizer.decode(runs[0][0].tokens)!r}")
+    print(f"patched: {tokenizer.decode(runs[0][1].tokens)!r}")
+    stock, ours = ([seconds for run in runs for seconds in run[side].decode_seconds] for side in (0, 1))
+    print_speeds("decode steps", 1, stock, ours, DECODE_TARGET)
+
+    if length := arguments.prefill:
+        long_prompt = list(itertools.islice(itertools.cycle(prompt), length))
+        prefills = [generate_both(model, long_prompt, 1) for _ in range(arguments.prefill_repeats)]
+        stock, ours = ([run[side].prefill_seconds for run in prefills] for side in (0, 1))
+        target = PREFILL_TARGET if length == PREFILL_TOKENS else None
+        print_speeds(f"prefill of {length} tokens", length, stock, ours, target)
+        runs += prefills
     print(f"\n{nd.stats()}")
 
-    failures = []
+    failures = calls_off_the_cpu_backend(model.config.num_hidden_layers, sum(len(run[1].tokens) for run in runs))
     if any(a.tokens != b.tokens for a, b in runs):
         failures.append("the patched model's tokens differ from the stock model's")
-    norm_calls = (2 * model.config.num_hidden_layers + 1) * arguments.tokens * arguments.repeats
-    on_cpu = nd.stats().calls.get(("rms_norm", "cpu"), 0)
-    if on_cpu != norm_calls:
-        failures.append(f"{on_cpu} of {norm_calls} RMSNorm calls ran on the cpu backend")
     for failure in failures:
         print(f"FAILED: {failure}", file=sys.stderr)
     return 1 if failures else 0

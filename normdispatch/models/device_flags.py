@@ -9,6 +9,7 @@ from normdispatch.dispatch.paddle_private import is_allocated
 from normdispatch.dispatch.tensors import zeros
 
 _STRIDE_FLAG = "FLAGS_use_stride_kernel"
+_PADDLE_ERRORS = (RuntimeError, OSError, ValueError)
 
 
 def devices_of(layer: paddle.nn.Layer) -> list[Device]:
@@ -18,22 +19,27 @@ def devices_of(layer: paddle.nn.Layer) -> list[Device]:
 
 
 def flag_advice(model: paddle.nn.Layer) -> Iterator[str]:
+    if not paddle.get_flags(_STRIDE_FLAG)[_STRIDE_FLAG]:
+        return
     for name, device in {device.name: device for device in devices_of(model)}.items():
-        if name != CPU and not _can_use_a_transpose(device):
+        if name != CPU and (failure := _failure_with_strides(device)):
             yield (
-                f"{name} cannot make a strided tensor contiguous, which most models need. Set {_STRIDE_FLAG}=0 in the "
-                f"environment, or call paddle.set_flags({{'{_STRIDE_FLAG}': False}}) before running the model."
+                f"{name} cannot {failure}. Set {_STRIDE_FLAG}=0 in the environment, or call "
+                f"paddle.set_flags({{'{_STRIDE_FLAG}': False}}) before running the model."
             )
 
 
-def _can_use_a_transpose(device: Device) -> bool:
-    """Paddle runs other missing kernels on the CPU, but not `contiguous`."""
-    if not paddle.get_flags(_STRIDE_FLAG)[_STRIDE_FLAG]:
-        return True
-    with device.isolated():
-        view = zeros([2, 2], "float32", device.place).transpose([1, 0])
+def _failure_with_strides(device: Device) -> str | None:
+    """Paddle runs other missing kernels on the CPU, but not those behind strided tensors."""
+    with device.isolated(grad=True):
+        square, column = (zeros(shape, "float32", device.place) for shape in ([2, 2], [2, 1]))
         try:
-            view.contiguous()
-        except RuntimeError:
-            return False
-    return True
+            square.transpose([1, 0]).contiguous()
+        except _PADDLE_ERRORS:
+            return "make a strided tensor contiguous, which most models need"
+        square.stop_gradient = False
+        try:
+            paddle.grad(square[:, :1], square, column)
+        except _PADDLE_ERRORS:
+            return "differentiate a strided slice, which training needs"
+    return None

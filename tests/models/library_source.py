@@ -1,4 +1,4 @@
-"""Read a model library's installed source: find its RMSNorm classes, and load those of unimportable modules."""
+"""Read a model library's installed source: find the classes that we patch, and load those of unimportable modules."""
 
 import ast
 import importlib.util
@@ -13,6 +13,12 @@ _RMS_ARITHMETIC = re.compile(
     r"rsqrt\(|/ paddle\.sqrt\(variance|rms_norm\w*\(|= fused_rms_norm\b|(RMS|Rms|AddNorm)\w*\.(apply|forward)\("
 )
 
+# The mean of a selection, or a division by the sum of a mask.
+_UNGUARDED_AVERAGE = re.compile(
+    r"loss\w*\[\w+ (>|!=) |masked_select\(\w*loss|loss\w*\.masked_select\("
+    r"|loss.* / (paddle\.sum\(\w*mask\)|\w*mask\w*\.sum\(\))"
+)
+
 
 def _root(library: str) -> Path:
     return Path(importlib.util.find_spec(library).origin).parent
@@ -20,14 +26,23 @@ def _root(library: str) -> Path:
 
 def classes_with_rms_arithmetic(library: str) -> Iterator[str]:
     """Every layer class whose own source seems to compute an RMSNorm, whatever its name."""
+    return classes_matching(library, _RMS_ARITHMETIC)
+
+
+def classes_with_unguarded_average(library: str) -> Iterator[str]:
+    """Every layer class whose own source averages a loss over what may be no tokens."""
+    return classes_matching(library, _UNGUARDED_AVERAGE)
+
+
+def classes_matching(library: str, pattern: re.Pattern) -> Iterator[str]:
     root = _root(library)
     for file in sorted(root.rglob("*.py")):
         source = file.read_text(encoding="utf-8")
-        if not _RMS_ARITHMETIC.search(source):
+        if not pattern.search(source):
             continue
         module = ".".join(file.relative_to(root.parent).with_suffix("").parts)
         for node in ast.parse(source).body:
-            if isinstance(node, ast.ClassDef) and _is_layer(node) and _RMS_ARITHMETIC.search(ast.unparse(node)):
+            if isinstance(node, ast.ClassDef) and _is_layer(node) and pattern.search(ast.unparse(node)):
                 yield f"{module}.{node.name}"
 
 

@@ -28,9 +28,10 @@ def test_the_default_config_runs_on_a_cpu_only_when_patched():
     with pytest.raises(RuntimeError, match="fused_rms_norm_ext"):
         logits_after_backward(model)
 
-    assert len(nd.patch(model).patched) == 5
+    assert len(nd.patch(model).patched) == 8  # five norms, two attention layers and the loss
     nd.reset_stats()
     assert_close(logits_after_backward(model), logits_after_backward(unfused))
-    assert nd.stats().calls == nd.stats().backward_calls == {("rms_norm", "cpu"): 5}
+    expected = {("rms_norm", "cpu"): 5, ("masked_softmax", "cpu"): 2, ("matmul", "composed"): 4}
+    assert nd.stats().calls == nd.stats().backward_calls == expected
     for ours, theirs in zip(model.parameters(), unfused.parameters(), strict=True):
         assert_close(ours.grad, theirs.grad)

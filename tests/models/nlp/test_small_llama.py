@@ -11,6 +11,7 @@ from models.saving import run_without_normdispatch
 
 LAYERS, VOCABULARY, STEPS = 2, 96, 30
 NORMS = 2 * LAYERS + 1
+PATCHED = NORMS + LAYERS
 
 
 def small_llama(**options):
@@ -50,6 +51,14 @@ def train(model, frozen_norms):
     return paddle.to_tensor(losses)
 
 
+def expected_calls(layers):
+    return {
+        ("rms_norm", "cpu"): STEPS * (2 * layers + 1),
+        ("masked_softmax", "cpu"): STEPS * layers,
+        ("matmul", "composed"): STEPS * 2 * layers,
+    }
+
+
 @pytest.mark.parametrize("recompute", [None, "reentrant", "non-reentrant"])
 @pytest.mark.parametrize("frozen_norms", [False, True], ids=["full", "frozen-norms"])
 def test_training_gives_the_stock_losses(frozen_norms, recompute):
@@ -59,7 +68,7 @@ def test_training_gives_the_stock_losses(frozen_norms, recompute):
         model.recompute_enable()
     nd.patch(model)
     nd.reset_stats()
-    with nd.use_backends("cpu"):
+    with nd.use_backends("cpu", "composed"):
         losses = train(model, frozen_norms)
 
     assert_close(losses, train(stock, frozen_norms))
@@ -67,9 +76,8 @@ def test_training_gives_the_stock_losses(frozen_norms, recompute):
     for ours, theirs in zip(norm_weights(model), norm_weights(stock), strict=True):
         assert_close(ours, theirs)
         assert bool((ours == 1).all()) == frozen_norms
-    recomputed = 2 * LAYERS if recompute else 0
-    assert nd.stats().calls == {("rms_norm", "cpu"): STEPS * (NORMS + recomputed)}
-    assert nd.stats().backward_calls == {("rms_norm", "cpu"): STEPS * NORMS}
+    assert nd.stats().calls == expected_calls(2 * LAYERS if recompute else LAYERS)
+    assert nd.stats().backward_calls == expected_calls(LAYERS)
 
 
 class Logits(paddle.nn.Layer):
@@ -86,7 +94,7 @@ class Logits(paddle.nn.Layer):
 def test_to_static_gives_the_stock_logits(full_graph):
     model = Logits()
     expected = model(token_ids())
-    assert len(nd.patch(model).patched) == NORMS
+    assert len(nd.patch(model).patched) == PATCHED
     # SOT cannot trace PaddleNLP's output head, patched or not.
     paddle.jit.to_static(model if full_graph else model.llama.llama, full_graph=full_graph)
     assert_close(model(token_ids()), expected)
@@ -95,7 +103,7 @@ def test_to_static_gives_the_stock_logits(full_graph):
 def test_a_saved_model_runs_without_normdispatch(tmp_path):
     model = Logits()
     expected = model(token_ids())
-    assert len(nd.patch(model).patched) == NORMS
+    assert len(nd.patch(model).patched) == PATCHED
     paddle.jit.save(model, str(tmp_path / "llama"), input_spec=[paddle.static.InputSpec([4, 16], "int64")])
     assert_close(run_without_normdispatch(tmp_path / "llama", token_ids()), expected)
 
@@ -104,5 +112,5 @@ def test_a_deep_copy_stays_patched():
     model = Logits()
     nd.patch(model)
     twin = copy.deepcopy(model)
-    assert [layer.already_patched for layer in nd.patch(twin).patched] == [True] * NORMS
+    assert [layer.already_patched for layer in nd.patch(twin).patched] == [True] * PATCHED
     assert_close(twin(token_ids()), model(token_ids()))

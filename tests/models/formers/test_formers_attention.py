@@ -1,0 +1,123 @@
+import copy
+import functools
+import sys
+from unittest import mock
+
+import numpy as np
+import paddle
+import pytest
+from paddleformers import transformers
+from paddleformers.nn.attention.interface import ALL_ATTENTION_FUNCTIONS
+
+import normdispatch as nd
+from models.comparing import assert_close
+from models.language_models import (
+    BATCH,
+    LAYERS,
+    LENGTH,
+    SIZES,
+    assert_patch_keeps,
+    calls_of,
+    decode,
+    left_padding,
+    logits_and_gradients,
+    token_ids,
+)
+
+EXTRA_SIZES = {
+    "Llama": {},
+    "Phi3": {"pad_token_id": 0},
+    "Ernie4_5": {"head_dim": 16},
+    "Gemma3": {"head_dim": 16, "sliding_window": 4},
+    "DeepseekV3": {
+        "num_key_value_heads": 4,
+        "first_k_dense_replace": LAYERS,
+        "num_nextn_predict_layers": 0,
+        "q_lora_rank": 16,
+        "kv_lora_rank": 16,
+        "qk_rope_head_dim": 8,
+        "qk_nope_head_dim": 8,
+        "v_head_dim": 12,
+        "rope_scaling": {"type": "linear", "factor": 1.0},
+    },
+}
+padded = functools.partial(logits_and_gradients, attention_mask=left_padding())
+
+
+@pytest.fixture(autouse=True)
+def importable_deepseek(monkeypatch):
+    """Its module imports the compiled ops of expert parallelism, which a dense model never calls."""
+    monkeypatch.setitem(sys.modules, "paddleformers.transformers.fused_a2a", mock.Mock())
+
+
+def small_model(family, **options):
+    paddle.seed(0)
+    config_class = getattr(transformers, "Gemma3TextConfig" if family == "Gemma3" else f"{family}Config")
+    config = config_class(**SIZES | EXTRA_SIZES.get(family, {}) | {"use_cache": False} | options)
+    config.fuse_rms_norm = False
+    return getattr(transformers, f"{family}ForCausalLM")(config)
+
+
+@pytest.mark.parametrize("family", EXTRA_SIZES)
+def test_logits_and_gradients_with_left_padding(family):
+    assert_patch_keeps(small_model(family), padded, softmaxes=LAYERS)
+    assert calls_of("masked_softmax", backward=True) == LAYERS
+
+
+# The stock DeepseekV3 misreads the length of its cache, and raises.
+@pytest.mark.parametrize("family", [it for it in EXTRA_SIZES if it != "DeepseekV3"])
+def test_decoding_with_a_cache(family):
+    model = small_model(family)
+    model.eval()
+    assert_patch_keeps(model, decode, softmaxes=3 * LAYERS)
+
+
+def test_a_sparse_mask_of_packed_documents():
+    ends = paddle.to_tensor([5] * 5 + [LENGTH] * (LENGTH - 5), "int32").tile([BATCH, 1, 1]).unsqueeze(-1)
+    run = functools.partial(logits_and_gradients, attn_mask_startend_row_indices=ends)
+    assert_patch_keeps(small_model("Llama"), run, softmaxes=LAYERS)
+
+
+def test_dropout_drops_the_same_weights():
+    assert_patch_keeps(small_model("Llama", attention_dropout=0.5), padded, softmaxes=LAYERS)
+
+
+def test_recompute():
+    model = small_model("Llama")
+    model.config.recompute_granularity, model.config.recompute_method = "full", "uniform"
+    model.config.recompute_num_layers = 1
+    assert_patch_keeps(model, padded, softmaxes=2 * LAYERS)
+
+
+def test_another_implementation_is_left_to_the_stock_code():
+    model = small_model("Llama")
+    model.config._attn_implementation = "sdpa"
+    assert "since its attention implementation is 'sdpa'" in str(assert_patch_keeps(model, padded, softmaxes=0))
+
+
+def test_attention_sinks_are_left_to_the_stock_code():
+    model = small_model("GptOss", head_dim=16, num_local_experts=2, num_experts_per_tok=2)
+    expected = padded(model)
+    patches = [nd.patch(layer.self_attn) for layer in model.model.layers]
+    assert all("since it has attention sinks" in str(patch) for patch in patches)
+    assert all(np.array_equal(actual.numpy(), expected[name].numpy()) for name, actual in padded(model).items())
+    assert calls_of("masked_softmax") == 0
+
+
+def test_an_eager_function_of_the_users_still_runs(monkeypatch):
+    stock = ALL_ATTENTION_FUNCTIONS["eager"]
+
+    def sharper(module, query, **options):
+        return stock(module, 2 * query, **options)
+
+    monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS._local_mapping, "eager", sharper)
+    assert_patch_keeps(small_model("Llama"), padded, softmaxes=0)
+
+
+def test_a_copy_stays_patched_and_another_model_stays_stock():
+    model, other = small_model("Llama"), small_model("Llama")
+    nd.patch(model)
+    expected = other(token_ids())[0]
+    assert calls_of("masked_softmax") == 0
+    assert_close(copy.deepcopy(model)(token_ids())[0], expected)
+    assert calls_of("masked_softmax") == LAYERS

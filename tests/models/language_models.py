@@ -1,0 +1,88 @@
+"""Compare a small patched language model with its stock self."""
+
+import numpy as np
+import paddle
+
+import normdispatch as nd
+from models.comparing import assert_close
+
+LAYERS, VOCABULARY, BATCH, LENGTH, IGNORED = 2, 96, 3, 12, -100
+SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": LAYERS,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 32,
+}
+
+
+def token_ids(length=LENGTH):
+    return paddle.to_tensor(np.random.default_rng(0).integers(3, VOCABULARY, [BATCH, length]))
+
+
+def left_padding(length=LENGTH):
+    return paddle.to_tensor((np.arange(length) >= np.array([[0], [2], [5]])).astype("int64"))
+
+
+def calls_of(op, backward=False):
+    stats = nd.stats()
+    return sum(count for (name, _), count in (stats.backward_calls if backward else stats.calls).items() if name == op)
+
+
+def gradients(layer, loss):
+    for parameter in layer.parameters():
+        parameter.clear_gradient(set_to_zero=False)
+    loss.backward()
+    return {name: it.grad.clone() for name, it in layer.named_parameters() if it.grad is not None}
+
+
+def logits_and_gradients(model, **inputs):
+    """Every position counts, the padded ones too."""
+    logits = model(token_ids(), return_dict=True, **inputs).logits
+    return {"logits": logits, **gradients(model, paddle.nn.functional.cross_entropy(logits, token_ids()))}
+
+
+def decode(model):
+    """A padded prompt, then three tokens at once and one alone, against the cache."""
+    ids, cache, logits = token_ids(), None, {}
+    for start, stop in ((0, 8), (8, 11), (11, 12)):
+        with paddle.no_grad():
+            result = model(
+                ids[:, start:stop].clone(),
+                attention_mask=left_padding(stop),
+                position_ids=paddle.arange(start, stop).expand([BATCH, -1]),
+                past_key_values=cache,
+                use_cache=True,
+                return_dict=True,
+            )
+        logits[stop], cache = result.logits, result.past_key_values
+    return logits
+
+
+def assert_patch_keeps(model, run, *, softmaxes):
+    """`run(model)` gives named tensors. They must not change, and our attention must have run this often."""
+    paddle.seed(1)
+    expected = run(model)
+    patch = nd.patch(model)
+    assert patch.skipped == ()
+    nd.reset_stats()
+    paddle.seed(1)
+    actual = run(model)
+    patch.undo()
+
+    assert (calls_of("masked_softmax"), calls_of("matmul")) == (softmaxes, 2 * softmaxes)
+    assert not nd.stats().fallbacks
+    assert actual.keys() == expected.keys()
+    for name in expected:
+        assert_close(actual[name], expected[name])
+    return patch
+
+
+def assert_zero_with_zero_gradients(model, loss):
+    assert isinstance(loss, paddle.Tensor)
+    assert float(loss) == 0
+    found = gradients(model, loss)
+    assert found.keys() == {name for name, it in model.named_parameters() if not it.stop_gradient}
+    assert [name for name, gradient in found.items() if gradient.numpy().any()] == []

@@ -1,0 +1,208 @@
+import copy
+import functools
+import pickle
+import sys
+
+import paddle
+import pytest
+
+import normdispatch as nd
+from models.comparing import assert_close, random_tensor
+from models.language_models import (
+    BATCH,
+    LAYERS,
+    LENGTH,
+    assert_patch_keeps,
+    calls_of,
+    decode,
+    gradients,
+    left_padding,
+    logits_and_gradients,
+    token_ids,
+)
+from models.nlp_families import FAMILIES, small_model
+from normdispatch.models.attention import matching, seam
+
+every_family = pytest.mark.parametrize("family", FAMILIES)
+with_a_function = pytest.mark.parametrize("family", [it for it in FAMILIES if it != "Mistral"])
+padded = functools.partial(logits_and_gradients, attention_mask=left_padding())
+
+
+def attention_layer(family, **options):
+    layers = small_model(family, **options).sublayers()
+    return next(layer for layer in layers if type(layer).__name__ == f"{family}Attention")
+
+
+def call(layer, shape=(BATCH, LENGTH, 64), **inputs):
+    """The layer's output and weights, and every gradient."""
+    x = random_tensor(shape)
+    x.stop_gradient = False
+    inputs.setdefault("position_ids", paddle.arange(LENGTH).expand([BATCH, -1]))
+    output, weights = layer(x, output_attentions=True, **inputs)[:2]
+    loss = (output * random_tensor(output.shape, seed=1)).sum() + (weights * weights).sum()
+    return {"output": output, "weights": weights, **gradients(layer, loss), "x": x.grad}
+
+
+@every_family
+def test_logits_and_gradients_with_left_padding(family):
+    assert_patch_keeps(small_model(family), padded, softmaxes=LAYERS)
+    assert calls_of("masked_softmax", backward=True) == LAYERS
+
+
+@every_family
+def test_decoding_with_a_cache(family):
+    model = small_model(family)
+    model.eval()
+    assert_patch_keeps(model, decode, softmaxes=3 * LAYERS)
+
+
+@every_family
+@pytest.mark.parametrize("key_heads", [1, 4])
+def test_a_layer_without_a_mask_and_its_weights(family, key_heads):
+    assert_patch_keeps(attention_layer(family, num_key_value_heads=key_heads), call, softmaxes=1)
+
+
+@every_family
+def test_a_cache_without_a_mask(family):
+    past = random_tensor([BATCH, 2, 5, 16] if family == "Mistral" else [BATCH, 5, 2, 16])
+    assert_patch_keeps(attention_layer(family), lambda layer: call(layer, past_key_value=(past, past)), softmaxes=1)
+
+
+@with_a_function
+def test_a_trainable_mask_in_any_shape_of_the_right_size(family):
+    def run(layer):
+        mask = random_tensor([BATCH, LENGTH * LENGTH], seed=3)
+        mask.stop_gradient = False
+        return call(layer, attention_mask=mask) | {"mask": mask.grad}
+
+    assert_patch_keeps(attention_layer(family), run, softmaxes=1)
+
+
+def test_llama_with_alibi_and_left_padding():
+    assert_patch_keeps(small_model("Llama", alibi=True), padded, softmaxes=LAYERS)
+
+
+@pytest.mark.parametrize("family", ["Llama", "Gemma"])
+def test_alibi_without_a_mask(family):
+    alibi = random_tensor([BATCH * 4, 1, LENGTH], seed=3)
+    assert_patch_keeps(attention_layer(family), lambda layer: call(layer, alibi=alibi), softmaxes=1)
+
+
+@pytest.mark.parametrize("family", ["Gemma", "Mixtral", "Qwen2", "Qwen2Moe"])
+@pytest.mark.parametrize("training", [True, False])
+def test_dropout_drops_the_same_weights(family, training):
+    layer = attention_layer(family, attention_dropout=0.5)
+    layer.training = training
+    assert_patch_keeps(layer, call, softmaxes=1)
+    assert bool((call(layer)["weights"][:, :, -1] == 0).any()) == training
+
+
+@with_a_function
+def test_sequence_parallel_flattens_the_tokens(family):
+    layer = attention_layer(family)
+    layer.sequence_parallel, layer.seq_length, layer.config.seq_length = True, LENGTH, LENGTH
+    run = functools.partial(call, shape=(BATCH * LENGTH, 64))
+    assert_patch_keeps(layer, run, softmaxes=1)
+    assert run(layer)["output"].shape == [BATCH * LENGTH, 64]
+
+
+@with_a_function
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_recomputing_the_core_attention(family, reentrant):
+    layer = attention_layer(family, recompute_granularity="core_attn", recompute_use_reentrant=reentrant)
+    layer.enable_recompute = layer.layerwise_recompute = True
+    assert_patch_keeps(layer, call, softmaxes=2)
+
+
+@every_family
+def test_copies_stay_patched_and_other_models_stay_stock(family):
+    layer, other = attention_layer(family), attention_layer(family)
+    module = dict(vars(sys.modules[type(layer).__module__]))
+    nd.patch(layer)
+    expected = call(other)["output"]
+    assert calls_of("masked_softmax") == 0
+
+    for count, twin in enumerate([layer, copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))], start=1):
+        assert_close(call(twin)["output"], expected)
+        patch = nd.patch(twin)
+        assert [it.already_patched for it in patch.patched] == [True]
+        patch.undo()
+        call(twin)
+        assert calls_of("masked_softmax") == count
+    assert vars(sys.modules[type(layer).__module__]) == module
+
+
+@every_family
+def test_flash_attention_is_left_to_the_stock_code(family, monkeypatch):
+    class FlashAttentionReachedError(Exception):
+        pass
+
+    def flash_attention(*arguments, **options):
+        raise FlashAttentionReachedError
+
+    monkeypatch.setattr(paddle.nn.functional, "scaled_dot_product_attention", flash_attention)
+    layer = attention_layer(family)
+    assert "except for flash attention" in str(nd.patch(layer))
+    layer.config.use_flash_attention = True
+    with pytest.raises(FlashAttentionReachedError):
+        call(layer)
+    assert "its stock code for now, since use_flash_attention is set" in str(nd.patch(layer))
+
+
+def test_context_parallel_is_left_to_the_stock_code():
+    layer = attention_layer("Llama", alibi=True)  # rotary embeddings would ask for the other ranks
+    layer.config.context_parallel_degree = 2
+    assert "since context parallel is on" in str(nd.patch(layer))
+    with pytest.raises(ValueError, match="Context parallel requires"):
+        call(layer)
+
+
+class OneRankReshard(paddle.nn.Layer):
+    def forward(self, x, split_axis, concat_axis):
+        return x
+
+
+def test_resharding_is_left_to_the_stock_code():
+    layer = attention_layer("Llama")
+    layer.reshard_layer, layer.seq_length, layer.config.sep_parallel_degree = OneRankReshard(), LENGTH, 1
+    assert "since it reshards" in str(assert_patch_keeps(layer, call, softmaxes=0))
+
+
+@pytest.mark.parametrize(("family", "name"), [("Llama", "attn_func"), ("Gemma", "scaled_dot_product_attention")])
+def test_an_attention_function_of_the_users_still_runs(family, name, monkeypatch):
+    layer = attention_layer(family)
+    owner = layer if name == "attn_func" else sys.modules[type(layer).__module__]
+    stock = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda query, *arguments, **options: stock(2 * query, *arguments, **options))
+    assert "replaced its attention function" in str(assert_patch_keeps(layer, call, softmaxes=0))
+
+
+def test_a_device_where_stock_is_faster_is_left_alone(monkeypatch):
+    moved_there_later = attention_layer("Llama")
+    nd.patch(moved_there_later)
+    for module in (matching, seam):
+        monkeypatch.setattr(module, "FASTER_IN_STOCK", {"cpu"})
+    call(moved_there_later)
+    assert calls_of("masked_softmax") == 0
+    skipped = nd.patch(small_model("Llama")).skipped
+    assert ["no fast kernel for cpu" in it.reason for it in skipped] == [True] * LAYERS
+
+
+class Output(paddle.nn.Layer):
+    def __init__(self, attention):
+        super().__init__()
+        self.attention = attention
+
+    def forward(self, x, position_ids, mask):
+        return self.attention(x, position_ids=position_ids, attention_mask=mask, use_cache=True)[0]
+
+
+@pytest.mark.parametrize("family", ["Gemma", "Mistral"])
+@pytest.mark.parametrize("full_graph", [True, False], ids=["ast", "sot"])
+def test_to_static(family, full_graph):
+    model = Output(attention_layer(family))
+    inputs = random_tensor([BATCH, LENGTH, 64]), token_ids() % LENGTH, random_tensor([BATCH, 1, LENGTH, LENGTH])
+    expected = model(*inputs)
+    nd.patch(model)
+    assert_close(paddle.jit.to_static(model, full_graph=full_graph)(*inputs), expected)
+    assert calls_of("masked_softmax") == (0 if full_graph else 1)

@@ -1,0 +1,41 @@
+import os
+
+import pytest
+
+from support.devices import BROKEN_MATMUL, run_on_device
+from support.processes import run_python
+
+STOCK_THEN_PATCHED = """
+import paddle
+import normdispatch as nd
+from models.llama_on_device import assert_patched_matches_the_cpu, llama_on, stock_outcome
+
+names = paddle.device.get_all_custom_device_type()
+assert names, "Paddle has loaded no plug-in device"
+device = f"{names[0]}:0"
+if any("FLAGS_use_stride_kernel=0" in note for note in nd.patch(llama_on(device)).notes):
+    print("without the flag:", stock_outcome(device))
+    paddle.set_flags({"FLAGS_use_stride_kernel": False})
+print("stock:", stock_outcome(device))
+assert_patched_matches_the_cpu(device)
+"""
+SUCCESS = "patched: the CPU's tokens and losses"
+
+
+def test_a_broken_matmul_stops_stock_llama_but_not_patched_llama():
+    output = run_on_device(STOCK_THEN_PATCHED, faults=BROKEN_MATMUL).stdout
+    assert "holds no memory" in output.partition("stock:")[2]
+    assert SUCCESS in output
+
+
+def test_a_device_without_kernels_runs_llama_once_the_advised_flag_is_set():
+    output = run_on_device(STOCK_THEN_PATCHED, name="sycl").stdout
+    assert "contiguous" in output.partition("without the flag:")[2].partition("stock:")[0]
+    assert SUCCESS in output
+
+
+@pytest.mark.skipif(os.environ.get("NORMDISPATCH_TEST_PLUGIN") != "1", reason="set NORMDISPATCH_TEST_PLUGIN=1")
+def test_the_installed_plugin():
+    output = run_python(STOCK_THEN_PATCHED, timeout=600).stdout
+    print(output)
+    assert SUCCESS in output

@@ -1,0 +1,39 @@
+"""Small random models of the PaddleNLP families whose attention is patched."""
+
+import paddle
+from paddlenlp import transformers
+from paddlenlp.transformers import moe_gate
+from paddlenlp.transformers.mixtral import modeling as mixtral
+
+from models.language_models import SIZES
+from normdispatch.models.rebinding import StandIn
+
+
+def _where_with_column_indices(condition, *choices):
+    return paddle.where(condition, *choices) if choices else paddle.nonzero(condition).split(condition.ndim, axis=1)
+
+
+# These expert routers raise on Paddle 3.3, patched or not. Lend them the older results that they were written for.
+mixtral.paddle = StandIn(paddle, where=_where_with_column_indices)
+moe_gate.paddle = StandIn(paddle, cumsum=lambda x, axis: paddle.cumsum(x, axis).astype(x.dtype))
+
+_EXTRA_SIZES = {
+    "Gemma": {"head_dim": 16, "initializer_range": 0.01},  # its norms start at twice the others' scale
+    "Llama": {},
+    "Mistral": {},
+    "Mixtral": {"num_local_experts": 2},
+    "Qwen2": {},
+    "Qwen2Moe": {
+        "num_experts": 2,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+        "shared_expert_intermediate_size": 32,
+    },
+}
+FAMILIES = list(_EXTRA_SIZES)
+
+
+def small_model(family, **options):
+    paddle.seed(0)
+    config = getattr(transformers, f"{family}Config")(**SIZES | _EXTRA_SIZES[family] | {"use_cache": False} | options)
+    return getattr(transformers, f"{family}ForCausalLM")(config)
