@@ -6,6 +6,8 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
+import paddle
+
 
 def with_globals(function: Callable[..., Any], **overrides: object) -> Callable[..., Any]:
     """A twin of `function` that sees `overrides` in place of those globals of its module."""
@@ -44,6 +46,13 @@ class StandIn:
 
     def __setattr__(self, name: str, value: object) -> None:
         setattr(self._original, name, value)
+
+
+def snapshot(layer: paddle.nn.Layer, **overrides: object) -> StandIn:
+    """A `StandIn` that is quick to read, for one call of code that does not read back what it assigns."""
+    stand_in = StandIn(layer)
+    vars(stand_in).update({**layer._sub_layers, **vars(layer), **overrides})
+    return stand_in
 
 
 def is_defined_in(function: object, module: str) -> bool:

@@ -10,7 +10,7 @@ from paddle import Tensor
 
 from normdispatch.models.attention.seam import Forward, Seam
 from normdispatch.models.class_swap import LayerClass
-from normdispatch.models.rebinding import StandIn, is_defined_in, uses_names, with_globals
+from normdispatch.models.rebinding import is_defined_in, snapshot, uses_names, with_globals
 from normdispatch.ops import attention
 
 _REGISTRY = "ALL_ATTENTION_FUNCTIONS"
@@ -41,7 +41,7 @@ class RegistrySeam(Seam):
             return _with_our_registry(stock)
 
         def forward(layer: paddle.nn.Layer, *arguments: Any, **keywords: Any) -> Any:
-            return stock(StandIn(layer, attn_func=_with_our_registry(layer.attn_func)), *arguments, **keywords)
+            return stock(snapshot(layer, attn_func=_with_our_registry(layer.attn_func)), *arguments, **keywords)
 
         return forward
 

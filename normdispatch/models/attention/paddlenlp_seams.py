@@ -13,7 +13,7 @@ from paddle import Tensor
 from normdispatch.models.attention import paddlenlp_functions as functions
 from normdispatch.models.attention.seam import Forward, Seam
 from normdispatch.models.class_swap import LayerClass
-from normdispatch.models.rebinding import StandIn, is_defined_in, with_globals
+from normdispatch.models.rebinding import StandIn, is_defined_in, snapshot, with_globals
 from normdispatch.ops import attention
 
 _FUNCTION = "scaled_dot_product_attention"
@@ -55,7 +55,7 @@ class FunctionSeam(Seam):
             return rebound
 
         def forward(layer: paddle.nn.Layer, *arguments: Any, **keywords: Any) -> Any:
-            return rebound(StandIn(layer, attn_func=self.attend), *arguments, **keywords)
+            return rebound(snapshot(layer, attn_func=self.attend), *arguments, **keywords)
 
         return forward
 
@@ -76,7 +76,7 @@ class MistralSeam(Seam):
         signature = inspect.signature(stock)
 
         def forward(layer: paddle.nn.Layer, *arguments: Any, **keywords: Any) -> Any:
-            as_if_flash = StandIn(layer, config=StandIn(layer.config, use_flash_attention=True))
+            as_if_flash = snapshot(layer, config=StandIn(layer.config, use_flash_attention=True))
             given = signature.bind(as_if_flash, *arguments, **keywords).arguments
             request = _Request(given.pop("attention_mask", None), bool(given.pop("output_attentions", False)))
             output, _, cache = rebound(**given, attention_mask=request)
