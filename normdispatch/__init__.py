@@ -1,4 +1,4 @@
-"""RMSNorm and attention for PaddlePaddle on any device: the fastest kernel that works, checked, with a fallback."""
+"""RMSNorm, attention and batch norm for PaddlePaddle on any device, by the fastest kernel that works there."""
 
 try:
     import paddle as _paddle
@@ -26,13 +26,23 @@ from normdispatch.dispatch.errors import (
     KernelError,
     NoKernelError,
     SettingError,
+    SyncError,
     UnallocatedTensorError,
 )
 from normdispatch.dispatch.explanation import Explanation, explain
 from normdispatch.dispatch.registry import register, unregister
 from normdispatch.dispatch.statistics import Stats, reset_stats, stats
 from normdispatch.models import Patch, patch, register_rms_norm
-from normdispatch.ops import add_rms_norm, attention, mask_add, masked_mean, masked_softmax, rms_norm
+from normdispatch.ops import (
+    add_rms_norm,
+    attention,
+    batch_norm,
+    mask_add,
+    masked_mean,
+    masked_softmax,
+    rms_norm,
+    sync_batch_norm,
+)
 
 __version__ = "0.1.0"
 
@@ -50,11 +60,13 @@ __all__ = [
     "SettingError",
     "Settings",
     "Stats",
+    "SyncError",
     "TensorSpec",
     "UnallocatedTensorError",
     "Unavailable",
     "add_rms_norm",
     "attention",
+    "batch_norm",
     "compat",
     "configure",
     "device_of",
@@ -71,6 +83,7 @@ __all__ = [
     "rms_norm",
     "settings",
     "stats",
+    "sync_batch_norm",
     "unregister",
     "use_backends",
 ]

@@ -38,8 +38,11 @@ def specialised(function: Callable[..., Any], kernel: Kernel, call: Call) -> Cal
 def bind_forward(op: Op, kernel: Kernel, call: Call) -> BoundForward:
     forward = specialised(kernel.forward, kernel, call)
     keywords = [name for name in call.inputs if name not in op.positional]
+    pick: Callable[[tuple[Any, ...]], Any]
     pick = operator.itemgetter(*map((*op.inputs, *call.options).index, (*op.positional, *keywords)))
     count = len(op.positional)
+    if count == 1 and not keywords:  # itemgetter would give the value itself, and not a tuple of it
+        pick = operator.itemgetter(slice(1))
 
     def with_keywords(*values: Any) -> Any:
         return forward(*values[:count], **dict(zip(keywords, values[count:], strict=True)))

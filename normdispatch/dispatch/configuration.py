@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from normdispatch.dispatch.cache import plan_cache
+from normdispatch.dispatch.contract import family
 from normdispatch.dispatch.errors import SettingError
 from normdispatch.dispatch.op import OPS
 from normdispatch.dispatch.registry import inventory
@@ -120,7 +121,7 @@ def check_names(values: Settings, source_of: Callable[[str], str] = _variable) -
             backend, colon, op = entry.partition(":")
             _one_of(backend, known, source_of("disable"))
             if colon:
-                _one_of(op, OPS, source_of("disable"))
+                _one_of(op, dict.fromkeys([*map(family, OPS), *OPS]), source_of("disable"))
 
 
 @contextlib.contextmanager
@@ -128,6 +129,12 @@ def use_backends(*backends: str) -> Iterator[None]:
     """Allow only these backends, in this order, for this thread's calls and for their backward."""
     names = _backends(backends, "use_backends")
     check_names(Settings(backends=names), lambda field: "use_backends")
+    with resumed_scope(names):
+        yield
+
+
+@contextlib.contextmanager
+def resumed_scope(names: tuple[str, ...] | None) -> Iterator[None]:
     token = backend_scope.set(names)
     try:
         yield

@@ -122,9 +122,9 @@ class Kernel:
             raise ValueError("a differentiable kernel keeps its own graph, so it takes no backward")
 
 
-def family(backend: str) -> str:
-    """A setting that names "composed" covers "composed.bmm" too."""
-    return backend.partition(".")[0]
+def family(name: str) -> str:
+    """A setting that names "composed" covers "composed.bmm" too, and one for "batch_norm" covers its steps."""
+    return name.partition(".")[0]
 
 
 def _items(values: object, field: str) -> Iterable[object]:

@@ -40,3 +40,12 @@ def transfer(tensor: Tensor, place: Any) -> Tensor:
 def distinct_copy(gradient: Tensor) -> Tensor:
     """Paddle accumulates into a gradient in place, so two inputs must not share one."""
     return transfer(gradient, gradient.place)
+
+
+def differentiable_operand(tensor: Tensor) -> Tensor:
+    """On a device without kernels, Paddle's backward of a product raises if either factor is frozen."""
+    tensor = make_contiguous(tensor)
+    if tensor.stop_gradient and "float" in private.tensor_dtype(tensor):
+        tensor = tensor.detach()
+        tensor.stop_gradient = False
+    return tensor

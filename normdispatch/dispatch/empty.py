@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from paddle import Tensor
 
@@ -14,32 +14,32 @@ from normdispatch.dispatch.paddle_private import is_grad_enabled, replace_storag
 from normdispatch.dispatch.tensors import zeros
 
 
-def empty_outputs(outputs: Mapping[str, TensorSpec], device: Device, inputs: Tensors) -> dict[str, Tensor]:
+def empty_outputs(
+    outputs: Mapping[str, TensorSpec], device: Device, inputs: Tensors, on_backward: Callable[[], None] = lambda: None
+) -> dict[str, Tensor]:
     """Zeros of the right shapes, which give each trainable one of `inputs` a gradient of zeros."""
     trainable = {name: tensor for name, tensor in inputs.items() if not tensor.stop_gradient}
+    results = {name: zeros(spec.shape, spec.dtype, device.place) for name, spec in outputs.items()}
     if not trainable or not is_grad_enabled():
-        return {name: zeros(spec.shape, spec.dtype, device.place) for name, spec in outputs.items()}
+        return results
     with device.isolated(grad=True):
-        link = _zero_linked_to(trainable, device)
-        results = {}
+        link = _zero_linked_to(trainable, device, on_backward)
         for name, spec in outputs.items():
             base = zeros(spec.shape, "float32", device.place)
             base.stop_gradient = False  # on a device without kernels, Paddle's backward raises if one operand is frozen
-            results[name] = (base + link).astype(spec.dtype)
-            # Paddle leaves an empty result of a CPU fallback on the CPU.
-            replace_storage(results[name], zeros(spec.shape, spec.dtype, device.place))
+            linked = (base + link).astype(spec.dtype)
+            replace_storage(linked, results[name])  # Paddle leaves an empty result of a CPU fallback on the CPU
+            results[name] = linked
         return results
 
 
-def _zero_linked_to(trainable: Tensors, device: Device) -> Tensor:
-    filled = {name: tensor for name, tensor in trainable.items() if 0 not in tensor.shape}
+def _zero_linked_to(trainable: Tensors, device: Device, on_backward: Callable[[], None]) -> Tensor:
+    # Hooks do not fire for an empty gradient, so empty inputs are linked through their sum, which is zero.
+    filled = {name: t.astype("float32").sum() if 0 in t.shape else t for name, t in trainable.items()}
     specs = {name: (tensor.shape, tensor_dtype(tensor)) for name, tensor in filled.items()}
 
     def backward(grads: Tensors, saved: Tensors, create_graph: bool) -> Tensors:
+        on_backward()
         return {name: zeros(*spec, device.place) for name, spec in specs.items()}
 
-    # Hooks do not fire for an empty gradient, so empty inputs are linked through their sum, which is zero.
-    terms = [tensor.astype("float32").sum() for name, tensor in trainable.items() if name not in filled]
-    if filled:
-        terms.append(attach({"link": zeros([], "float32", device.place)}, filled, {}, backward)["link"])
-    return sum(terms[1:], terms[0])
+    return attach({"link": zeros([], "float32", device.place)}, filled, {}, backward)["link"]

@@ -15,6 +15,10 @@ class NoKernelError(KernelError):
     """None of the allowed backends can serve the call."""
 
 
+class SyncError(RuntimeError):
+    """The ranks of a sync batch norm could not exchange their statistics."""
+
+
 class SettingError(ValueError):
     """A setting has a value that is not valid. One from a plugin reaches the user too, and does not skip the plugin."""
 

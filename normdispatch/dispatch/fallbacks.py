@@ -19,13 +19,18 @@ from normdispatch.dispatch.registry import COMPOSED, HOST
 @functools.cache
 def fallback_kernels(op: Op) -> tuple[Kernel, ...]:
     kernel = functools.partial(Kernel, op.name, devices=[ANY_DEVICE], dtypes=FLOATS, features=op.features)
+    backward = op.composed_backward
     return (
-        kernel(backend=COMPOSED, forward=op.composed_forward, backward=op.composed_backward),
+        kernel(backend=COMPOSED, forward=op.composed_forward, backward=backward),
         *(
-            kernel(backend=f"{COMPOSED}.{name}", forward=forward, backward=backward)
-            for name, (forward, backward) in op.other_composed_forms.items()
+            kernel(backend=f"{COMPOSED}.{name}", forward=form[0], backward=form[1])
+            for name, form in op.other_composed_forms.items()
         ),
-        kernel(backend=HOST, forward=_on_host(op.composed_forward), backward=_on_host(op.composed_backward)),
+        kernel(
+            backend=HOST,
+            forward=_on_host(op.composed_forward),
+            backward=None if backward is None else _on_host(backward),
+        ),
     )
 
 

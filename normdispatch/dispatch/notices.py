@@ -18,7 +18,7 @@ _warned: dict[Hashable, object] = {}
 
 
 def warn_once(cause: Hashable, message: str, error: BaseException | None = None) -> None:
-    logger.info("%s", message, exc_info=error)
+    logger.debug("%s", message, exc_info=error)  # not INFO, which importing Paddle can turn on for everyone
     claim = object()
     if _warned.setdefault(cause, claim) is claim:  # atomic, so two threads cannot both warn
         warnings.warn(f"normdispatch: {message}", DispatchWarning, stacklevel=_depth_of_caller())

@@ -35,7 +35,7 @@ class Op(ABC):
     features: ClassVar[frozenset[str]]
     # The op in stock Paddle ops, with a kernel's signatures and every feature.
     composed_forward: Callable[..., Any]
-    composed_backward: Callable[..., Any]
+    composed_backward: Callable[..., Any] | None = None  # None for a step whose caller sees to the gradient
     # Further (forward, backward) pairs in other stock ops, by name, for a device on which the first fails.
     other_composed_forms: ClassVar[Mapping[str, tuple[Callable[..., Any], Callable[..., Any]]]] = {}
 
@@ -47,16 +47,16 @@ class Op(ABC):
         """Check the arguments. While a graph is traced, a dimension may be -1."""
 
     @abstractmethod
-    def size_class(self, call: Call) -> object:
-        """Calls that differ only in shape and agree in this are trusted, or quarantined, together."""
+    def call_class(self, call: Call) -> object:
+        """Calls on one device, with the same dtypes and frozen inputs, pass or fail together if they agree in this."""
 
-    @abstractmethod
     def saved(self, call: Call) -> tuple[str, ...]:
         """The inputs and outputs that backward needs."""
+        return ()
 
-    @abstractmethod
     def run_backward(self, backward: Callable[..., Any], call: Call, grads: Tensors, saved: Tensors) -> Any:
         """Call a kernel's backward. `grads` has the first output's gradient, and those of other outputs in use."""
+        raise NotImplementedError
 
     def gradient_specs(self, call: Call) -> Mapping[str, TensorSpec | None]:
         """What a kernel's backward returns, in order. None marks a slot that is ignored."""
@@ -79,9 +79,9 @@ class Op(ABC):
     def sample_forward(self, call: Call, inputs: Tensors, outputs: Tensors) -> Iterable[Sample]:
         """Parts of a real result, each beside its float64 reference."""
 
-    @abstractmethod
     def sample_backward(self, call: Call, grads: Tensors, saved: Tensors, gradients: Tensors) -> Iterable[Sample]:
         """Parts of the real gradients, each beside its float64 reference."""
+        raise NotImplementedError
 
 
 OPS: dict[str, Op] = {}

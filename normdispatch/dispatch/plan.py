@@ -13,7 +13,7 @@ from normdispatch.dispatch import paddle_private as private
 from normdispatch.dispatch.arguments import check_unchanged_since_forward
 from normdispatch.dispatch.binding import Arguments, BoundForward, bind_forward, specialised
 from normdispatch.dispatch.contract import Kernel
-from normdispatch.dispatch.copies import make_contiguous
+from normdispatch.dispatch.copies import differentiable_operand, make_contiguous
 from normdispatch.dispatch.fallbacks import fallback_kernels
 from normdispatch.dispatch.gradients import attach
 from normdispatch.dispatch.guard import BadResultError, check_no_alias, check_structure, inputs_unchanged
@@ -103,7 +103,7 @@ class Plan:
         op, call = self.op, self.call
         check_unchanged_since_forward(saved, self._saved_specs, self.device)
         with self.device.isolated(create_graph):
-            prepare = _differentiable_operand if create_graph else make_contiguous
+            prepare = differentiable_operand if create_graph else make_contiguous
             grads = {name: prepare(tensor) for name, tensor in grads.items()}
             if next(iter(call.outputs)) not in grads:
                 return op.input_gradients(call, op.gradients_without_first_output(call, grads))
@@ -133,12 +133,3 @@ class Plan:
 def as_result(outputs: Mapping[str, Any]) -> Any:
     values = tuple(outputs.values())
     return values if len(values) > 1 else values[0]
-
-
-def _differentiable_operand(tensor: Tensor) -> Tensor:
-    """On a device without kernels, Paddle's backward of a product raises if either factor is frozen."""
-    tensor = make_contiguous(tensor)
-    if tensor.stop_gradient and "float" in private.tensor_dtype(tensor):
-        tensor = tensor.detach()
-        tensor.stop_gradient = False
-    return tensor

@@ -27,7 +27,7 @@ class Referee:
         self.op, self.call, self.device, self.candidates, self.settings = op, call, device, candidates, settings
         inputs = [(name, spec.dtype, spec.needs_grad) for name, spec in call.inputs.items()]
         # Text, because a string is hashed only once.
-        self._class = f"{device} {inputs} {call.options} {op.size_class(call)}"
+        self._class = f"{device} {inputs} {op.call_class(call)}"
 
     def obstacle(self, kernel: Kernel, phase: str, forward_kernel: Kernel | None = None) -> str | None:
         """Why a kernel that was selected cannot run this phase now."""

@@ -56,7 +56,8 @@ def _warn_if_native_backend_is_off(call: Call, settings: Settings) -> None:
 
 def _forbidden(kernel: Kernel, settings: Settings, scope: tuple[str, ...] | None) -> str | None:
     names = {kernel.backend, family(kernel.backend)}
-    if any(name in settings.disable or f"{name}:{kernel.op}" in settings.disable for name in names):
+    entries = {f"{name}:{op}" for name in names for op in (kernel.op, family(kernel.op))}
+    if not (names | entries).isdisjoint(settings.disable):
         return "disabled by NORMDISPATCH_DISABLE or configure(disable=...)"
     if scope:
         return "left out by use_backends" if names.isdisjoint(scope) else None

@@ -34,10 +34,10 @@ class Stats:
 
     def __str__(self) -> str:
         served = sorted({*self.calls, *self.backward_calls})
-        lines = [f"{'op':<16}{'backend':<14}{'forward':>10}{'backward':>10}"] if served else ["no calls"]
+        lines = [f"{'op':<27}{'backend':<19}{'forward':>10}{'backward':>10}"] if served else ["no calls"]
         for op, backend in served:
             forward, backward = self.calls.get((op, backend), 0), self.backward_calls.get((op, backend), 0)
-            lines.append(f"{op:<16}{backend:<14}{forward:>10}{backward:>10}")
+            lines.append(f"{op:<27}{backend:<19}{forward:>10}{backward:>10}")
         lines += [f"fell back from {f.backend} {f.op} {f.phase} ({f.count}x): {f.reason}" for f in self.fallbacks]
         return "\n".join(lines)
 

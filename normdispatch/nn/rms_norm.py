@@ -10,6 +10,7 @@ import paddle
 from paddle import Tensor
 
 from normdispatch.dispatch.dtypes import float_dtype_name
+from normdispatch.nn.parameters import constant_parameter
 from normdispatch.ops import add_rms_norm, rms_norm
 from normdispatch.ops.checks import finite_number, same_shape
 
@@ -42,15 +43,10 @@ class RMSNorm(paddle.nn.Layer):
         self.out_dtype = None if out_dtype is None else float_dtype_name(out_dtype, "out_dtype")
         if self.weight_offset and weight_attr is False:
             raise ValueError("weight_offset needs a weight to be added to, but weight_attr is False")
-        self.weight = self._parameter(weight_attr, 1.0 - self.weight_offset, dtype)
-        self.bias = self._parameter(bias_attr, 0.0, dtype)
-
-    def _parameter(self, attr: Any, value: float, dtype: str) -> Tensor | None:
-        if attr is False:
-            return None
-        initializer = paddle.nn.initializer.Constant(value)
-        attr = None if attr is True else attr
-        return self.create_parameter(self.normalized_shape, attr, dtype, default_initializer=initializer)
+        self.weight = constant_parameter(
+            self, self.normalized_shape, weight_attr, 1 - self.weight_offset, is_bias=False
+        )
+        self.bias = constant_parameter(self, self.normalized_shape, bias_attr, 0.0, is_bias=True)
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
         """y, or with a residual (y, x + residual)."""

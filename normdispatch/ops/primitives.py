@@ -53,10 +53,10 @@ def sizes(tensor: Tensor) -> list[Any]:
 
 
 def constant(value: float, like: Tensor) -> Tensor:
-    """One element in the dtype of `like`, and on its device rather than the default one."""
+    """A 0-d tensor in the dtype of `like`, and on its device rather than the default one."""
     if is_symbolic(like):
-        return paddle.full([1], value, like.dtype)
-    result = from_values(np.full(1, value), tensor_dtype(like), like.place)
+        return paddle.full([], value, like.dtype)
+    result = from_values(np.array(value), tensor_dtype(like), like.place)
     # On a device without kernels, Paddle's backward raises if one operand is frozen.
     result.stop_gradient = like.stop_gradient
     return result

@@ -10,6 +10,7 @@ PRELUDE = """
     import paddle, pytest
     import normdispatch as nd
     from support.attention import check_attention
+    from support.batch_norm import STEPS
     from support.on_device import *
     from support.rms_norm import X, Y
     from support.tensors import assert_close, tensor
@@ -41,7 +42,7 @@ def test_sound_kernels_of_a_device_are_used_and_not_accused():
 def test_every_op_moves_to_the_host_when_every_kernel_is_faulty(fault):
     source = """
     check_every_op(card(1), ["float32"])
-    for op in ("rms_norm", "mask_add", "masked_softmax", "masked_mean", "matmul"):
+    for op in ("rms_norm", "mask_add", "masked_softmax", "masked_mean", "matmul", *STEPS, "batch_norm.running"):
         assert "host" in backends(op) and "composed forward" in reasons(op), op
     assert backends("matmul") == {"host"}
     """

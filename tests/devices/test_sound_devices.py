@@ -40,7 +40,7 @@ def test_the_host_backend_serves_every_op_and_warns_once_for_each():
     source = """
     with nd.use_backends("host"), pytest.warns(nd.DispatchWarning, match="copied back, which is slow") as caught:
         check_every_op(card(1))
-    assert len([w for w in caught if w.category is nd.DispatchWarning]) == len(nd.stats().calls) == 5
+    assert len([w for w in caught if w.category is nd.DispatchWarning]) == len(nd.stats().calls) == 10
     """
     run_on_device(PRELUDE + source, name="sycl", opaque=True)
 

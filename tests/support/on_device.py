@@ -3,10 +3,11 @@
 import paddle
 
 import normdispatch as nd
+from normdispatch.ops.batch_norm.cases import CASES as BATCH_NORM_CASES
 from normdispatch.ops.masked_mean.cases import CASES as MEAN_CASES
 from normdispatch.ops.masks.cases import CASES as MASK_CASES
 from normdispatch.ops.rms_norm.cases import CASES as RMS_NORM_CASES
-from support import masks, rms_norm
+from support import batch_norm, masks, rms_norm
 from support.attention import check_attention
 
 
@@ -19,7 +20,8 @@ def check_every_op(place, dtypes=("float32", "bfloat16")):
     for case in RMS_NORM_CASES:
         if case.dtypes["x"] in dtypes:
             rms_norm.check_case(case, place)
-    for check, cases in ((masks.check_case, MASK_CASES), (masks.check_mean_case, MEAN_CASES)):
+    checks = masks.check_case, masks.check_mean_case, batch_norm.check_case
+    for check, cases in zip(checks, (MASK_CASES, MEAN_CASES, BATCH_NORM_CASES), strict=True):
         for case in cases:
             if case.dtype in dtypes:
                 check(case, place)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 import paddle
 from paddle import Tensor
 
@@ -11,22 +14,23 @@ from normdispatch.ops.primitives import blocked_sum, cast, constant, non_zero, s
 
 
 def forward(values: Tensor, mask: Tensor) -> Tensor:
-    wide = compute_dtype(tensor_dtype(values))
-    keep = _keep(mask, values)
-    total = blocked_sum(select(keep, cast(values, wide).flatten(), 0.0), 0)
-    return cast(total / _count(keep, wide), tensor_dtype(values)).reshape([])
+    wide, shape = compute_dtype(tensor_dtype(values)), sizes(values)
+    keep = _flat(non_zero(mask), shape)
+    total = blocked_sum(select(keep, _flat(cast(values, wide), shape), 0.0), 0)
+    return cast((total / _count(keep, wide)).sum(), tensor_dtype(values))
 
 
 def backward(grad: Tensor, mask: Tensor, shape: tuple[int, ...]) -> Tensor:
     wide = compute_dtype(tensor_dtype(grad))
-    keep = non_zero(mask).reshape(mask.shape or [1]).expand(shape or [1]).flatten()
-    share = cast(grad, wide).reshape([1]) / _count(keep, wide)
-    return cast(select(keep, share.expand(keep.shape), 0.0), tensor_dtype(grad)).reshape(shape)
+    keep = _flat(non_zero(mask), shape)
+    share = cast(grad, wide) / _count(keep, wide)
+    flat = select(keep, share.expand(keep.shape), 0.0)
+    return cast(flat.reshape(shape) if shape else flat.sum(), tensor_dtype(grad))
 
 
-def _keep(mask: Tensor, values: Tensor) -> Tensor:
-    keep = non_zero(mask)
-    return (keep.expand(sizes(values)) if values.ndim else keep).flatten()
+def _flat(tensor: Tensor, shape: Sequence[Any]) -> Tensor:
+    """A 0-d tensor is expanded, since reshaping one needs a kernel that poor devices lack."""
+    return tensor.expand(list(shape) or [1]).reshape([-1])
 
 
 def _count(keep: Tensor, dtype: str) -> Tensor:

@@ -33,7 +33,7 @@ class MaskedMean(Op):
         features = self.features if mask.shape != values.shape else frozenset()
         return Description({"y": TensorSpec((), values.dtype)}, {}, features)
 
-    def size_class(self, call: Call) -> object:
+    def call_class(self, call: Call) -> object:
         return [(len(spec.shape), size_bucket(spec.size)) for spec in call.inputs.values()]
 
     def saved(self, call: Call) -> tuple[str, ...]:

@@ -38,12 +38,12 @@ class _MaskOp(Op):
         used = frozenset(name for name, is_used in features.items() if is_used)
         return Description({"y": TensorSpec(scores.shape, scores.dtype)}, settings, used)
 
-    def size_class(self, call: Call) -> object:
+    def call_class(self, call: Call) -> object:
         scores = call.inputs["scores"]
         keys = scores.shape[-1]
         # Kernels take other paths for each axis that broadcasts, and for keys that do not fill a vector.
         ones = [[size == 1 for size in spec.shape] for spec in call.inputs.values()]
-        return ones, keys % 8, size_bucket(keys), size_bucket(scores.size)
+        return call.options, ones, keys % 8, size_bucket(keys), size_bucket(scores.size)
 
     def gradient_specs(self, call: Call) -> Mapping[str, TensorSpec | None]:
         return {"scores": call.inputs["scores"], "mask": call.inputs.get("mask")}

@@ -17,17 +17,18 @@ Product = Callable[[Tensor, Tensor, bool, bool], Tensor]
 
 
 def _by_bmm(a: Tensor, b: Tensor, transpose_a: bool, transpose_b: bool) -> Tensor:
-    stacks = [
-        (swap_axes(t, 2) if transpose else t).flatten(0, 1) for t, transpose in ((a, transpose_a), (b, transpose_b))
-    ]
-    return _with_batch_of(a, paddle.bmm(*stacks))
+    left, right = swap_axes(a, 2) if transpose_a else a, swap_axes(b, 2) if transpose_b else b
+    return _with_batch_of(a, paddle.bmm(_stack(left), _stack(right)))
 
 
 def _by_matrices(a: Tensor, b: Tensor, transpose_a: bool, transpose_b: bool) -> Tensor:
-    pairs = zip(a.flatten(0, 1).unbind(), b.flatten(0, 1).unbind(), strict=True)
-    return _with_batch_of(
-        a, paddle.stack([_allocated(paddle.matmul(*pair, transpose_a, transpose_b)) for pair in pairs])
-    )
+    pairs = zip(_stack(a).unbind(), _stack(b).unbind(), strict=True)
+    products = [_allocated(paddle.matmul(left, right, transpose_a, transpose_b)) for left, right in pairs]
+    return _with_batch_of(a, paddle.stack(products))
+
+
+def _stack(tensor: Tensor) -> Tensor:
+    return tensor.reshape([-1, *tensor.shape[2:]])
 
 
 def _allocated(product: Tensor) -> Tensor:

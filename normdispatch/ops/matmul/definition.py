@@ -27,9 +27,11 @@ class Matmul(Op):
         y = TensorSpec((*a.shape[:-1], b.shape[-2 if transpose_b else -1]), a.dtype)
         return Description({"y": y}, {"transpose_b": transpose_b}, frozenset())
 
-    def size_class(self, call: Call) -> object:
+    def call_class(self, call: Call) -> object:
         specs = (*call.inputs.values(), call.outputs["y"])
-        return [(size_bucket(spec.size), size_bucket(spec.shape[-1]), spec.shape[-1] % 8) for spec in specs]
+        return call.options, [
+            (size_bucket(spec.size), size_bucket(spec.shape[-1]), spec.shape[-1] % 8) for spec in specs
+        ]
 
     def precisions(self, call: Call) -> Iterable[str | None]:
         # GPUs may multiply float32 in TF32, which has float16's ten bits.

@@ -65,9 +65,9 @@ class RmsNorm(Op):
             frozenset(name for name, used in features.items() if used),
         )
 
-    def size_class(self, call: Call) -> object:
+    def call_class(self, call: Call) -> object:
         x = call.inputs["x"]
-        return len(x.shape), x.shape[-1], size_bucket(x.size)
+        return call.options, len(x.shape), x.shape[-1], size_bucket(x.size)
 
     def precisions(self, call: Call) -> Iterable[str | None]:
         return [*super().precisions(call), call.options["round_to"]]

@@ -5,11 +5,11 @@
 
 #include <csignal>
 #include <cstdlib>
-#include <stdexcept>
 #include <string>
 #include <vector>
 
 #include "memory.h"
+#include "paddle/common/exception.h"
 #include "paddle/phi/capi/all.h"
 
 inline std::string planted_fault(const std::string& kernel, std::vector<const phi::DenseTensor*> inputs, int64_t size) {
@@ -35,7 +35,7 @@ void run_kernel(const std::string& kernel, const phi::Context& context, std::vec
                 phi::DenseTensor* output, Compute compute) {
     const std::string fault = planted_fault(kernel, inputs, output->numel());
     if (fault == "unallocated") return;
-    if (fault == "raises") throw std::runtime_error("the " + kernel + " kernel failed to launch");
+    if (fault == "raises") PD_THROW("the " + kernel + " kernel failed to launch");
     if (fault == "crashes") std::raise(SIGSEGV);
     T* results = to_host_address(context.Alloc<T>(output));
     compute(results);

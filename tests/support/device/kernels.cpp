@@ -26,7 +26,7 @@ template <class T>
 void product(const char* kernel, const phi::Context& context, const phi::DenseTensor& x, const phi::DenseTensor& y,
              bool transpose_x, bool transpose_y, phi::DenseTensor* out) {
     const Shape left = x.dims(), right = y.dims(), shape = out->dims();
-    if (left.size() < 2 || right.size() < 2) throw std::runtime_error("the test device multiplies matrices only");
+    if (left.size() < 2 || right.size() < 2) PD_THROW("the test device multiplies matrices only");
     const int64_t rows = shape.end()[-2], columns = shape.back(), inner = left.end()[transpose_x ? -2 : -1];
     run_kernel<T>(kernel, context, {&x, &y}, out, [&](T* results) {
         for (int64_t batch = 0; batch < out->numel() / (rows * columns); ++batch) {
@@ -85,7 +85,7 @@ void divide(const phi::Context& context, const phi::DenseTensor& x, const phi::D
 
 template <class T>
 void softmax(const phi::Context& context, const phi::DenseTensor& x, int axis, phi::DenseTensor* out) {
-    if (axis != -1 && axis + 1 != int(x.dims().size())) throw std::runtime_error("softmax takes the last axis only");
+    if (axis != -1 && axis + 1 != int(x.dims().size())) PD_THROW("softmax takes the last axis only");
     const int64_t width = x.dims().back();
     run_kernel<T>("softmax", context, {&x}, out, [&](T* results) {
         for (const T *row = elements<T>(x), *end = row + x.numel(); row < end; row += width) {

@@ -1,0 +1,18 @@
+"""Making a layer's parameters from Paddle's `weight_attr` and `bias_attr` arguments."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import paddle
+from paddle import Tensor
+
+
+def constant_parameter(
+    layer: paddle.nn.Layer, shape: list[int], attr: Any, value: float, is_bias: bool
+) -> Tensor | None:
+    """In the layer's dtype. False gives none; True and None give one that starts at `value`."""
+    if attr is False:
+        return None
+    initializer = paddle.nn.initializer.Constant(value)
+    return layer.create_parameter(shape, None if attr is True else attr, layer._dtype, is_bias, initializer)

@@ -1,0 +1,153 @@
+"""Messages between the ranks of a sync batch norm, made so that ranks which are out of step find out.
+
+Paddle pairs collectives by order alone, and gloo aborts the process when two sizes differ. So every message to a group
+has one size, and begins with a header that each rank compares with everyone else's. The size grows to fit a wider layer
+only after all ranks have agreed on that layer's header.
+"""
+
+from __future__ import annotations
+
+import enum
+import weakref
+from typing import Any, NamedTuple
+
+import numpy as np
+import paddle.distributed as dist
+from paddle import Tensor
+
+from normdispatch.dispatch.device import Device
+from normdispatch.dispatch.dtypes import Array
+from normdispatch.dispatch.errors import SyncError, describe_exception
+from normdispatch.dispatch.paddle_private import copy_to, host_place, wrap_array
+
+_FIRST_CAPACITY = 512  # bytes: two float32 values for each of 64 channels
+_MOST_RANKS_LISTED = 4
+
+
+class Phase(enum.IntEnum):
+    FORWARD = 1
+    BACKWARD = 2
+    SECOND_ORDER = 3
+
+
+class Header(NamedTuple):
+    # All ranks must agree on these.
+    phase: int
+    channels: int
+    payload_bytes: int
+    forward_number: int  # which of the group's forward exchanges this message belongs to
+    # The number of the layer's first forward exchange, or 0 if this is it. Names would differ between sound ranks.
+    layer: int = 0
+    # This rank's own.
+    values_per_channel: int = 0
+    needs_input_gradient: int = 0
+    records_graph: int = 0
+
+    def __str__(self) -> str:
+        phase = Phase(self.phase).name.lower().replace("_", "-") if self.phase in list(Phase) else None
+        if phase is None:
+            return "a collective that is not ours"
+        layer = f"the layer first seen in call {self.layer}" if self.layer else "a new layer"
+        return f"the {phase} of call {self.forward_number}, in {layer}, with {self.channels} channels"
+
+
+_HEADER_BYTES = 8 * len(Header._fields)
+_AGREED = slice(0, Header._fields.index("layer"))
+
+
+class Gathered(NamedTuple):
+    headers: Header  # of arrays, with an entry for each rank
+    payloads: Array  # [ranks, ...]
+
+
+class Channel:
+    """What one group of ranks has agreed on so far."""
+
+    def __init__(self, group: Any) -> None:
+        self._group = group
+        self._capacity = _FIRST_CAPACITY
+        self._forwards = 0
+        self._layers: dict[int, int] = {}  # by the id of the running mean
+
+    def forward_header(self, running_mean: Tensor, payload: Array) -> Header:
+        layer = self._layers.get(id(running_mean), 0)
+        return Header(Phase.FORWARD, running_mean.shape[0], payload.nbytes, self._forwards + 1, layer)
+
+    def record_forward(self, running_mean: Tensor, gathered: Gathered) -> int:
+        """Returns the layer's number."""
+        self._forwards += 1
+        if id(running_mean) not in self._layers:
+            self._layers[id(running_mean)] = int(np.max(gathered.headers.layer)) or self._forwards
+            weakref.finalize(running_mean, self._layers.pop, id(running_mean), None)
+        return self._layers[id(running_mean)]
+
+    def gather(self, header: Header, payload: Array, device: Device) -> Gathered:
+        data = payload.reshape(-1).view(np.uint8)
+        messages = self._all_gather(header, data if data.size <= self._capacity else data[:0], device)
+        headers = np.ascontiguousarray(messages[:, :_HEADER_BYTES]).view(np.int64)
+        self._check_in_step(headers)
+        if data.size > self._capacity:
+            self._capacity = -(-data.size // 8) * 8
+            messages = self._all_gather(header, data, device)
+        payloads = np.ascontiguousarray(messages[:, _HEADER_BYTES : _HEADER_BYTES + data.size])
+        return Gathered(Header(*headers.T), payloads.view(payload.dtype).reshape(-1, *payload.shape))
+
+    def _all_gather(self, header: Header, data: Array, device: Device) -> Array:
+        # As int32, which every communication library moves unchanged, whatever floats the device has.
+        message = np.zeros(_HEADER_BYTES + self._capacity, np.uint8)
+        message[:_HEADER_BYTES] = np.array(header, np.int64).view(np.uint8)
+        message[_HEADER_BYTES : _HEADER_BYTES + data.size] = data
+        ranks = self._group.nranks
+        sent, received = wrap_array(message.view(np.int32)), wrap_array(np.zeros(ranks * message.size // 4, np.int32))
+        if self._group.backend.upper() != "GLOO":
+            sent, received = copy_to(sent, device.place), copy_to(received, device.place)
+        try:
+            dist.all_gather(received, sent, self._group)
+            gathered: Array = copy_to(received, host_place()).numpy()
+        except (RuntimeError, OSError) as error:
+            raise SyncError(
+                f"sync batch norm lost contact with another rank during {header}. That rank has died, exited or "
+                f"skipped this step. The running statistics are unchanged. Cause: {describe_exception(error)}"
+            ) from error
+        return gathered.view(np.uint8).reshape(ranks, -1)
+
+    def _check_in_step(self, headers: Array) -> None:
+        layers = Header(*headers.T).layer
+        if (headers[:, _AGREED] == headers[0, _AGREED]).all() and len(np.setdiff1d(layers, [0])) <= 1:
+            return
+        states: dict[str, list[int]] = {}
+        for rank, header in zip(self._group.ranks, headers.tolist(), strict=True):
+            states.setdefault(str(Header(*header)), []).append(rank)
+        lines = [f"\n  {_listed(ranks)}: {state}" for state, ranks in list(states.items())[:_MOST_RANKS_LISTED]]
+        raise SyncError(
+            "the ranks of a sync batch norm are out of step, or differ in dtype. Every rank must run each layer's "
+            f"forward and backward, in one order. The running statistics are unchanged.{''.join(lines)}"
+        )
+
+
+def _listed(ranks: list[int]) -> str:
+    more = f" and {len(ranks) - _MOST_RANKS_LISTED} more" if len(ranks) > _MOST_RANKS_LISTED else ""
+    return f"rank {', '.join(map(str, ranks[:_MOST_RANKS_LISTED]))}{more}"
+
+
+_channels: weakref.WeakKeyDictionary[Any, Channel] = weakref.WeakKeyDictionary()
+
+
+def check_group(group: Any) -> None:
+    if group is not None and not isinstance(group, dist.communication.group.Group):
+        raise TypeError(f"group must be a paddle.distributed group or None, not {type(group).__name__}")
+
+
+def channel_to(group: Any) -> Channel | None:
+    """None if there is no other rank to talk to."""
+    if group is None:
+        if not dist.is_initialized():
+            if dist.get_world_size() > 1:
+                raise SyncError("call paddle.distributed.init_parallel_env() before training a sync batch norm")
+            return None
+        group = dist.get_group()
+    if dist.get_rank() not in group.ranks:
+        raise ValueError(f"group has the ranks {group.ranks}, and this is rank {dist.get_rank()}")
+    if len(group.ranks) == 1:
+        return None
+    return _channels.get(group) or _channels.setdefault(group, Channel(weakref.proxy(group)))

@@ -1,0 +1,114 @@
+"""The forward of one checked batch norm call: statistics, their exchange, the result, and its gradient."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from paddle import Tensor
+
+from normdispatch.dispatch import gradients
+from normdispatch.dispatch.arguments import SYMBOLIC
+from normdispatch.dispatch.configuration import backend_scope
+from normdispatch.dispatch.contract import TensorSpec
+from normdispatch.dispatch.copies import distinct_copy, make_contiguous
+from normdispatch.dispatch.device import Device
+from normdispatch.dispatch.dispatcher import dispatch
+from normdispatch.dispatch.dtypes import compute_dtype
+from normdispatch.dispatch.empty import empty_outputs
+from normdispatch.dispatch.errors import SyncError
+from normdispatch.dispatch.paddle_private import is_grad_enabled, tensor_dtype
+from normdispatch.dispatch.tensors import zeros
+from normdispatch.ops.batch_norm.backward import SUMMONS, Backward
+from normdispatch.ops.batch_norm.definition import MOMENTS, NORMALISE
+from normdispatch.ops.batch_norm.exchange import Channel
+from normdispatch.ops.batch_norm.ranks import Ranks
+from normdispatch.ops.batch_norm.reference import Moments
+from normdispatch.ops.batch_norm.running import update_running
+
+
+@dataclass(frozen=True)
+class Forward:
+    tensors: dict[str, Tensor]  # x, running_mean, running_var, and weight and bias if given
+    specs: dict[str, TensorSpec]
+    device: Device
+    epsilon: float
+    momentum: float
+    channels_last: bool
+
+    def with_global_statistics(self) -> Tensor:
+        statistics = self._running[0].detach(), self._running[1].detach()
+        if self._leaves_gradients_to_paddle() or not self._needs_grad():
+            return self._normalise(self.tensors["x"], *statistics)
+        with self.device.isolated():
+            # Copies, because training may update these in place before our backward runs.
+            statistics = distinct_copy(statistics[0]), distinct_copy(statistics[1])
+            y = self._normalise(self.tensors["x"], *statistics)
+        return self._attach(y, statistics, None, None)
+
+    def with_batch_statistics(self, channel: Channel | None) -> Tensor:
+        by_paddle = self._leaves_gradients_to_paddle()
+        if by_paddle and channel is not None:
+            raise SyncError(
+                "sync batch norm cannot train in a traced graph, or on a Paddle release that fails our self-test. "
+                "Use eager mode or to_static(full_graph=False), and call eval() before exporting."
+            )
+        count, ranks = self._count(), None
+        with self.device.isolated(by_paddle and is_grad_enabled()):
+            x = self.tensors["x"] if by_paddle else make_contiguous(self.tensors["x"])
+            statistics = dispatch(MOMENTS, (x,), (self.channels_last,))
+        if channel is not None:
+            local = Moments(count, *(np.asarray(part.numpy()) for part in statistics))
+            ranks = Ranks(channel, self.device, self._running[0], local, self.specs["x"].needs_grad)
+            count, statistics = ranks.count, (ranks.mean, ranks.variance)
+        with self.device.isolated(by_paddle and is_grad_enabled()):
+            y = self._normalise(x, *statistics)
+        if not by_paddle:
+            y = self._attach(y, statistics, count, ranks if ranks is not None and ranks.meet_in_backward else None)
+        with self.device.isolated():
+            update_running(self._running, (statistics[0].detach(), statistics[1].detach()), self.momentum, count)
+        return y
+
+    @property
+    def _running(self) -> tuple[Tensor, Tensor]:
+        return self.tensors["running_mean"], self.tensors["running_var"]
+
+    def _count(self) -> int:
+        """The values per channel on this rank, or -1 while that is not known."""
+        shape = list(self.specs["x"].shape)
+        del shape[-1 if self.channels_last else 1]
+        return -1 if -1 in shape else math.prod(shape)
+
+    def _needs_grad(self) -> bool:
+        return any(spec.needs_grad for spec in self.specs.values())
+
+    def _leaves_gradients_to_paddle(self) -> bool:
+        return self.device is SYMBOLIC or (self._needs_grad() and not gradients.CAN_ATTACH)
+
+    def _normalise(self, x: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+        operands = x, mean, variance, self.tensors.get("weight"), self.tensors.get("bias")
+        return dispatch(NORMALISE, operands, (self.epsilon, self.channels_last))
+
+    def _attach(self, y: Tensor, statistics: tuple[Tensor, Tensor], count: int | None, ranks: Ranks | None) -> Tensor:
+        trainable = {name: self.tensors[name] for name, spec in self.specs.items() if spec.needs_grad}
+        if ranks is not None and not trainable:
+            trainable[SUMMONS] = zeros([1], "float32", self.device.place)
+            trainable[SUMMONS].stop_gradient = False
+        if not trainable:
+            return y
+        saved: dict[str, Tensor] = {name: self.tensors[name] for name in ("x", "weight") if name in self.tensors}
+        saved |= {"mean": statistics[0], "variance": statistics[1]}
+        specs = {name: spec for name, spec in self.specs.items() if not name.startswith("running")}
+        specs |= {
+            name: TensorSpec(tuple(saved[name].shape), tensor_dtype(saved[name])) for name in ("mean", "variance")
+        }
+        backward = Backward(specs, self.device, self.epsilon, self.channels_last, count, ranks, backend_scope.get())
+        if self.specs["x"].size:
+            return gradients.attach({"y": y}, trainable, saved, backward)["y"]
+
+        def give_no_sums() -> None:
+            if ranks is not None:
+                ranks.sum_gradients(np.zeros((2, specs["mean"].size), compute_dtype(specs["x"].dtype)))
+
+        return empty_outputs({"y": self.specs["x"]}, self.device, trainable, on_backward=give_no_sums)["y"]

@@ -1,0 +1,46 @@
+"""Writing the running statistics: once a step, and only when all else has succeeded."""
+
+from __future__ import annotations
+
+import sys
+from types import FrameType
+
+import paddle
+from paddle import Tensor
+
+from normdispatch.dispatch.arguments import is_symbolic
+from normdispatch.dispatch.dispatcher import dispatch
+from normdispatch.dispatch.notices import warn_once
+from normdispatch.ops.batch_norm.definition import RUNNING
+
+# The functions of Paddle's recompute modules that repeat a forward, in its reentrant mode and in the other.
+_REPLAYING_FUNCTIONS = frozenset({"backward", "inner_unpack"})
+
+
+def update_running(running: tuple[Tensor, Tensor], batch: tuple[Tensor, Tensor], momentum: float, count: int) -> None:
+    """Call with the grad mode off. A count of -1 is not known yet."""
+    if count == 1:
+        warn_once(
+            "one value per channel",
+            "batch norm is training on one value per channel, so its output is just the bias and its running "
+            "statistics stay as they are. Use a larger batch, or eval mode.",
+        )
+    if count in (0, 1) or _is_replay():
+        return
+    for target, new in zip(running, dispatch(RUNNING, (*running, *batch), (momentum,)), strict=True):
+        if is_symbolic(target):
+            paddle.assign(new, target)
+        elif target.is_contiguous():
+            target.copy_(new, False)
+        else:
+            target.detach()[:] = new
+
+
+def _is_replay() -> bool:
+    """Whether recompute is repeating a forward whose batch has been counted. Paddle has no flag for that."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_name in _REPLAYING_FUNCTIONS and "recompute" in frame.f_globals.get("__name__", ""):
+            return True
+        frame = frame.f_back
+    return False
