@@ -15,6 +15,7 @@ SIZES = {
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
     "max_position_embeddings": 32,
+    "rope_theta": 10.0,  # where so few positions barely rotate, the gradient of a key's bias cancels to rounding noise
 }
 
 
@@ -41,7 +42,7 @@ def gradients(layer, loss):
 def logits_and_gradients(model, **inputs):
     """Every position counts, the padded ones too."""
     logits = model(token_ids(), return_dict=True, **inputs).logits
-    return {"logits": logits, **gradients(model, paddle.nn.functional.cross_entropy(logits, token_ids()))}
+    return {"logits": logits, **gradients(model, paddle.nn.functional.cross_entropy(logits, token_ids().roll(-1, 1)))}
 
 
 def decode(model):

@@ -18,7 +18,7 @@ mixtral.paddle = StandIn(paddle, where=_where_with_column_indices)
 moe_gate.paddle = StandIn(paddle, cumsum=lambda x, axis: paddle.cumsum(x, axis).astype(x.dtype))
 
 _EXTRA_SIZES = {
-    "Gemma": {"head_dim": 16, "initializer_range": 0.01},  # its norms start at twice the others' scale
+    "Gemma": {"head_dim": 16},
     "Llama": {},
     "Mistral": {},
     "Mixtral": {"num_local_experts": 2},

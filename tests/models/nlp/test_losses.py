@@ -146,13 +146,13 @@ def test_two_ranks_keep_training_when_only_one_has_labels():
             parallel = paddle.DataParallel(model)
             optimizer = paddle.optimizer.AdamW(5e-3, parameters=model.parameters())
             losses = []
-            for _ in range(6):
+            for _ in range(10):
                 loss = parallel(token_ids(), labels=labels)[0]
                 loss.backward()
                 optimizer.step()
                 optimizer.clear_grad()
                 losses.append(float(loss))
-            assert losses[-1] < losses[0] / 2 if has_labels else losses == [0] * 6, losses
+            assert losses[-1] < losses[0] / 2 if has_labels else losses == [0] * 10, losses
 
             both = []
             paddle.distributed.all_gather(both, paddle.concat([it.detach().flatten() for it in model.parameters()]))
