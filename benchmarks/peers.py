@@ -37,6 +37,23 @@ def to_torch(array: NDArray[Any], dtype: str, trainable: bool = False) -> torch.
     return torch.tensor(array, dtype=getattr(torch, dtype), requires_grad=trainable)
 
 
+class _Consumer(paddle.autograd.PyLayer):
+    """Stands for the rest of a model. A gradient given to paddle.grad itself would first be copied; torch's is not."""
+
+    @staticmethod
+    def forward(context: Any, result: paddle.Tensor, grad: Callable[[], paddle.Tensor]) -> paddle.Tensor:
+        context.grad = grad()
+        return paddle.zeros([])
+
+    @staticmethod
+    def backward(context: Any, _: paddle.Tensor) -> paddle.Tensor:
+        return context.grad
+
+
+def paddle_gradients(result: paddle.Tensor, inputs: list[paddle.Tensor], grad: paddle.Tensor) -> list[paddle.Tensor]:
+    return paddle.grad(_Consumer.apply(result, lambda: grad), inputs)
+
+
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compiled afresh for one shape, which is torch.compile at its best."""
     torch.compiler.reset()

@@ -11,7 +11,20 @@ import torch
 
 import normdispatch as nd
 import peers
-from timing import KIB, MEMCPY, MIB, OURS, PADDLE, Ratio, Scoreboard, median_microseconds, size_label, speed_up
+from timing import (
+    COLUMNS,
+    KIB,
+    MEMCPY,
+    MIB,
+    OURS,
+    PADDLE,
+    Scoreboard,
+    against_memcpy,
+    against_paddle,
+    median_microseconds,
+    size_label,
+    speed_up,
+)
 
 EPSILON = 1e-6
 WIDTHS = (128, 576, 4096, 8192)
@@ -54,14 +67,13 @@ def _forward_times(size: int, width: int, dtype: str) -> dict[str, float]:
 
 
 def _forward(board: Scoreboard, dtype: str, targets: dict[int, float]) -> None:
-    columns = [OURS, PADDLE, "torch", "compile", "onnx", MEMCPY]
-    board.section(f"rms_norm forward, {dtype}, {torch.get_num_threads()} thread(s)", columns)
+    board.section(f"rms_norm forward, {dtype}, {torch.get_num_threads()} thread(s)", COLUMNS)
     for size, target in targets.items():
         for width in WIDTHS:
             times = _forward_times(size, width, dtype)
             ratios = [speed_up(times, target)]
             if size >= 16 * MIB:
-                ratios.append(Ratio(MEMCPY, times[OURS] / times[MEMCPY], at_most=1.2))
+                ratios.append(against_memcpy(times, 1.2))
             board.row(f"{size_label(size)}, width {width}", times, ratios)
 
 
@@ -81,7 +93,7 @@ def _training_times(size: int, width: int) -> dict[str, float]:
     grad, torch_grad = peers.to_paddle(arrays[0][::-1], "float32"), peers.to_torch(arrays[0][::-1].copy(), "float32")
 
     def in_paddle(function: Callable[..., Any]) -> Callable[[], Any]:
-        return lambda: paddle.grad(function(x, weight, EPSILON), [x, weight], grad)[0]
+        return lambda: peers.paddle_gradients(function(x, weight, EPSILON), [x, weight], grad)[0]
 
     def in_torch(function: Callable[..., Any]) -> Callable[[], Any]:
         return lambda: torch.autograd.grad(function(torch_x, torch_weight), [torch_x, torch_weight], torch_grad)[0]
@@ -98,9 +110,9 @@ def _training_times(size: int, width: int) -> dict[str, float]:
 
 def training(board: Scoreboard) -> None:
     title = f"rms_norm forward and backward, float32, {torch.get_num_threads()} thread(s)"
-    board.section(title, [OURS, PADDLE, "torch", "compile"])
+    board.section(title, COLUMNS[:4])
     for size in (64 * KIB, MIB, 16 * MIB, 64 * MIB):
         for width in WIDTHS:
             times = _training_times(size, width)
-            ratio = speed_up(times, 2.0) if size >= 16 * MIB else Ratio(PADDLE, times[PADDLE] / times[OURS], 1.0)
+            ratio = speed_up(times, 2.0) if size >= 16 * MIB else against_paddle(times)
             board.row(f"{size_label(size)}, width {width}", times, [ratio])

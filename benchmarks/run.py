@@ -10,18 +10,25 @@ import onnxruntime
 import paddle
 import torch
 
+import batch_norm
+import masks
 import normdispatch as nd
 import peers
 import rms_norm
 import robustness
+import syncing
 from timing import Scoreboard
 
 PER_THREAD_COUNT = {
     "rms_norm": rms_norm.forward,
     "rms_norm_half": rms_norm.forward_half,
     "rms_norm_training": rms_norm.training,
+    "masked_softmax": masks.softmax,
+    "mask_add": masks.add,
+    "batch_norm_training": batch_norm.training,
+    "batch_norm_eval": batch_norm.evaluation,
 }
-ONCE = {"busy_cores": robustness.busy_cores, "memory": robustness.memory}
+ONCE = {"busy_cores": robustness.busy_cores, "memory": robustness.memory, "sync": syncing.two_ranks}
 
 
 def main() -> None:
@@ -42,7 +49,8 @@ def main() -> None:
             peers.use_threads(threads)
             PER_THREAD_COUNT[name](board)
     print(board.summary())
-    if others := {backend for _, backend in (*nd.stats().calls, *nd.stats().backward_calls)} - {"cpu"}:
+    served = [*nd.stats().calls, *nd.stats().backward_calls]
+    if others := {backend for op, backend in served if op != "batch_norm.running"} - {"cpu"}:
         raise SystemExit(f"some calls ran on {', '.join(others)}, so these are not the cpu backend's figures")
 
 

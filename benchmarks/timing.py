@@ -11,25 +11,30 @@ from typing import NamedTuple
 KIB, MIB = 1 << 10, 1 << 20
 OURS, MEMCPY, PADDLE = "ours", "memcpy", "paddle"
 
+COLUMNS = (OURS, PADDLE, "torch", "compile", "onnx", MEMCPY)
+
 Contenders = Mapping[str, Callable[[], object]]
 
 _ROUNDS = 31
+_FEWEST_ROUNDS = 3
 _SECONDS_PER_TURN = 0.003
-_SECONDS_PER_CONTENDER = 0.8
+_SECONDS_PER_CONTENDER = 0.6
 _SECONDS_TO_SETTLE = 0.008  # the previous contender's threads may still be spinning
 
 
 def median_microseconds(contenders: Contenders) -> dict[str, float]:
     """Contenders take turns, so that a slow spell of the machine hits them all alike."""
     calls, rounds = {}, {}
+    times: dict[str, list[float]] = {name: [] for name in contenders}
     for name, function in contenders.items():
         function()  # compiles, verifies, and faults memory in
         once = _seconds_per_call(function, 1)
         if once < _SECONDS_PER_TURN:
             once = _seconds_per_call(function, 20)
         calls[name] = max(1, round(_SECONDS_PER_TURN / once))
-        rounds[name] = max(3, min(_ROUNDS, int(_SECONDS_PER_CONTENDER / (2 * once))))
-    times: dict[str, list[float]] = {name: [] for name in contenders}
+        rounds[name] = max(_FEWEST_ROUNDS, min(_ROUNDS, int(_SECONDS_PER_CONTENDER / (2 * once))))
+        if once > _SECONDS_PER_CONTENDER / 2:  # too slow to decide any target, or to repeat
+            rounds[name], times[name] = 0, [once]
     for turn in range(_ROUNDS):
         for name, function in contenders.items():
             if turn < rounds[name]:
@@ -70,6 +75,14 @@ def speed_up(times: Mapping[str, float], at_least: float) -> Ratio:
     return Ratio("peer", fastest / times[OURS], at_least=at_least)
 
 
+def against_memcpy(times: Mapping[str, float], at_most: float) -> Ratio:
+    return Ratio(MEMCPY, times[OURS] / times[MEMCPY], at_most=at_most)
+
+
+def against_paddle(times: Mapping[str, float]) -> Ratio:
+    return Ratio(PADDLE, times[PADDLE] / times[OURS], at_least=1.0)
+
+
 def size_label(size: int) -> str:
     return f"{size // MIB} MiB" if size >= MIB else f"{size // KIB} KiB" if size else "1 row"
 
@@ -87,11 +100,14 @@ class Scoreboard:
         self._title, self._columns = title, columns
         print(f"\n{title}")
         if columns:
-            print(f"{'microseconds':<28}" + "".join(f"{name:>11}" for name in columns))
+            print(f"{'microseconds':<32}" + "".join(f"{name:>11}" for name in columns))
 
     def row(self, label: str, times: Mapping[str, float], ratios: Sequence[Ratio]) -> None:
-        cells = "".join(f"{times[name]:>11,.1f}" if name in times else f"{'-':>11}" for name in self._columns)
-        print(f"{label:<28}{cells}  {', '.join(map(str, ratios))}", flush=True)
+        cells = "".join(
+            f"{times[name]:>11,.{int(times[name] < 1000)}f}" if name in times else f"{'-':>11}"
+            for name in self._columns
+        )
+        print(f"{label:<32}{cells}  {', '.join(map(str, ratios))}", flush=True)
         self.targets += len(ratios)
         self.misses += [f"{self._title}: {label}: {ratio}" for ratio in ratios if ratio.missed]
 

@@ -33,16 +33,11 @@ from normdispatch.dispatch.explanation import Explanation, explain
 from normdispatch.dispatch.registry import register, unregister
 from normdispatch.dispatch.statistics import Stats, reset_stats, stats
 from normdispatch.models import Patch, patch, register_rms_norm
-from normdispatch.ops import (
-    add_rms_norm,
-    attention,
-    batch_norm,
-    mask_add,
-    masked_mean,
-    masked_softmax,
-    rms_norm,
-    sync_batch_norm,
-)
+from normdispatch.ops.attention import attention
+from normdispatch.ops.batch_norm.functional import batch_norm, sync_batch_norm
+from normdispatch.ops.masked_mean.functional import masked_mean
+from normdispatch.ops.masks.functional import mask_add, masked_softmax
+from normdispatch.ops.rms_norm.functional import add_rms_norm, rms_norm
 
 __version__ = "0.1.0"
 

@@ -12,10 +12,9 @@ from normdispatch.dispatch.arguments import check_tensor, common_device
 from normdispatch.dispatch.contract import TensorSpec
 from normdispatch.dispatch.paddle_private import is_grad_enabled, tensor_dtype
 from normdispatch.dispatch.tracing import hidden_from_tracers
-from normdispatch.ops import add_rms_norm, rms_norm
 from normdispatch.ops.checks import check_floats, finite_number, same_shape
 from normdispatch.ops.primitives import cast, sizes
-from normdispatch.ops.rms_norm.functional import normalised_axis
+from normdispatch.ops.rms_norm.functional import add_rms_norm, normalised_axis, rms_norm
 
 __all__ = ["fused_rms_norm"]
 

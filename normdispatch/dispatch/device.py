@@ -39,6 +39,3 @@ def device_of(tensor: Tensor) -> Device:
         return Device(printable(place.custom_device_type()).lower(), place.custom_device_id(), place)
     name, _, index = str(place).removeprefix("Place(").removesuffix(")").partition(":")
     return Device(name, int(index or 0), place)
-
-
-locate = device_of

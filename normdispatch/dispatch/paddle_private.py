@@ -20,6 +20,8 @@ is_capturing_graph: Callable[[], bool] = core.is_cuda_graph_capturing
 # Installs the callback through which SOT translates Python frames, and returns the one before.
 set_frame_translator: Callable[[Any], Any] = core.set_eval_frame
 multiply: Callable[[Tensor, Tensor], Tensor] = core.eager.ops.multiply
+reshape: Callable[[Tensor, list[int]], Tensor] = core.eager.ops.reshape
+transpose: Callable[[Tensor, list[int]], Tensor] = core.eager.ops.transpose
 cast: Callable[[Tensor, Any], Tensor] = core.eager.ops.cast
 
 _HOST = paddle.CPUPlace()
@@ -116,7 +118,7 @@ def host_place() -> Any:
 
 def view(tensor: Tensor) -> Tensor:
     """A new tensor, and a new graph node, over the same memory."""
-    return core.eager.ops.reshape(tensor, tensor.shape)
+    return reshape(tensor, tensor.shape)
 
 
 def replace_storage(tensor: Tensor, source: Tensor) -> None:

@@ -7,15 +7,16 @@ import paddle
 
 from normdispatch.dispatch.notices import warn_once
 from normdispatch.models.attention import attention_rule
-from normdispatch.models.class_swap import stock_class
-from normdispatch.models.device_flags import flag_advice
+from normdispatch.models.batch_norm import batch_norm_rule
+from normdispatch.models.devices import flag_advice
 from normdispatch.models.losses import loss_rule
 from normdispatch.models.rms_norm import rms_norm_rule
 from normdispatch.models.rule import Change, Rule, Skip
 from normdispatch.models.summary import Patch, PatchedLayer, SkippedLayer
-from normdispatch.models.tracing import is_compiled
+from normdispatch.nn.class_swap import stock_class
+from normdispatch.nn.compiled import is_compiled
 
-RULES: tuple[Rule, ...] = (rms_norm_rule, attention_rule, loss_rule)
+RULES: tuple[Rule, ...] = (rms_norm_rule, attention_rule, loss_rule, batch_norm_rule)
 
 _COMPILED_NOTE = (
     "This model goes through to_static. Traced code runs Paddle's own ops, and programs that were "

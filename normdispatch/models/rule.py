@@ -6,6 +6,8 @@ from typing import Protocol
 
 import paddle
 
+from normdispatch.nn.class_swap import ClassSwap, LayerClass, Replacement, obstacle
+
 
 class Change(Protocol):
     """A reversible change to one layer. Making the object changes nothing yet."""
@@ -31,3 +33,14 @@ class Skip:
 
 # A rule sees every layer, changes none, and answers None for those that are not of its kind.
 Rule = Callable[[paddle.nn.Layer], Change | Skip | None]
+
+
+def swap_forward(
+    layer: paddle.nn.Layer, base: LayerClass, replacement: Replacement, *, calls_helpers: bool = False
+) -> ClassSwap | Skip:
+    """Plan the swap, unless it would be bypassed or would change what the layer computes.
+
+    `calls_helpers` says that the replacement calls the layer's other methods as the stock `forward` does.
+    """
+    reason = obstacle(layer, base, calls_helpers)
+    return Skip(reason) if reason else ClassSwap(layer, base, replacement)

@@ -1,8 +1,8 @@
 """Looking a library's class up in a table that describes its source."""
 
-from normdispatch.models.class_swap import LayerClass
 from normdispatch.models.rebinding import is_defined_in
 from normdispatch.models.rule import Skip
+from normdispatch.nn.class_swap import LayerClass
 
 
 def full_name(cls: LayerClass) -> str:

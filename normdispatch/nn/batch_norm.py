@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 from typing import Any
 
 import paddle
@@ -10,10 +9,10 @@ from paddle import Tensor
 
 from normdispatch.dispatch.dtypes import compute_dtype
 from normdispatch.nn.parameters import constant_parameter
-from normdispatch.ops import batch_norm, sync_batch_norm
 from normdispatch.ops.batch_norm.arguments import checked_momentum, is_channels_last
 from normdispatch.ops.batch_norm.exchange import check_group
-from normdispatch.ops.checks import finite_number, flag
+from normdispatch.ops.batch_norm.functional import batch_norm, sync_batch_norm
+from normdispatch.ops.checks import finite_number, flag, integer
 
 
 class GroupHandle:
@@ -45,16 +44,14 @@ class BatchNorm(paddle.nn.Layer):
         name: str | None = None,
     ) -> None:
         super().__init__(dtype=compute_dtype(paddle.get_default_dtype()))
-        if isinstance(num_features, bool) or not isinstance(num_features, numbers.Integral):
-            raise TypeError(f"num_features must be an integer, not {type(num_features).__name__}")
-        if num_features < 1:
+        self._num_features = integer(num_features, "num_features")
+        if self._num_features < 1:
             raise ValueError(f"num_features must be positive, not {num_features}")
-        self._num_features = int(num_features)
         self._momentum = checked_momentum(momentum)
         self._epsilon = finite_number(epsilon, "epsilon", lowest=0)
         self._data_format = "NHWC" if is_channels_last(data_format) else "NCHW"
         self._use_global_stats = None if use_global_stats is None else flag(use_global_stats, "use_global_stats")
-        self._cast_to_low_precision = False
+        self._cast_to_low_precision = False  # what amp.decorate looks at
         self.weight = constant_parameter(self, [self._num_features], weight_attr, 1.0, is_bias=False)
         self.bias = constant_parameter(self, [self._num_features], bias_attr, 0.0, is_bias=True)
         self._mean = self._statistic(name and f"{name}_mean", 0.0)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,8 +10,8 @@ from paddle import Tensor
 
 from normdispatch.dispatch.dtypes import float_dtype_name
 from normdispatch.nn.parameters import constant_parameter
-from normdispatch.ops import add_rms_norm, rms_norm
-from normdispatch.ops.checks import finite_number, same_shape
+from normdispatch.ops.checks import finite_number, integer, same_shape
+from normdispatch.ops.rms_norm.functional import add_rms_norm, rms_norm
 
 
 class RMSNorm(paddle.nn.Layer):
@@ -70,9 +69,7 @@ class RMSNorm(paddle.nn.Layer):
 
 
 def _checked_shape(shape: Any) -> list[int]:
-    sizes = list(shape) if isinstance(shape, (list, tuple)) else [shape]
-    if not all(isinstance(size, numbers.Integral) and not isinstance(size, bool) for size in sizes):
-        raise TypeError(f"normalized_shape must be an integer or a list of them, not {shape!r}")
+    sizes = [integer(size, "normalized_shape") for size in (shape if isinstance(shape, (list, tuple)) else [shape])]
     if not sizes or min(sizes) < 1:
         raise ValueError(f"normalized_shape must hold positive sizes, not {shape!r}")
-    return [int(size) for size in sizes]
+    return sizes

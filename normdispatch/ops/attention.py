@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple
 
 import paddle
 from paddle import Tensor
 
+from normdispatch.dispatch import paddle_private as private
 from normdispatch.dispatch.arguments import SYMBOLIC, check_tensor, common_device
+from normdispatch.dispatch.cache import put_bounded
 from normdispatch.dispatch.contract import TensorSpec
 from normdispatch.dispatch.device import Device
 from normdispatch.dispatch.dispatcher import dispatch
 from normdispatch.dispatch.dtypes import compute_dtype
 from normdispatch.dispatch.empty import empty_outputs
 from normdispatch.dispatch.explanation import made_of_steps
-from normdispatch.dispatch.paddle_private import is_grad_enabled, tensor_dtype
+from normdispatch.dispatch.paddle_private import fingerprint, is_grad_enabled, tensor_dtype
 from normdispatch.dispatch.tensors import zeros
 from normdispatch.dispatch.tracing import hidden_from_tracers
 from normdispatch.ops.checks import check_floats, finite_number, flag, same_shape
@@ -23,6 +26,10 @@ from normdispatch.ops.layout import swap_axes
 from normdispatch.ops.masks.functional import masked_softmax
 from normdispatch.ops.matmul.definition import MATMUL
 from normdispatch.ops.primitives import cast, sizes
+
+Weigh = Callable[[Tensor], Tensor]  # from scores to weights
+
+_NAMES = ("query", "key", "value", "mask", "padding_mask")
 
 
 @made_of_steps(3)
@@ -50,65 +57,94 @@ def attention(
         dropout: The share of the weights to drop while `training`.
         return_weights: Return (output, weights), with the weights as applied: [batch, heads, queries, keys].
     """
-    operands = {"query": query, "key": key, "value": value}
-    masks = {name: given for name, given in (("mask", mask), ("padding_mask", padding_mask)) if given is not None}
-    specs = _checked(operands, masks)
-    device = common_device(operands | masks)
-    if not 0 <= finite_number(dropout, "dropout") <= 1:
-        raise ValueError(f"dropout must be from 0 to 1, not {dropout}")
-    dropout = float(dropout) if flag(training, "training") else 0.0
-    return_weights = flag(return_weights, "return_weights")
-    if scale is None:
-        scale = 1 / math.sqrt(specs["query"].shape[-1])
+    tensors = query, key, value, mask, padding_mask
+    signature = fingerprint(tensors) if paddle.in_dynamic_mode() else None
+    layout = _layouts.get(signature)
+    if layout is None:
+        layout = _checked(tensors)
+        if signature is not None:
+            put_bounded(_layouts, signature, layout)
+    if dropout != 0 or type(training) is not bool or type(return_weights) is not bool:
+        _check_options(dropout, training, return_weights)
 
     def weigh(scores: Tensor) -> Tensor:
-        weights = masked_softmax(scores, mask, padding_mask=padding_mask, causal=causal, scale=scale)
-        return paddle.nn.functional.dropout(weights, dropout) if dropout else weights
+        factor = layout.default_scale if scale is None else scale
+        weights = masked_softmax(scores, mask, padding_mask=padding_mask, causal=causal, scale=factor)
+        return paddle.nn.functional.dropout(weights, float(dropout)) if dropout and training else weights
 
-    dtype = specs["query"].dtype
-    with device.isolated(is_grad_enabled()):
-        if device is not SYMBOLIC and any(spec.size == 0 for spec in specs.values()):
-            output, weights = _attend_to_nothing(operands, weigh, device)
-        else:
-            output, weights = _attend(query, key, value, weigh, compute_dtype(*(s.dtype for s in specs.values())))
-        return (cast(output, dtype), cast(weights, dtype)) if return_weights else cast(output, dtype)
+    with layout.device.isolated(is_grad_enabled()):
+        output, weights = layout.attend(query, key, value, weigh, layout)
+        output = cast(output, layout.dtype)
+        return (output, cast(weights, layout.dtype)) if return_weights else output
 
 
-def _attend(
-    query: Tensor, key: Tensor, value: Tensor, weigh: Callable[[Tensor], Tensor], wide: str
-) -> tuple[Tensor, Tensor]:
-    batch, queries, heads, dim = sizes(query)
-    _, keys, key_heads, value_dim = sizes(value)
-    is_grouped = query.shape[2] != key.shape[2]
+class _Layout(NamedTuple):
+    """What is known once the tensors have been checked."""
+
+    device: Device
+    dtype: str
+    wide: str
+    default_scale: float
+    attend: Callable[..., tuple[Tensor, Tensor]]
+
+
+# By fingerprint: in decoding, the checks would cost more than the softmax.
+_layouts: dict[Hashable, _Layout] = {}
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, weigh: Weigh, layout: _Layout) -> tuple[Tensor, Tensor]:
+    swap, reshape = (_swap_traced, paddle.reshape) if layout.device is SYMBOLIC else (swap_axes, private.reshape)
+    query, key, value = [cast(swap(tensor, 1), layout.wide) for tensor in (query, key, value)]
+    if query.shape[1] == key.shape[1]:
+        weights = weigh(dispatch(MATMUL, (query, key), (True,)))
+        return swap(dispatch(MATMUL, (weights, value), (False,)), 1), weights
 
     # The query heads that share a key head become further rows of one product, so that no key is repeated.
-    def grouped(tensor: Tensor, width: int) -> Tensor:
-        return tensor.reshape([batch, key_heads, -1, width]) if is_grouped else tensor
+    (batch, heads, queries, dim), (_, key_heads, keys, value_dim) = sizes(query), sizes(value)
+    scores = dispatch(MATMUL, (reshape(query, [batch, key_heads, -1, dim]), key), (True,))
+    weights = weigh(reshape(scores, [batch, heads, queries, keys]))
+    output = dispatch(MATMUL, (reshape(weights, [batch, key_heads, -1, keys]), value), (False,))
+    return swap(reshape(output, [batch, heads, queries, value_dim]), 1), weights
 
-    def ungrouped(tensor: Tensor, width: int) -> Tensor:
-        return tensor.reshape([batch, heads, queries, width]) if is_grouped else tensor
 
-    query, key, value = (cast(swap_axes(tensor, 1), wide) for tensor in (query, key, value))
-    weights = weigh(ungrouped(dispatch(MATMUL, (grouped(query, dim), key), (True,)), keys))
-    output = ungrouped(dispatch(MATMUL, (grouped(weights, keys), value), (False,)), value_dim)
-    return swap_axes(output, 1), weights
+def _swap_traced(tensor: Tensor, first: int) -> Tensor:
+    return paddle.moveaxis(tensor, first, first + 1)
 
 
 def _attend_to_nothing(
-    operands: Mapping[str, Tensor], weigh: Callable[[Tensor], Tensor], device: Device
+    query: Tensor, key: Tensor, value: Tensor, weigh: Weigh, layout: _Layout
 ) -> tuple[Tensor, Tensor]:
     """Paddle reads a 0 in a reshape as "keep this axis", so empty tensors cannot take the usual way."""
-    (batch, queries, heads, _), (_, keys, _, value_dim) = operands["query"].shape, operands["value"].shape
-    weights = weigh(zeros([batch, heads, queries, keys], "float32", device.place))
-    spec = TensorSpec((batch, queries, heads, value_dim), tensor_dtype(operands["query"]))
-    return empty_outputs({"y": spec}, device, {**operands, "weights": weights})["y"], weights
+    (batch, queries, heads, _), (_, keys, _, value_dim) = query.shape, value.shape
+    weights = weigh(zeros([batch, heads, queries, keys], "float32", layout.device.place))
+    inputs = {"query": query, "key": key, "value": value, "weights": weights}
+    output = TensorSpec((batch, queries, heads, value_dim), layout.dtype)
+    return empty_outputs({"y": output}, layout.device, inputs)["y"], weights
 
 
-def _checked(operands: Mapping[str, Tensor], masks: Mapping[str, Tensor]) -> dict[str, TensorSpec]:
-    for name, tensor in (*operands.items(), *masks.items()):
+def _check_options(dropout: float, training: bool, return_weights: bool) -> None:
+    if not 0 <= finite_number(dropout, "dropout") <= 1:
+        raise ValueError(f"dropout must be from 0 to 1, not {dropout}")
+    flag(training, "training")
+    flag(return_weights, "return_weights")
+
+
+def _checked(tensors: tuple[Any, ...]) -> _Layout:
+    named = {name: t for name, t in zip(_NAMES, tensors, strict=True) if t is not None or name in _NAMES[:3]}
+    for name, tensor in named.items():
         check_tensor(name, tensor)
-    specs = {name: TensorSpec(tuple(tensor.shape), tensor_dtype(tensor)) for name, tensor in operands.items()}
+    specs = {name: TensorSpec(tuple(t.shape), tensor_dtype(t)) for name, t in named.items() if name in _NAMES[:3]}
     check_floats(specs)
+    _check_shapes(specs)
+    device, query = common_device(named), specs["query"]
+    is_empty = device is not SYMBOLIC and any(spec.size == 0 for spec in specs.values())
+    wide = compute_dtype(*(spec.dtype for spec in specs.values()))
+    return _Layout(
+        device, query.dtype, wide, 1 / math.sqrt(query.shape[3]), _attend_to_nothing if is_empty else _attend
+    )
+
+
+def _check_shapes(specs: Mapping[str, TensorSpec]) -> None:
     for name, spec in specs.items():
         if len(spec.shape) != 4:
             raise ValueError(f"{name} must be [batch, sequence, heads, dim], but has shape {list(spec.shape)}")
@@ -123,4 +159,3 @@ def _checked(operands: Mapping[str, Tensor], masks: Mapping[str, Tensor]) -> dic
         raise ValueError(f"the {key[2]} heads of key must divide the {query[2]} heads of query")
     if query[3] == 0:
         raise ValueError("query must have a dim of at least 1")
-    return specs

@@ -27,6 +27,12 @@ def finite_number(value: object, name: str, lowest: float = -math.inf) -> float:
     return float(value)
 
 
+def integer(value: object, name: str) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
+    return int(value)
+
+
 def flag(value: object, name: str) -> bool:
     if not isinstance(value, (bool, np.bool_, numbers.Integral)) or value not in (0, 1):
         raise TypeError(f"{name} must be True or False, not {value!r}")

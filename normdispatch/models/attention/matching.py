@@ -3,11 +3,11 @@
 import paddle
 
 from normdispatch.models.attention import paddleformers_seams, paddlenlp_seams
-from normdispatch.models.attention.seam import FASTER_IN_STOCK, Seam
-from normdispatch.models.class_swap import ClassSwap, LayerClass, earlier_swap, stock_class, swap_forward
-from normdispatch.models.device_flags import devices_of
-from normdispatch.models.rule import Change, Skip
+from normdispatch.models.attention.seam import Seam
+from normdispatch.models.devices import FASTER_IN_STOCK, devices_of
+from normdispatch.models.rule import Change, Skip, swap_forward
 from normdispatch.models.tables import foreign_forward, full_name
+from normdispatch.nn.class_swap import ClassSwap, LayerClass, earlier_swap, stock_class
 
 
 def attention_rule(layer: paddle.nn.Layer) -> Change | Skip | None:

@@ -9,9 +9,9 @@ import paddle
 from paddle import Tensor
 
 from normdispatch.models.attention.seam import Forward, Seam
-from normdispatch.models.class_swap import LayerClass
 from normdispatch.models.rebinding import is_defined_in, snapshot, uses_names, with_globals
-from normdispatch.ops import attention
+from normdispatch.nn.class_swap import LayerClass
+from normdispatch.ops.attention import attention
 
 _REGISTRY = "ALL_ATTENTION_FUNCTIONS"
 _EAGER_MODULE = "paddleformers.nn.attention.eager_attention"

@@ -10,7 +10,7 @@ import paddle
 from paddle import Tensor
 
 from normdispatch.dispatch.dtypes import compute_dtype
-from normdispatch.ops import attention
+from normdispatch.ops.attention import attention
 from normdispatch.ops.primitives import cast, dtypes_of
 
 Attended: TypeAlias = Tensor | tuple[Tensor, Tensor]

@@ -12,9 +12,9 @@ from paddle import Tensor
 
 from normdispatch.models.attention import paddlenlp_functions as functions
 from normdispatch.models.attention.seam import Forward, Seam
-from normdispatch.models.class_swap import LayerClass
 from normdispatch.models.rebinding import StandIn, is_defined_in, snapshot, with_globals
-from normdispatch.ops import attention
+from normdispatch.nn.class_swap import LayerClass
+from normdispatch.ops.attention import attention
 
 _FUNCTION = "scaled_dot_product_attention"
 _FLASH = "use_flash_attention is set"

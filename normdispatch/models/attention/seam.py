@@ -6,15 +6,13 @@ from typing import Any
 
 import paddle
 
-from normdispatch.dispatch.device import locate
+from normdispatch.dispatch.device import device_of
 from normdispatch.dispatch.tracing import hidden_from_tracers
-from normdispatch.models.class_swap import LayerClass
+from normdispatch.models.devices import FASTER_IN_STOCK
 from normdispatch.models.rebinding import named_as
+from normdispatch.nn.class_swap import LayerClass
 
 Forward = Callable[..., Any]
-
-# There the stock code multiplies in half precision, and nd.attention has only its float32 form.
-FASTER_IN_STOCK = frozenset({"gpu", "xpu"})
 
 
 class Seam(ABC):
@@ -52,4 +50,4 @@ class Seam(ABC):
 def _suits(hidden_states: object) -> bool:
     if not isinstance(hidden_states, paddle.Tensor):
         return bool(paddle.in_dynamic_mode())
-    return locate(hidden_states).name not in FASTER_IN_STOCK
+    return device_of(hidden_states).name not in FASTER_IN_STOCK

@@ -10,7 +10,7 @@ import paddle
 from paddle import Tensor
 
 from normdispatch.models.rebinding import StandIn
-from normdispatch.ops import masked_mean
+from normdispatch.ops.masked_mean.functional import masked_mean
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,7 +2,6 @@
 
 import paddle
 
-from normdispatch.models.class_swap import earlier_swap, stock_class, swap_forward
 from normdispatch.models.losses.mends import (
     SFT_MODULE,
     DividesByCount,
@@ -12,8 +11,9 @@ from normdispatch.models.losses.mends import (
     SupervisedLoss,
 )
 from normdispatch.models.rebinding import is_defined_in
-from normdispatch.models.rule import Change, Skip
+from normdispatch.models.rule import Change, Skip, swap_forward
 from normdispatch.models.tables import foreign_forward, full_name
+from normdispatch.nn.class_swap import earlier_swap, stock_class
 
 _INLINE = Skip("its loss is part of the model's forward, and is NaN if the loss mask is all zeros")
 _FRESH_ZERO = Skip("for a batch without labels its generator loss is a new zero, which gives no gradients")

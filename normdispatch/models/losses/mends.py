@@ -10,9 +10,9 @@ from typing import Any
 import paddle
 
 from normdispatch.dispatch.tracing import hidden_from_tracers
-from normdispatch.models.class_swap import LayerClass
 from normdispatch.models.losses.averages import MENDED_PADDLE, TokenLosses
 from normdispatch.models.rebinding import StandIn, named_as, with_globals
+from normdispatch.nn.class_swap import LayerClass
 
 Forward = Callable[..., Any]
 

@@ -5,12 +5,12 @@ import re
 
 import paddle
 
-from normdispatch.models.class_swap import LayerClass, earlier_swap, stock_class, swap_forward
 from normdispatch.models.rms_norm import paddleformers_table, paddlenlp_table
 from normdispatch.models.rms_norm.registration import REGISTERED, takes_one_input
 from normdispatch.models.rms_norm.spec import RMSNormSpec, single_input
-from normdispatch.models.rule import Change, Skip
+from normdispatch.models.rule import Change, Skip, swap_forward
 from normdispatch.models.tables import foreign_forward, full_name
+from normdispatch.nn.class_swap import LayerClass, earlier_swap, stock_class
 
 _LIBRARY_CLASSES = paddlenlp_table.TABLE | paddleformers_table.TABLE
 

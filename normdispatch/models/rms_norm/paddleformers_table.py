@@ -7,10 +7,10 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from normdispatch.models.class_swap import LayerClass
 from normdispatch.models.rms_norm import rounding
 from normdispatch.models.rms_norm.spec import Branch, Normalise, RMSNormSpec
 from normdispatch.models.rule import Skip
+from normdispatch.nn.class_swap import LayerClass
 
 
 def _is_fused(layer: paddle.nn.Layer) -> bool:

@@ -6,9 +6,9 @@ from typing import Literal
 
 import paddle
 
-from normdispatch.models.class_swap import LayerClass
 from normdispatch.models.rms_norm.rounding import Rounding, first_to_input, first_to_weight, once_to_input
 from normdispatch.models.rms_norm.spec import RMSNormSpec
+from normdispatch.nn.class_swap import LayerClass
 
 REGISTERED: dict[LayerClass, RMSNormSpec] = {}
 

@@ -9,9 +9,9 @@ import paddle
 from paddle import Tensor
 
 from normdispatch.dispatch.tracing import not_rewritten
-from normdispatch.models.class_swap import LayerClass
 from normdispatch.models.rms_norm.rounding import HALF_DTYPES, Casts, Rounding
-from normdispatch.ops import rms_norm
+from normdispatch.nn.class_swap import LayerClass
+from normdispatch.ops.rms_norm.functional import rms_norm
 
 Normalise = Callable[[paddle.nn.Layer, Tensor], Tensor]
 Adapter = Callable[[Normalise, LayerClass], Callable[..., Any]]

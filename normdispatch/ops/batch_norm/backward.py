@@ -65,8 +65,8 @@ class Backward:
             statistics = self._statistics_as_functions_of(x, self.count)
         dweight, dbias = composed.sums(x, grad, *statistics, self.epsilon, **layout)
         totals = (None, None) if self.count is None else (self._over_ranks(dweight), self._over_ranks(dbias))
-        operands = x, grad, *statistics, saved.get("weight"), *totals
-        return composed.input_gradient(*operands, self.epsilon, self.count or 1, **layout), dweight, dbias
+        operands = x, grad, *statistics, saved.get("weight"), totals[0], totals[1], self.epsilon, self.count or 1
+        return composed.input_gradient(*operands, **layout), dweight, dbias
 
     def _statistics_as_functions_of(self, x: Tensor, count: int) -> tuple[Tensor, Tensor]:
         local_mean, local_variance = composed.moments(x, channels_last=self.channels_last)

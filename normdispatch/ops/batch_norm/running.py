@@ -14,7 +14,7 @@ from normdispatch.dispatch.notices import warn_once
 from normdispatch.ops.batch_norm.definition import RUNNING
 
 # The functions of Paddle's recompute modules that repeat a forward, in its reentrant mode and in the other.
-_REPLAYING_FUNCTIONS = frozenset({"backward", "inner_unpack"})
+_REPLAYING_FUNCTIONS = frozenset({"backward", "unpack"})
 
 
 def update_running(running: tuple[Tensor, Tensor], batch: tuple[Tensor, Tensor], momentum: float, count: int) -> None:

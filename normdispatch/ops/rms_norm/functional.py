@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import numbers
 from typing import Any
 
 from paddle import Tensor
@@ -11,7 +10,7 @@ from paddle import Tensor
 from normdispatch.dispatch.arguments import check_tensor, is_symbolic
 from normdispatch.dispatch.dispatcher import dispatch
 from normdispatch.dispatch.tracing import hidden_from_tracers, not_rewritten
-from normdispatch.ops.checks import same_shape
+from normdispatch.ops.checks import integer, same_shape
 from normdispatch.ops.layout import reshape
 from normdispatch.ops.primitives import sizes
 from normdispatch.ops.rms_norm.definition import RMS_NORM
@@ -102,11 +101,10 @@ def _over_axes(tensors: tuple[Tensor | None, ...], options: tuple[Any, ...], axi
 
 
 def normalised_axis(axis: object, rank: int) -> int:
-    if isinstance(axis, bool) or not isinstance(axis, numbers.Integral):
-        raise TypeError(f"begin_norm_axis must be an integer, not {type(axis).__name__}")
-    if not -rank <= int(axis) < rank:
+    index = integer(axis, "begin_norm_axis")
+    if not -rank <= index < rank:
         raise ValueError(f"begin_norm_axis is {axis}, but x has {rank} axes")
-    return int(axis) % rank
+    return index % rank
 
 
 def _merge_axes(tensor: Tensor, first: int) -> Tensor:

@@ -12,13 +12,12 @@ from typing import Any, Protocol
 
 import paddle
 
-from normdispatch.models.rule import Skip
-from normdispatch.models.tracing import drop_leftover_forward, has_own_forward, is_compiled
+from normdispatch.nn.compiled import drop_leftover_forward, has_own_forward, is_compiled
 
 LayerClass = type[paddle.nn.Layer]
 
 _RECIPE = "_normdispatch_recipe"
-_set_class = vars(object)["__class__"].__set__
+set_class = vars(object)["__class__"].__set__
 _patched_classes: dict[tuple[LayerClass, LayerClass, "Replacement"], LayerClass] = {}
 
 
@@ -34,7 +33,7 @@ class Replacement(Protocol):
 
 
 class ClassSwap:
-    """The `Change` that gives `layer` a new `forward` in place of that of `base`, one of its classes."""
+    """A reversible change that gives `layer` a new `forward` in place of that of `base`, one of its classes."""
 
     def __init__(self, layer: paddle.nn.Layer, base: LayerClass, replacement: Replacement) -> None:
         self.description = replacement.description
@@ -46,22 +45,12 @@ class ClassSwap:
 
     def apply(self) -> None:
         drop_leftover_forward(self._layer)
-        _set_class(self._layer, self._patched_class)
+        set_class(self._layer, self._patched_class)
 
     def undo(self) -> None:
-        drop_leftover_forward(self._layer)
-        _set_class(self._layer, stock_class(self._layer))
-
-
-def swap_forward(
-    layer: paddle.nn.Layer, base: LayerClass, replacement: Replacement, *, calls_helpers: bool = False
-) -> ClassSwap | Skip:
-    """Plan the swap, unless it would be bypassed or would change what the layer computes.
-
-    `calls_helpers` says that the replacement calls the layer's other methods as the stock `forward` does.
-    """
-    reason = _obstacle(layer, base, calls_helpers)
-    return Skip(reason) if reason else ClassSwap(layer, base, replacement)
+        if self.is_applied():  # otherwise a later change, such as a conversion, is in force
+            drop_leftover_forward(self._layer)
+            set_class(self._layer, stock_class(self._layer))
 
 
 def earlier_swap(layer: paddle.nn.Layer, kind: type) -> ClassSwap | None:
@@ -82,7 +71,8 @@ def _recipe(layer: paddle.nn.Layer) -> tuple[LayerClass, LayerClass, Replacement
     return recipe
 
 
-def _obstacle(layer: paddle.nn.Layer, base: LayerClass, calls_helpers: bool) -> str | None:
+def obstacle(layer: paddle.nn.Layer, base: LayerClass, calls_helpers: bool) -> str | None:
+    """Why a new `forward` for `base` would be bypassed, or would change what the layer computes."""
     if is_compiled(layer):
         return "to_static has converted this layer's own forward; patch before converting"
     if has_own_forward(layer):
@@ -90,7 +80,7 @@ def _obstacle(layer: paddle.nn.Layer, base: LayerClass, calls_helpers: bool) -> 
     for name in () if calls_helpers else _helper_methods(base):
         if inspect.getattr_static(layer, name) is not inspect.getattr_static(base, name):
             return f"it overrides {base.__name__}.{name}, so its arithmetic may differ"
-    classes = type(layer).__mro__
+    classes = stock_class(layer).__mro__
     for cls in classes[: classes.index(base)]:
         if "forward" in vars(cls) and not {"super", "forward"} <= set(_names_used(vars(cls)["forward"])):
             return f"{cls.__name__}.forward does not call super().forward, so its arithmetic may differ"
@@ -137,7 +127,7 @@ def _make_class(stock: LayerClass, base: LayerClass, replacement: Replacement) -
         "__doc__": stock.__doc__,
         "__reduce_ex__": _reduce,
         # to_static rewrites `super()` as `super(self.__class__, self)`, which must not find the stock forward again.
-        "__class__": property(lambda layer: stock, _set_class),
+        "__class__": property(lambda layer: stock, set_class),
     }
     if stock is base:
         return type(stock.__name__, (stock,), {**namespace, "forward": replacement.build_forward(base)})

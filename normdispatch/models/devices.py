@@ -1,12 +1,15 @@
-"""The Paddle flags that a device needs before any model can run on it."""
+"""What a model's devices mean for patching: where stock is faster, and the Paddle flags that one needs."""
 
 from collections.abc import Iterator
 
 import paddle
 
-from normdispatch.dispatch.device import CPU, Device, locate
+from normdispatch.dispatch.device import CPU, Device, device_of
 from normdispatch.dispatch.paddle_private import is_allocated
 from normdispatch.dispatch.tensors import zeros
+
+# There Paddle's own attention and batch norm are fast and sound, and ours have only their composed forms.
+FASTER_IN_STOCK = frozenset({"gpu", "xpu"})
 
 _STRIDE_FLAG = "FLAGS_use_stride_kernel"
 _PADDLE_ERRORS = (RuntimeError, OSError, ValueError)
@@ -15,7 +18,7 @@ _PADDLE_ERRORS = (RuntimeError, OSError, ValueError)
 def devices_of(layer: paddle.nn.Layer) -> list[Device]:
     """Where the layer's parameters are. Lazy ones are nowhere yet."""
     placed = (it for it in layer.parameters() if isinstance(it, paddle.Tensor) and is_allocated(it))
-    return list(dict.fromkeys(map(locate, placed)))
+    return list(dict.fromkeys(map(device_of, placed)))
 
 
 def flag_advice(model: paddle.nn.Layer) -> Iterator[str]:

@@ -1,0 +1,46 @@
+"""What it costs to sync a batch norm between two gloo ranks on loopback."""
+
+from __future__ import annotations
+
+import json
+import statistics
+import sys
+import time
+from pathlib import Path
+
+import paddle
+
+import normdispatch as nd
+from timing import Scoreboard
+
+SHAPES = [(32, 64, 28, 28), (32, 512, 7, 7), (32, 2048, 7, 7)]
+_STEPS = 100
+
+
+def two_ranks(board: Scoreboard) -> None:
+    sys.path.append(str(Path(__file__).parent.parent / "tests"))
+    from support.ranks import run_ranks
+
+    board.section("batch norm forward and backward on each of two ranks, one thread each", ["local", "synced", "cost"])
+    source = "import syncing; syncing.measure_this_rank()"
+    results = run_ranks(source, 2, timeout=600, path=[Path(__file__).parent], NORMDISPATCH_NUM_THREADS="1")
+    for label, times in json.loads(results[0].stdout.splitlines()[-1]).items():
+        board.row(label, {**times, "cost": times["synced"] - times["local"]}, [])
+
+
+def measure_this_rank() -> None:
+    results = {}
+    for shape in SHAPES:
+        layers = {"local": nd.nn.BatchNorm(shape[1]), "synced": nd.nn.SyncBatchNorm(shape[1])}
+        x, grad = paddle.randn(shape), paddle.randn(shape)
+        x.stop_gradient = False
+        seconds: dict[str, list[float]] = {name: [] for name in layers}
+        # A fixed number of steps, since both ranks must make the same calls.
+        for _ in range(_STEPS):
+            for name, layer in layers.items():
+                paddle.distributed.barrier()
+                start = time.perf_counter()
+                paddle.grad(layer(x), [x, layer.weight, layer.bias], grad)
+                seconds[name].append(time.perf_counter() - start)
+        results[str(list(shape))] = {name: statistics.median(times) * 1e6 for name, times in seconds.items()}
+    print(json.dumps(results))

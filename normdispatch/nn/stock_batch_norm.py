@@ -1,0 +1,64 @@
+"""Running one of Paddle's own batch norm layers, with its settings as they stand, through our ops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import paddle
+from paddle import Tensor
+
+from normdispatch.dispatch.tracing import not_rewritten
+from normdispatch.nn.batch_norm import BatchNorm
+from normdispatch.nn.class_swap import LayerClass, stock_class
+from normdispatch.ops.batch_norm.functional import batch_norm, sync_batch_norm
+
+RANKED = (paddle.nn.BatchNorm1D, paddle.nn.BatchNorm2D, paddle.nn.BatchNorm3D)
+PADDLES = (*RANKED, paddle.nn.SyncBatchNorm, paddle.nn.BatchNorm)
+
+
+def base_of(layer: paddle.nn.Layer, known: tuple[LayerClass, ...]) -> LayerClass | None:
+    return next((cls for cls in stock_class(layer).__mro__ if cls in known), None)
+
+
+@dataclass(frozen=True)
+class BatchNormForward:
+    """The `Replacement` for the forward of a class in PADDLES, or of our own BatchNorm."""
+
+    synced: bool
+
+    @property
+    def description(self) -> str:
+        return "nd.sync_batch_norm" if self.synced else "nd.batch_norm"
+
+    def build_forward(self, base: LayerClass) -> Callable[..., Any]:
+        run = self._run_legacy if base is paddle.nn.BatchNorm else self._run
+
+        # Callers may pass the input by keyword, and the classes differ in what they call it.
+        def takes_x(layer: paddle.nn.Layer, x: Tensor) -> Tensor:
+            return run(layer, x)
+
+        def takes_input(layer: paddle.nn.Layer, input: Tensor) -> Tensor:
+            if base in RANKED:
+                layer._check_input_dim(input)
+            return run(layer, input)
+
+        return not_rewritten(takes_x if issubclass(base, (paddle.nn.SyncBatchNorm, BatchNorm)) else takes_input)
+
+    def _run(self, layer: paddle.nn.Layer, x: Tensor) -> Tensor:
+        return self._normalise(layer, x, layer._data_format, layer._use_global_stats)
+
+    def _run_legacy(self, layer: paddle.nn.Layer, x: Tensor) -> Tensor:
+        # Here False is the default, and does not override eval mode.
+        is_global = layer._use_global_stats or not (layer.training or layer._trainable_statistics)
+        y = self._normalise(layer, x, layer._data_layout, bool(is_global))
+        return y if layer._act is None else getattr(paddle.nn.functional, layer._act)(y)
+
+    def _normalise(self, layer: paddle.nn.Layer, x: Tensor, data_format: str, is_global: bool | None) -> Tensor:
+        tensors = x, layer._mean, layer._variance, layer.weight, layer.bias
+        settings = layer.training, layer._momentum, layer._epsilon, data_format, is_global
+        if not self.synced:
+            return batch_norm(*tensors, *settings)
+        handle = vars(layer).get("_sync")  # Paddle's own sync layer has no group
+        return sync_batch_norm(*tensors, *settings, group=handle and handle.group)
