@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -10,7 +11,9 @@ import paddle
 from paddle import Tensor
 
 from normdispatch.dispatch.arguments import is_symbolic
-from normdispatch.dispatch.paddle_private import tensor_dtype
+from normdispatch.dispatch.copies import transfer
+from normdispatch.dispatch.device import CPU, Device, device_of
+from normdispatch.dispatch.paddle_private import host_place, tensor_dtype
 from normdispatch.dispatch.tensors import from_values
 
 # Paddle adds float32 values one after another, so its sums drift with their length.
@@ -22,25 +25,31 @@ def cast(tensor: Tensor, dtype: str) -> Tensor:
     source = tensor_dtype(tensor)
     if source == dtype:
         return tensor
-    if dtype == "float16" and _may_be_cast_on_cpu(tensor):
-        tensor = cast(tensor, "float32")
-        tensor = tensor + _distance_to_float16(tensor.detach(), frozen=tensor.stop_gradient)
-    return tensor.astype(dtype)
+    if dtype != "float16" or is_symbolic(tensor) or _rounds_to_float16(device := device_of(tensor)):
+        return tensor.astype(dtype)
+    if device.name != CPU:  # it borrows the CPU's cast anyway, and its own arithmetic is not guarded here
+        return transfer(cast(transfer(tensor, host_place()), dtype), device.place)
+    tensor = cast(tensor, "float32")
+    return (tensor + _distance_to_float16(tensor.detach())).astype(dtype)
 
 
-def _may_be_cast_on_cpu(tensor: Tensor) -> bool:
-    return not is_symbolic(tensor) and (tensor.place.is_cpu_place() or tensor.place.is_custom_place())
-
-
-def _distance_to_float16(values: Tensor, frozen: bool) -> Tensor:
+@functools.cache
+def _rounds_to_float16(device: Device) -> bool:
     """Paddle's CPU cast is right only for exact values: 3.0 truncates, and 3.3 makes 2e-7 of some near 1e-26."""
+    if device.name != CPU and not device.place.is_custom_place():
+        return True
+    probe = 2.0 ** np.arange(-126, 15, 0.3)
+    with device.isolated():
+        rounded = from_values(probe, "float32", device.place).astype("float16").numpy()
+    return bool((rounded == probe.astype(np.float32).astype(np.float16)).all())
+
+
+def _distance_to_float16(values: Tensor) -> Tensor:
     values = values.clip(-65536.0, 65536.0)
     split = values * 8193.0  # Veltkamp's splitting keeps the top 11 bits
     normal = split - (split - values)
     subnormal = (values + 0.75) - 0.75  # float32 values near 0.75 are 2**-24 apart, as float16's smallest are
-    distance = paddle.where(values.abs() < constant(2.0**-14, values), subnormal, normal) - values
-    distance.stop_gradient = frozen  # as in `constant`
-    return distance
+    return paddle.where(values.abs() < constant(2.0**-14, values), subnormal, normal) - values
 
 
 def dtypes_of(*tensors: Tensor | None) -> list[str]:

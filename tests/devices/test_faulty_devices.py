@@ -42,6 +42,7 @@ def test_sound_kernels_of_a_device_are_used_and_not_accused():
 def test_every_op_moves_to_the_host_when_every_kernel_is_faulty(fault):
     source = """
     check_every_op(card(1), ["float32"])
+    check_attention(dtype="float16", place=card(1))
     for op in ("rms_norm", "mask_add", "masked_softmax", "masked_mean", "matmul", *STEPS, "batch_norm.running"):
         assert "host" in backends(op) and "composed forward" in reasons(op), op
     assert backends("matmul") == {"host"}
@@ -52,9 +53,8 @@ def test_every_op_moves_to_the_host_when_every_kernel_is_faulty(fault):
 def test_a_fault_that_needs_a_large_tensor_is_caught_at_that_size_alone():
     source = """
     check_every_op(card(0), ["float32"])
-    for op in ("rms_norm", "mask_add", "masked_softmax"):
+    for op in ("rms_norm", "mask_add", "masked_softmax", "matmul", *STEPS):
         assert {"composed", "host"} <= backends(op), op
-    assert {"composed", "composed.matrices"} <= backends("matmul")
     assert nd.explain(nd.rms_norm, tensor(X)).backend == "composed"
     """
     run(source, everywhere("large", "zeros"))

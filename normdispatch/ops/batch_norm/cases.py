@@ -46,7 +46,7 @@ class Case:
 
 def _cases(dtype: str, channels_last: bool) -> list[Case]:
     small = (4, 19, 3, 5)
-    shapes = [(2, 1), (37, 5), (3000, 70), (5, 3, 11), small, (3, 2, 2, 3, 4), (1, 3, 130, 131), (8, 64, 14, 14)]
+    shapes = [(3, 1), (37, 5), (3000, 70), (5, 3, 11), small, (3, 2, 2, 3, 4), (1, 3, 130, 131), (8, 64, 14, 14)]
     variants: dict[str, dict[str, tuple[str, ...]]] = {
         "": {},
         "_frozen_x": {"frozen": ("x",)},
