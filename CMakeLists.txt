@@ -38,7 +38,10 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(native backends/normdispatch_cpu/native)
 
 nanobind_add_module(_native NOMINSIZE NB_DOMAIN normdispatch
+  ${native}/batch_norm_plan.cpp
   ${native}/buffer_pool.cpp
+  ${native}/channel_sums.cpp
+  ${native}/channel_tiles.cpp
   ${native}/columns.cpp
   ${native}/isa.cpp
   ${native}/mask_layout.cpp
@@ -47,7 +50,7 @@ nanobind_add_module(_native NOMINSIZE NB_DOMAIN normdispatch
   ${native}/module.cpp
   ${native}/rms_norm_plan.cpp
   ${native}/thread_pool.cpp)
-target_compile_options(_native PRIVATE -Wall -Wextra)
+target_compile_options(_native PRIVATE -fno-math-errno -Wall -Wextra)
 target_link_libraries(_native PRIVATE Threads::Threads)
 
 # Builds the kernels once more, with the given compiler flags, into the namespace nd::<name>.

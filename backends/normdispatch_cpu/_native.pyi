@@ -60,3 +60,43 @@ class MaskPlan:
     def add_backward(self, grad: int, mask: int, padding: int, dscores: int, dmask: int, /) -> None: ...
     def softmax_forward(self, scores: int, mask: int, padding: int, y: int, /) -> None: ...
     def softmax_backward(self, grad: int, y: int, dscores: int, dmask: int, /) -> None: ...
+
+class BatchNormPlan:
+    """x is [outer, channels, inner]. The other dtypes are those of the per-channel inputs."""
+
+    def __init__(
+        self,
+        *,
+        outer: int,
+        channels: int,
+        inner: int,
+        x: Dtype,
+        mean: Dtype,
+        variance: Dtype,
+        weight: Dtype,
+        bias: Dtype,
+        dweight: Dtype,
+        dbias: Dtype,
+        max_threads: int,
+    ) -> None: ...
+    def moments(self, x: int, mean: int, variance: int, /) -> None: ...
+    def normalise(
+        self, x: int, mean: int, variance: int, weight: int, bias: int, epsilon: float, y: int, /
+    ) -> None: ...
+    def sums(
+        self, x: int, grad: int, mean: int, variance: int, epsilon: float, dweight: int, dbias: int, /
+    ) -> None: ...
+    def input_gradient(
+        self,
+        x: int,
+        grad: int,
+        mean: int,
+        variance: int,
+        weight: int,
+        dweight: int,
+        dbias: int,
+        epsilon: float,
+        count: float,
+        dx: int,
+        /,
+    ) -> None: ...

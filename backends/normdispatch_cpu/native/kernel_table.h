@@ -87,7 +87,31 @@ constexpr Index kMaxPackSize = 32;
 
 static constexpr Index whole_packs(Index count) { return (count + kMaxPackSize - 1) / kMaxPackSize * kMaxPackSize; }
 
+// Sums of g and of g * (x - centre), where g is grad, or x - centre itself if `grad` is null. The block has `rows`
+// rows, `stride` elements apart, of `groups` groups, `group_stride` apart, of `length` elements.
+struct CentredSumsArgs {
+    const void* x;
+    const void* grad;
+    Dtype dtype;
+    Index rows, stride, groups, group_stride, length;
+    const void* centres;      // per group, in the compute dtype
+    double *sums, *products;  // per group; added to
+};
+
+// Coefficients of the compute dtype. Element i of a tensor takes entry i / run % period.
+struct ChannelMapArgs {
+    const void* x;
+    const void* grad;
+    void* target;  // (x - centre) * slope + shift, or with `grad`, (that + grad) * scale
+    Dtype dtype;
+    const void *centre, *slope, *shift, *scale;  // each goes on cyclically for kMaxPackSize more entries
+    Index run, period;                           // `run` is at least a pack, or it is 1 and `period` is
+    bool stream;
+    bool paired;  // `run` is 1, the dtype is bfloat16, and the coefficients have been through `pair_lanes`
+};
+
 struct KernelTable {
+    Index pack_bytes;  // of the compute dtype
     // target[i] = source[i] + offset, in the compute dtype of `dtype`.
     void (*widen)(const void* source, Dtype dtype, double offset, Index count, void* target);
     // Puts values in the lane order in which bfloat16 is cheapest. `count` is a multiple of kPairedWidthMultiple.
@@ -107,6 +131,12 @@ struct KernelTable {
     // A thread calls this after its last mask kernel that streams.
     void (*finish_streaming)();
     MaskKernel mask_add_forward, mask_add_backward, masked_softmax_forward, masked_softmax_backward;
+    // For groups of at least a pack.
+    void (*sum_planes)(const CentredSumsArgs&);
+    // For adjacent groups of one element. `recent` is scratch for twice whole_packs(groups) of the compute dtype.
+    void (*sum_columns)(const CentredSumsArgs&, void* recent);
+    // `first` is a multiple of kMaxPackSize.
+    void (*map_channels)(const ChannelMapArgs&, Index first, Index end);
 };
 
 }  // namespace nd

@@ -10,6 +10,7 @@
 #include <exception>
 #include <memory>
 
+#include "batch_norm_plan.h"
 #include "buffer_pool.h"
 #include "isa.h"
 #include "mask_plan.h"
@@ -140,6 +141,49 @@ void bind_masks(nb::module_& module) {
         });
 }
 
+void bind_batch_norm(nb::module_& module) {
+    nb::class_<BatchNormPlan>(module, "BatchNormPlan")
+        .def(
+            "__init__",
+            [](BatchNormPlan* self, Index outer, Index channels, Index inner, Dtype x, Dtype mean, Dtype variance,
+               Dtype weight, Dtype bias, Dtype dweight, Dtype dbias, int max_threads) {
+                new (self) BatchNormPlan{
+                    {outer, channels, inner, x}, mean, variance, weight, bias, dweight, dbias, max_threads};
+                self->validate();
+            },
+            nb::kw_only(), "outer"_a, "channels"_a, "inner"_a, "x"_a, "mean"_a, "variance"_a, "weight"_a, "bias"_a,
+            "dweight"_a, "dbias"_a, "max_threads"_a)
+        .def("moments",
+             [](const BatchNormPlan& plan, Address x, Address mean, Address variance) {
+                 run_kernel(plan.layout.elements(),
+                            [&] { plan.moments(pointer(x), pointer(mean), pointer(variance)); });
+             })
+        .def("normalise",
+             [](const BatchNormPlan& plan, Address x, Address mean, Address variance, Address weight, Address bias,
+                double epsilon, Address y) {
+                 run_kernel(plan.layout.elements(), [&] {
+                     plan.normalise(pointer(x), {pointer(mean), pointer(variance), epsilon}, pointer(weight),
+                                    pointer(bias), pointer(y));
+                 });
+             })
+        .def("sums",
+             [](const BatchNormPlan& plan, Address x, Address grad, Address mean, Address variance, double epsilon,
+                Address dweight, Address dbias) {
+                 run_kernel(plan.layout.elements(), [&] {
+                     plan.sums(pointer(x), pointer(grad), {pointer(mean), pointer(variance), epsilon},
+                               pointer(dweight), pointer(dbias));
+                 });
+             })
+        .def("input_gradient", [](const BatchNormPlan& plan, Address x, Address grad, Address mean, Address variance,
+                                  Address weight, Address dweight, Address dbias, double epsilon, double count,
+                                  Address dx) {
+            run_kernel(plan.layout.elements(), [&] {
+                plan.input_gradient(pointer(x), pointer(grad), {pointer(mean), pointer(variance), epsilon},
+                                    pointer(weight), pointer(dweight), pointer(dbias), count, pointer(dx));
+            });
+        });
+}
+
 }  // namespace
 }  // namespace nd
 
@@ -168,4 +212,5 @@ NB_MODULE(_native, module) {
 
     bind_rms_norm(module);
     bind_masks(module);
+    bind_batch_norm(module);
 }

@@ -125,6 +125,14 @@ ND_INLINE Pack<T> multiply_add(Pack<T> a, Pack<T> b, Pack<T> c) {
     return {multiply_add(a.low, b.low, c.low), multiply_add(a.high, b.high, c.high)};
 }
 
+// The first `count` lanes of `head`, and the others of `rest`.
+template <class T>
+ND_INLINE Pack<T> splice(Pack<T> head, Pack<T> rest, Index count) {
+    static constexpr T lanes[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    const Vector<T> low = read<Vector<T>>(lanes), high = low + T(Pack<T>::size / 2), limit = broadcast(T(count)).low;
+    return {low < limit ? head.low : rest.low, high < limit ? head.high : rest.high};
+}
+
 // A vector that every instruction set has, for the last steps of a reduction.
 template <class T>
 using Short = Vector<T, 16>;

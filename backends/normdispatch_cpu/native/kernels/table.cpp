@@ -1,4 +1,6 @@
 // Compiled once per instruction set, with ND_ISA set to its name.
+#include "centred_sums.h"
+#include "channel_map.h"
 #include "mask_add.h"
 #include "masked_softmax.h"
 #include "parameters.h"
@@ -8,6 +10,7 @@ namespace nd::ND_ISA {
 
 extern const KernelTable kernel_table;
 const KernelTable kernel_table = {
+    sizeof(Pack<float>),
     widen,
     pair_lanes,
     merge_sums,
@@ -21,6 +24,9 @@ const KernelTable kernel_table = {
     mask_add_backward,
     masked_softmax_forward,
     masked_softmax_backward,
+    sum_planes,
+    sum_columns,
+    map_channels,
 };
 
 }  // namespace nd::ND_ISA

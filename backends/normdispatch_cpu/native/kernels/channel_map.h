@@ -1,0 +1,91 @@
+// The elementwise steps of batch norm, with coefficients per channel:
+//
+//   target = (x - centre) * slope + shift      or      target = ((x - centre) * slope + shift + grad) * scale
+//
+// The tensor is walked as one flat array, so that stores are whole and aligned however short its rows are.
+#pragma once
+
+#include "rows.h"
+
+namespace nd::ND_ISA {
+
+template <class C>
+struct Coefficients {
+    Pack<C> centre, slope, shift, scale;
+};
+
+// Holds copies of the arguments, which the compiler would otherwise read again after every store.
+template <class T, bool WithGrad, class C = Compute<T>>
+struct ChannelMap {
+    const ChannelMapArgs args;
+
+    // Calls pack(coefficients) for each kind of coefficient that is in use.
+    template <class MakePack>
+    ND_INLINE Coefficients<C> gather(MakePack pack) const {
+        const auto of = [&](const void* values) ND_INLINE_LAMBDA { return pack(static_cast<const C*>(values)); };
+        return {of(args.centre), of(args.slope), of(args.shift), WithGrad ? of(args.scale) : Pack<C>{}};
+    }
+
+    // `Element` is T, or AnyOrder<T> if all lanes have the same coefficients.
+    template <class Element, class Count>
+    ND_INLINE void apply(Index i, Count count, const Coefficients<C>& with) const {
+        constexpr Index prefetch_distance = 2048 / sizeof(T);
+        const Element* x = static_cast<const Element*>(args.x) + i;
+        prefetch(x, prefetch_distance);
+        Pack<C> result = multiply_add(load(x, count) - with.centre, with.slope, with.shift);
+        if constexpr (WithGrad) {
+            const Element* grad = static_cast<const Element*>(args.grad) + i;
+            prefetch(grad, prefetch_distance);
+            result = (result + load(grad, count)) * with.scale;
+        }
+        store(static_cast<Element*>(args.target) + i, result, count, args.stream);
+    }
+};
+
+template <class T, bool WithGrad, class C = Compute<T>>
+void map_planes(const ChannelMapArgs& args, Index first, Index end) {
+    constexpr Index step = Pack<C>::size;
+    const ChannelMap<T, WithGrad> map{args};
+    const Index run = args.run, period = args.period;
+    Index channel = first / run % period;
+    for (Index i = first, boundary = (first / run + 1) * run; i < end; boundary += run) {
+        const auto uniform = map.gather([=](const C* values) ND_INLINE_LAMBDA { return broadcast(values[channel]); });
+        const Index stop = smaller(boundary, end);
+        for (; i + step <= stop; i += step) map.template apply<AnyOrder<T>>(i, Whole{}, uniform);
+        if (i < stop) {
+            const auto straddling = map.gather([=](const C* values) ND_INLINE_LAMBDA {
+                return splice(broadcast(values[channel]), broadcast(values[channel + 1]), stop - i);
+            });
+            if (i + step > end) return map.template apply<T>(i, end - i, straddling);
+            map.template apply<T>(i, Whole{}, straddling);
+            i += step;
+        }
+        if (++channel == period) channel = 0;
+    }
+}
+
+template <class T, bool WithGrad, class C = Compute<T>>
+void map_columns(const ChannelMapArgs& args, Index first, Index end) {
+    const ChannelMap<T, WithGrad> map{args};
+    const Index period = args.period;
+    Index column = first % period;
+    for_each_pack<C>(end - first, [&](Index i, auto count) ND_INLINE_LAMBDA {
+        const auto with = map.gather([=](const C* values) ND_INLINE_LAMBDA { return load(values + column, Whole{}); });
+        map.template apply<T>(first + i, count, with);
+        column += Pack<C>::size;
+        if (column >= period) column -= period;
+    });
+}
+
+inline void map_channels(const ChannelMapArgs& args, Index first, Index end) {
+    with_type(args.dtype, [&](auto element) {
+        using T = decltype(element);
+        using Paired = AnyOrder<T>;
+        if (args.paired) return (args.grad ? map_columns<Paired, true> : map_columns<Paired, false>)(args, first, end);
+        if (args.run == 1) return (args.grad ? map_columns<T, true> : map_columns<T, false>)(args, first, end);
+        (args.grad ? map_planes<T, true> : map_planes<T, false>)(args, first, end);
+    });
+    if (args.stream) finish_streaming();
+}
+
+}  // namespace nd::ND_ISA
