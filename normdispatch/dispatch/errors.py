@@ -15,8 +15,11 @@ class NoKernelError(KernelError):
     """None of the allowed backends can serve the call."""
 
 
-class SyncError(RuntimeError):
-    """The ranks of a sync batch norm could not exchange their statistics."""
+class SyncError(OSError):
+    """The ranks of a sync batch norm could not exchange their statistics.
+
+    Paddle turns any error of a backward into a plain OSError, so `except OSError` catches it in both directions.
+    """
 
 
 class SettingError(ValueError):

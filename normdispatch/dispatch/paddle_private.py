@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 import paddle
-from paddle import Tensor
-from paddle.base import core, framework
+from paddle import Tensor, pir_utils
+from paddle.base import core, dygraph_utils, framework
+from paddle.nn.layer.norm import _BatchNormBase
 
 from normdispatch.dispatch.dtypes import FLOATS, Array, dtype_name
 
@@ -23,6 +24,8 @@ multiply: Callable[[Tensor, Tensor], Tensor] = core.eager.ops.multiply
 reshape: Callable[[Tensor, list[int]], Tensor] = core.eager.ops.reshape
 transpose: Callable[[Tensor, list[int]], Tensor] = core.eager.ops.transpose
 cast: Callable[[Tensor, Any], Tensor] = core.eager.ops.cast
+
+BatchNormBase: Any = _BatchNormBase
 
 _HOST = paddle.CPUPlace()
 
@@ -133,6 +136,13 @@ def overwrite_storage(tensor: Tensor, source: Tensor) -> None:
 
 def add_grad_hook(tensor: Tensor, hook: Callable[[Tensor], Tensor | None]) -> None:
     tensor._register_grad_hook(hook)
+
+
+def append_activation(tensor: Tensor, name: str | None) -> Tensor:
+    """As Paddle's legacy layers do it, whose defaults are not those of paddle.nn.functional."""
+    if is_traced(tensor):
+        return pir_utils.append_activation_in_pir(tensor, name)
+    return dygraph_utils._append_activation_in_dygraph(tensor, act=name)
 
 
 class _NeverApplied(paddle.autograd.PyLayer):  # type: ignore[misc]

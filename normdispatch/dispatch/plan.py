@@ -31,6 +31,10 @@ class Plan:
         self.referee, self.op, self.call, self.device = referee, referee.op, referee.call, referee.device
         self.kernels = [c.kernel for c in referee.candidates if c.kernel is not None and c.refusal is None]
         self.trainable = [name for name, spec in self.call.inputs.items() if spec.needs_grad]
+        # A step without a backward meets trainable inputs only under create_graph, where Paddle's ops must serve it.
+        self._is_left_to_paddle = bool(self.trainable) and self.op.composed_backward is None
+        if self._is_left_to_paddle:
+            self.kernels, self.trainable = list(fallback_kernels(self.op)), []
         self.shortcut: Shortcut | None = None
         self._forwards: dict[Kernel, BoundForward] = {}
         self._backwards: dict[Kernel, Callable[..., Any]] = {}
@@ -62,6 +66,8 @@ class Plan:
 
     def _forward(self, kernel: Kernel, tensors: Arguments) -> Any:
         inputs = {name: tensor for name, tensor in zip(self.op.inputs, tensors, strict=True) if tensor is not None}
+        if self._is_left_to_paddle:
+            return as_result(self._guarded_forward(kernel, inputs, grad=True)[0])
         if self.trainable and kernel.differentiable:
             with_graph = functools.partial(self._guarded_forward, kernel, grad=True)
             if may_keep_own_graph(self.referee, kernel, inputs, lambda copies: with_graph(copies)[0]):

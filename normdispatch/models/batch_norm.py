@@ -19,7 +19,4 @@ def batch_norm_rule(layer: paddle.nn.Layer) -> Change | Skip | None:
     for device in () if synced else devices_of(layer):
         if device.name in FASTER_IN_STOCK:
             return Skip(f"nd.batch_norm has no fast kernel for {device.name}, so stock is faster")
-    activation = getattr(layer, "_act", None)
-    if activation is not None and not hasattr(paddle.nn.functional, activation):
-        return Skip(f"its activation {activation!r} is not in paddle.nn.functional")
     return swap_forward(layer, base, BatchNormForward(synced), calls_helpers=True)

@@ -8,6 +8,7 @@ import paddle
 from paddle import Tensor
 
 from normdispatch.dispatch.dtypes import compute_dtype
+from normdispatch.dispatch.paddle_private import BatchNormBase
 from normdispatch.nn.parameters import constant_parameter
 from normdispatch.ops.batch_norm.arguments import checked_momentum, is_channels_last
 from normdispatch.ops.batch_norm.exchange import check_group
@@ -26,10 +27,11 @@ class GroupHandle:
         return self
 
 
-class BatchNorm(paddle.nn.Layer):
+class BatchNorm(BatchNormBase):
     """Batch norm for inputs of rank 2 to 5, with the arguments and state-dict keys of paddle.nn.BatchNorm2D.
 
     Its parameters and statistics are float32 (float64 under that default dtype), and AMP leaves them so.
+    `Layer.to(dtype=...)` casts them, as it does Paddle's.
     """
 
     def __init__(
@@ -43,7 +45,8 @@ class BatchNorm(paddle.nn.Layer):
         use_global_stats: bool | None = None,
         name: str | None = None,
     ) -> None:
-        super().__init__(dtype=compute_dtype(paddle.get_default_dtype()))
+        # Paddle's classes are bases only for the code that finds batch norm layers with isinstance.
+        paddle.nn.Layer.__init__(self, dtype=compute_dtype(paddle.get_default_dtype()))
         self._num_features = integer(num_features, "num_features")
         if self._num_features < 1:
             raise ValueError(f"num_features must be positive, not {num_features}")
@@ -51,6 +54,7 @@ class BatchNorm(paddle.nn.Layer):
         self._epsilon = finite_number(epsilon, "epsilon", lowest=0)
         self._data_format = "NHWC" if is_channels_last(data_format) else "NCHW"
         self._use_global_stats = None if use_global_stats is None else flag(use_global_stats, "use_global_stats")
+        self._weight_attr, self._bias_attr, self._name = weight_attr, bias_attr, name  # for Paddle's own converter
         self._cast_to_low_precision = False  # what amp.decorate looks at
         self.weight = constant_parameter(self, [self._num_features], weight_attr, 1.0, is_bias=False)
         self.bias = constant_parameter(self, [self._num_features], bias_attr, 0.0, is_bias=True)
@@ -76,7 +80,7 @@ class BatchNorm(paddle.nn.Layer):
         )
 
 
-class SyncBatchNorm(BatchNorm):
+class SyncBatchNorm(BatchNorm, paddle.nn.SyncBatchNorm):
     """BatchNorm over the batches of all ranks in `group`, with the arguments and keys of paddle.nn.SyncBatchNorm."""
 
     def __init__(

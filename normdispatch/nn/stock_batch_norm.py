@@ -9,6 +9,7 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
+from normdispatch.dispatch.paddle_private import append_activation
 from normdispatch.dispatch.tracing import not_rewritten
 from normdispatch.nn.batch_norm import BatchNorm
 from normdispatch.nn.class_swap import LayerClass, stock_class
@@ -52,8 +53,7 @@ class BatchNormForward:
     def _run_legacy(self, layer: paddle.nn.Layer, x: Tensor) -> Tensor:
         # Here False is the default, and does not override eval mode.
         is_global = layer._use_global_stats or not (layer.training or layer._trainable_statistics)
-        y = self._normalise(layer, x, layer._data_layout, bool(is_global))
-        return y if layer._act is None else getattr(paddle.nn.functional, layer._act)(y)
+        return append_activation(self._normalise(layer, x, layer._data_layout, bool(is_global)), layer._act)
 
     def _normalise(self, layer: paddle.nn.Layer, x: Tensor, data_format: str, is_global: bool | None) -> Tensor:
         tensors = x, layer._mean, layer._variance, layer.weight, layer.bias

@@ -13,7 +13,7 @@ PRELUDE = """
     from support.batch_norm import STEPS
     from support.on_device import *
     from support.rms_norm import X, Y
-    from support.tensors import assert_close, tensor
+    from support.tensors import assert_close, normal, tensor, values
 """
 
 KERNELS = ("matmul", "bmm", "add", "multiply", "divide", "softmax")
@@ -43,9 +43,10 @@ def test_every_op_moves_to_the_host_when_every_kernel_is_faulty(fault):
     source = """
     check_every_op(card(1), ["float32"])
     check_attention(dtype="float16", place=card(1))
-    for op in ("rms_norm", "mask_add", "masked_softmax", "masked_mean", "matmul", *STEPS, "batch_norm.running"):
+    assert len({op for op, _ in nd.stats().calls}) == 10
+    for op, _ in nd.stats().calls:
         assert "host" in backends(op) and "composed forward" in reasons(op), op
-    assert backends("matmul") == {"host"}
+    assert backends("attention.matmul") == {"host"}
     """
     run(source, everywhere("always", fault))
 
@@ -53,7 +54,7 @@ def test_every_op_moves_to_the_host_when_every_kernel_is_faulty(fault):
 def test_a_fault_that_needs_a_large_tensor_is_caught_at_that_size_alone():
     source = """
     check_every_op(card(0), ["float32"])
-    for op in ("rms_norm", "mask_add", "masked_softmax", "matmul", *STEPS):
+    for op in ("rms_norm", "mask_add", "masked_softmax", "attention.matmul", *STEPS):
         assert {"composed", "host"} <= backends(op), op
     assert nd.explain(nd.rms_norm, tensor(X)).backend == "composed"
     """
@@ -74,12 +75,29 @@ def test_attention_finds_the_first_form_of_the_product_that_works(more_faults, f
     with pytest.raises(nd.UnallocatedTensorError, match="The op that produced it is at fault"):
         nd.mask_add(scores, causal=True)
 
-    with pytest.warns(nd.DispatchWarning, match="composed forward kernel of matmul .* unallocated"):
+    with pytest.warns(nd.DispatchWarning, match="composed forward kernel of attention.matmul .* unallocated"):
         check_attention(causal=True)
-    assert backends("matmul") == {{{form!r}}}
+    assert backends("attention.matmul") == {{{form!r}}}
     assert backends("masked_softmax") == {{"composed"}}
     """
     run(source, f"{BROKEN_MATMUL},{more_faults}")
+
+
+def test_batch_norm_under_create_graph_is_guarded_and_a_failed_write_changes_nothing():
+    source = """
+    def gradient(place):
+        x = tensor(normal(5, 3), trainable=True, place=place)
+        y = nd.batch_norm(x, tensor([0] * 3, place=place), tensor([1] * 3, place=place), training=True)
+        return paddle.grad(y, x, tensor(normal(5, 3, seed=1), place=place), create_graph=True)[0]
+
+    assert_close(gradient(card(0)), values(gradient(paddle.CPUPlace())))
+
+    mean = tensor([0, 0])
+    with pytest.raises(ValueError, match="must be contiguous on this device"):
+        nd.batch_norm(tensor(normal(5, 2)), mean, tensor([1] * 4)[::2], training=True)
+    assert mean.tolist() == [0, 0]
+    """
+    run(source, "multiply:always=wrong")
 
 
 def test_a_plugin_kernel_that_returns_an_unallocated_tensor():

@@ -89,7 +89,7 @@ def test_one_collective_of_one_size_each_way_and_none_in_eval():
         return sizes
 
     assert len(collectives(True)) == 5  # the first sight of a wider layer costs one more
-    assert collectives(True) == [64 + 8 * 300] * 4
+    assert collectives(True) == [80 + 8 * 300] * 4
     assert len(collectives(False)) == 3  # no rank needs the first layer's input gradient
     model.eval()
     assert collectives(True) == []
@@ -151,8 +151,7 @@ def test_ranks_that_are_out_of_step_all_raise_and_keep_their_statistics():
 
     def clash(actions, words):
         before = statistics_of(narrow, twin, wide)
-        # Paddle wraps an error of backward in OSError.
-        with pytest.raises((nd.SyncError, OSError), match=words):
+        with pytest.raises(OSError, match=words):
             actions[RANK]()
         assert statistics_of(narrow, twin, wide) == before
 
@@ -162,9 +161,60 @@ def test_ranks_that_are_out_of_step_all_raise_and_keep_their_statistics():
     clash([first.backward, second.backward], "(?s)backward of call 1.*backward of call 2")
     clash([lambda: forward(narrow), lambda: forward(wide)], "(?s)with 3 channels.*with 5000 channels")
     clash([lambda: forward(narrow), lambda: forward(twin)], "(?s)first seen in call 1.*first seen in call 2")
+    clash([lambda: forward(narrow), lambda: forward(nd.nn.SyncBatchNorm(3))], "(?s)first seen in call 1.*new layer")
     clash([lambda: forward(narrow), lambda: forward(narrow, "float64")], "differ in dtype")
     clash([lambda: forward(narrow), paddle.no_grad()(lambda: forward(narrow))], "others run under no_grad")
     check_against_one_process((2, 3))
+    """
+    run_ranks(PRELUDE + source, 2)
+
+
+def test_new_layers_in_another_order_are_noticed_and_a_further_model_on_one_rank_is_not_an_error():
+    source = """
+    x = tensor(normal(4, 3, seed=RANK))
+    layers = [nd.nn.SyncBatchNorm(3) for _ in range(2)][:: 1 - 2 * RANK]
+    with pytest.warns(nd.DispatchWarning, match="has another name on some other rank"):
+        layers[0](x)
+    with pytest.raises(nd.SyncError, match="out of step"):
+        layers[1](x)
+
+    group = dist.new_group([0, 1])
+    further = [nd.nn.SyncBatchNorm(3) for _ in range(7 * RANK)]
+    layers = [nd.nn.SyncBatchNorm(3, group=group) for _ in range(12)]
+    for layer in [*layers[::2], *layers[::-1]]:
+        layer(x)
+    """
+    run_ranks(PRELUDE + source, 2)
+
+
+def test_parallel_branches_keep_one_order_on_empty_and_frozen_ranks():
+    source = """
+    def branch(units, activations):
+        layers = [part for _ in range(units) for part in (nd.nn.SyncBatchNorm(3), paddle.nn.Tanh())]
+        return paddle.nn.Sequential(*layers, *(paddle.nn.Tanh() for _ in range(activations)))
+
+    with counted_collectives() as sizes:
+        for oddity in ("empty", "frozen"):
+            for depth in range(16):
+                branches = paddle.nn.LayerList([branch(2, 0), branch(1, depth)])
+                for parameter in branches.parameters() if RANK == 0 and oddity == "frozen" else []:
+                    parameter.stop_gradient = True
+                x = tensor(normal(0 if RANK == 0 and oddity == "empty" else 4, 3), trainable=True)
+                (branches[0](x) + branches[1](x)).sum().backward()
+    assert len(sizes) == 2 * 16 * 6
+    """
+    run_ranks(PRELUDE + source, 2)
+
+
+def test_a_skipped_backward_under_data_parallel_is_an_error_on_both_ranks():
+    source = """
+    layer = nd.nn.SyncBatchNorm(3)
+    model = paddle.DataParallel(paddle.nn.Sequential(paddle.nn.Linear(3, 3), layer))
+    y = model(tensor(normal(4, 3, seed=RANK)))
+    before = statistics_of(layer)
+    with pytest.raises(OSError, match="out of step"):
+        y.backward() if RANK else model(tensor(normal(4, 3)))
+    assert statistics_of(layer) == before
     """
     run_ranks(PRELUDE + source, 2)
 
@@ -179,7 +229,7 @@ def test_when_a_rank_dies_the_others_raise_and_keep_their_statistics(phase):
     dist.barrier()
     if RANK == 2:
         os._exit(9)
-    with pytest.raises((nd.SyncError, OSError), match="lost contact with another rank during the {phase}"):
+    with pytest.raises(OSError, match="lost contact with another rank during the {phase}"):
         layer(x) if {phase == "forward"} else y.backward()
     assert statistics_of(layer) == before
     """

@@ -73,7 +73,7 @@ def assert_patch_keeps(model, run, *, softmaxes):
     actual = run(model)
     patch.undo()
 
-    assert (calls_of("masked_softmax"), calls_of("matmul")) == (softmaxes, 2 * softmaxes)
+    assert (calls_of("masked_softmax"), calls_of("attention.matmul")) == (softmaxes, 2 * softmaxes)
     assert not nd.stats().fallbacks
     assert actual.keys() == expected.keys()
     for name in expected:

@@ -64,10 +64,10 @@ def patched_on(device):
 
 def assert_patched_matches_the_cpu(device):
     assert generate(llama_on("cpu")) == generate(patched_on(device))
-    assert calls_of("matmul") == 2 * LAYERS * STEPS
+    assert calls_of("attention.matmul") == 2 * LAYERS * STEPS
     for frozen_norms in (False, True):
         expected, losses = train(llama_on("cpu"), frozen_norms), train(patched_on(device), frozen_norms)
-        assert calls_of("matmul", backward=True) == 2 * LAYERS * STEPS
+        assert calls_of("attention.matmul", backward=True) == 2 * LAYERS * STEPS
         assert losses[-1] < 0.9 * losses[0]
         assert_close(*(paddle.to_tensor(it, place="cpu") for it in (losses, expected)))
     print("patched: the CPU's tokens and losses", nd.stats(), sep="\n")

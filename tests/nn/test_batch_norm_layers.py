@@ -51,6 +51,12 @@ def test_a_layer_follows_paddles_through_training_and_eval(ours, data_format):
         assert_close(layers[0]._variance, values(layers[1]._variance))
 
 
+def test_code_that_looks_for_paddles_layers_finds_ours():
+    converted = nd.nn.convert_sync_batchnorm(paddle.nn.BatchNorm2D(3))
+    assert isinstance(converted, paddle.nn.SyncBatchNorm)
+    assert type(paddle.nn.SyncBatchNorm.convert_sync_batchnorm(nd.nn.BatchNorm(3))) is paddle.nn.SyncBatchNorm
+
+
 def test_a_weight_trains_without_a_bias():
     layer = nd.nn.BatchNorm(1, bias_attr=False)
     layer(tensor([[1], [3]])).backward(tensor([[0], [1]]))

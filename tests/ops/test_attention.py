@@ -24,14 +24,18 @@ def operands(dtype="float32", queries=3, keys=5, trainable=False, batch=2):
 @pytest.mark.parametrize(("queries", "keys"), [(7, 7), (1, 9), (5, 40), (6, 4)])
 def test_matches_the_reference(dtype, key_heads, queries, keys):
     check_attention(queries, keys, key_heads, dtype, causal=True)
-    assert nd.stats().calls == nd.stats().backward_calls == {("matmul", "composed"): 2, ("masked_softmax", "cpu"): 1}
+    assert (
+        nd.stats().calls
+        == nd.stats().backward_calls
+        == {("attention.matmul", "composed"): 2, ("masked_softmax", "cpu"): 1}
+    )
 
 
 @pytest.mark.parametrize("form", ["composed.bmm", "composed.matrices", "host"])
 def test_each_form_of_the_product(form):
     with nd.use_backends("cpu", form):
         check_attention(scale=0.2)
-    assert nd.stats().calls["matmul", form] == nd.stats().backward_calls["matmul", form] == 2
+    assert nd.stats().calls["attention.matmul", form] == nd.stats().backward_calls["attention.matmul", form] == 2
 
 
 @pytest.mark.parametrize("frozen", [c for n in range(1, 4) for c in itertools.combinations(NAMES, n)], ids="+".join)
@@ -142,7 +146,7 @@ def test_to_static_gives_the_eager_gradients(full_graph):
 def test_explain_follows_all_three_steps():
     explanation = nd.explain(nd.attention, *operands(trainable=True), causal=True)
     steps = [(step.op, step.backend, step.backward_backend) for step in (explanation, *explanation.later_steps)]
-    product = ("matmul", "composed", "composed")
+    product = ("attention.matmul", "composed", "composed")
     assert steps == [product, ("masked_softmax", "cpu", "cpu"), product]
     assert not nd.stats().calls
 

@@ -22,7 +22,9 @@ def backend(request):
     """The running statistics have only a composed form, so that stays allowed."""
     with nd.use_backends(request.param, "composed"):
         yield request.param
-    assert {served for op, served in nd.stats().calls if op in STEPS} == {request.param}
+    # A step may have run on composed as well, under create_graph.
+    assert all((op, request.param) in nd.stats().calls for op, _ in nd.stats().calls if op in STEPS)
+    assert not nd.stats().fallbacks
 
 
 def fresh(channels=1, dtype="float32"):

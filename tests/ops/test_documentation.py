@@ -4,7 +4,10 @@ import pytest
 
 from support.processes import TESTS
 
-PAGES = [TESTS.parent / "README.md", *(TESTS.parent / "docs" / f"{name}.md" for name in ("api", "batch-norm", "dispatch", "plugins"))]
+PAGES = [
+    TESTS.parent / "README.md",
+    *(TESTS.parent / "docs" / f"{name}.md" for name in ("api", "batch-norm", "dispatch", "plugins")),
+]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -8,7 +8,10 @@ only after all ranks have agreed on that layer's header.
 from __future__ import annotations
 
 import enum
+import re
 import weakref
+import zlib
+from collections import deque
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,10 +21,15 @@ from paddle import Tensor
 from normdispatch.dispatch.device import Device
 from normdispatch.dispatch.dtypes import Array
 from normdispatch.dispatch.errors import SyncError, describe_exception
+from normdispatch.dispatch.notices import warn_once
 from normdispatch.dispatch.paddle_private import copy_to, host_place, wrap_array
 
 _FIRST_CAPACITY = 512  # bytes: two float32 values for each of 64 channels
 _MOST_RANKS_LISTED = 4
+_NAMES_DIFFER = (
+    "the sync batch norm layer that holds {} on this rank has another name on some other rank. That is harmless if a "
+    "rank has built further layers. Otherwise the ranks are running different layers, and mixing their statistics."
+)
 
 
 class Phase(enum.IntEnum):
@@ -36,9 +44,12 @@ class Header(NamedTuple):
     channels: int
     payload_bytes: int
     forward_number: int  # which of the group's forward exchanges this message belongs to
-    # The number of the layer's first forward exchange, or 0 if this is it. Names would differ between sound ranks.
+    # A layer is known by the number of its first forward exchange, since names differ between sound ranks if one of
+    # them has built a further model. For that exchange it is 0, and the names' order has to do.
     layer: int = 0
+    earlier_names: int = 0
     # This rank's own.
+    name_hash: int = 0
     values_per_channel: int = 0
     needs_input_gradient: int = 0
     records_graph: int = 0
@@ -47,12 +58,12 @@ class Header(NamedTuple):
         phase = Phase(self.phase).name.lower().replace("_", "-") if self.phase in list(Phase) else None
         if phase is None:
             return "a collective that is not ours"
-        layer = f"the layer first seen in call {self.layer}" if self.layer else "a new layer"
+        layer = f"the layer first seen in call {self.layer}" if self.layer else f"new layer {self.earlier_names}"
         return f"the {phase} of call {self.forward_number}, in {layer}, with {self.channels} channels"
 
 
 _HEADER_BYTES = 8 * len(Header._fields)
-_AGREED = slice(0, Header._fields.index("layer"))
+_AGREED = slice(0, Header._fields.index("name_hash"))
 
 
 class Gathered(NamedTuple):
@@ -68,17 +79,25 @@ class Channel:
         self._capacity = _FIRST_CAPACITY
         self._forwards = 0
         self._layers: dict[int, int] = {}  # by the id of the running mean
+        self._recent_names: deque[list[str]] = deque(maxlen=256)
 
     def forward_header(self, running_mean: Tensor, payload: Array) -> Header:
-        layer = self._layers.get(id(running_mean), 0)
-        return Header(Phase.FORWARD, running_mean.shape[0], payload.nbytes, self._forwards + 1, layer)
+        header = Header(Phase.FORWARD, running_mean.shape[0], payload.nbytes, self._forwards + 1)
+        if id(running_mean) in self._layers:
+            return header._replace(layer=self._layers[id(running_mean)])
+        name = _name_of(running_mean)
+        earlier_names = sum(other < name for other in self._recent_names)
+        return header._replace(earlier_names=earlier_names, name_hash=zlib.crc32(repr(name).encode()))
 
     def record_forward(self, running_mean: Tensor, gathered: Gathered) -> int:
         """Returns the layer's number."""
         self._forwards += 1
         if id(running_mean) not in self._layers:
-            self._layers[id(running_mean)] = int(np.max(gathered.headers.layer)) or self._forwards
+            self._layers[id(running_mean)] = self._forwards
             weakref.finalize(running_mean, self._layers.pop, id(running_mean), None)
+            self._recent_names.append(_name_of(running_mean))
+            if np.ptp(gathered.headers.name_hash):
+                warn_once("sync batch norm names", _NAMES_DIFFER.format(running_mean.name))
         return self._layers[id(running_mean)]
 
     def gather(self, header: Header, payload: Array, device: Device) -> Gathered:
@@ -106,14 +125,14 @@ class Channel:
             gathered: Array = copy_to(received, host_place()).numpy()
         except (RuntimeError, OSError) as error:
             raise SyncError(
-                f"sync batch norm lost contact with another rank during {header}. That rank has died, exited or "
-                f"skipped this step. The running statistics are unchanged. Cause: {describe_exception(error)}"
+                f"sync batch norm lost contact with another rank during {header}. That rank has died, is in "
+                f"eval mode or has skipped this step. The running statistics are unchanged. "
+                f"Cause: {describe_exception(error)}"
             ) from error
         return gathered.view(np.uint8).reshape(ranks, -1)
 
     def _check_in_step(self, headers: Array) -> None:
-        layers = Header(*headers.T).layer
-        if (headers[:, _AGREED] == headers[0, _AGREED]).all() and len(np.setdiff1d(layers, [0])) <= 1:
+        if (headers[:, _AGREED] == headers[0, _AGREED]).all():
             return
         states: dict[str, list[int]] = {}
         for rank, header in zip(self._group.ranks, headers.tolist(), strict=True):
@@ -123,6 +142,11 @@ class Channel:
             "the ranks of a sync batch norm are out of step, or differ in dtype. Every rank must run each layer's "
             f"forward and backward, in one order. The running statistics are unchanged.{''.join(lines)}"
         )
+
+
+def _name_of(running_mean: Tensor) -> list[str]:
+    """In a form that sorts in the order of creation. Only a parameter's name says anything about its layer."""
+    return [part.zfill(12) for part in re.split(r"(\d+)", running_mean.name)] if running_mean.persistable else []
 
 
 def _listed(ranks: list[int]) -> str:

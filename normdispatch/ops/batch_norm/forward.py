@@ -15,12 +15,11 @@ from normdispatch.dispatch.contract import TensorSpec
 from normdispatch.dispatch.copies import distinct_copy, make_contiguous
 from normdispatch.dispatch.device import Device
 from normdispatch.dispatch.dispatcher import dispatch
-from normdispatch.dispatch.dtypes import compute_dtype
 from normdispatch.dispatch.empty import empty_outputs
 from normdispatch.dispatch.errors import SyncError
-from normdispatch.dispatch.paddle_private import is_grad_enabled, tensor_dtype
+from normdispatch.dispatch.paddle_private import is_grad_enabled, tensor_dtype, view
 from normdispatch.dispatch.tensors import zeros
-from normdispatch.ops.batch_norm.backward import SUMMONS, Backward
+from normdispatch.ops.batch_norm.backward import Backward
 from normdispatch.ops.batch_norm.definition import MOMENTS, NORMALISE
 from normdispatch.ops.batch_norm.exchange import Channel
 from normdispatch.ops.batch_norm.ranks import Ranks
@@ -81,7 +80,7 @@ class Forward:
         return -1 if -1 in shape else math.prod(shape)
 
     def _needs_grad(self) -> bool:
-        return any(spec.needs_grad for spec in self.specs.values())
+        return bool(self._trainable())
 
     def _leaves_gradients_to_paddle(self) -> bool:
         return self.device is SYMBOLIC or (self._needs_grad() and not gradients.CAN_ATTACH)
@@ -91,24 +90,42 @@ class Forward:
         return dispatch(NORMALISE, operands, (self.epsilon, self.channels_last))
 
     def _attach(self, y: Tensor, statistics: tuple[Tensor, Tensor], count: int | None, ranks: Ranks | None) -> Tensor:
-        trainable = {name: self.tensors[name] for name, spec in self.specs.items() if spec.needs_grad}
-        if ranks is not None and not trainable:
-            trainable[SUMMONS] = zeros([1], "float32", self.device.place)
-            trainable[SUMMONS].stop_gradient = False
-        if not trainable:
+        inputs = self._trainable() if ranks is None else self._inputs_of_every_rank()
+        if not inputs:
             return y
         saved: dict[str, Tensor] = {name: self.tensors[name] for name in ("x", "weight") if name in self.tensors}
-        saved |= {"mean": statistics[0], "variance": statistics[1]}
         specs = {name: spec for name, spec in self.specs.items() if not name.startswith("running")}
-        specs |= {
-            name: TensorSpec(tuple(saved[name].shape), tensor_dtype(saved[name])) for name in ("mean", "variance")
-        }
-        backward = Backward(specs, self.device, self.epsilon, self.channels_last, count, ranks, backend_scope.get())
-        if self.specs["x"].size:
-            return gradients.attach({"y": y}, trainable, saved, backward)["y"]
+        for name, statistic in zip(("mean", "variance"), statistics, strict=True):
+            saved[name], specs[name] = statistic, TensorSpec(tuple(statistic.shape), tensor_dtype(statistic))
+        placeholders = {name: tensor_dtype(tensor) for name, tensor in inputs.items() if name not in specs}
+        backward = Backward(
+            specs, placeholders, self.device, self.epsilon, self.channels_last, count, ranks, backend_scope.get()
+        )
+        if not self.specs["x"].size:
+            return empty_outputs({"y": self.specs["x"]}, self.device, inputs, backward.give_no_sums)["y"]
+        if ranks is None:
+            return gradients.attach({"y": y}, inputs, saved, backward)["y"]
+        # An empty rank has one more node on either side, which these views match.
+        with self.device.isolated(grad=True):
+            inputs |= {"x": view(inputs["x"])} if "x" in inputs else {}
+            return view(gradients.attach({"y": y}, inputs, saved, backward)["y"])
 
-        def give_no_sums() -> None:
-            if ranks is not None:
-                ranks.sum_gradients(np.zeros((2, specs["mean"].size), compute_dtype(specs["x"].dtype)))
+    def _trainable(self) -> dict[str, Tensor]:
+        return {name: self.tensors[name] for name, spec in self.specs.items() if spec.needs_grad}
 
-        return empty_outputs({"y": self.specs["x"]}, self.device, trainable, on_backward=give_no_sums)["y"]
+    def _inputs_of_every_rank(self) -> dict[str, Tensor]:
+        """Always three, with a placeholder for each that does not train.
+
+        A rank that trains nothing here must still give the others its sums. And Paddle orders the backward of parallel
+        branches by their depth, so that must be the same on every rank.
+        """
+        trainable = self._trainable()
+        inputs: dict[str, Tensor] = {}
+        for name in ("x", "weight", "bias"):
+            if name in trainable:
+                inputs[name] = trainable[name]
+            else:
+                placeholder = zeros([1], self.specs.get(name, self.specs["running_mean"]).dtype, self.device.place)
+                placeholder.stop_gradient = False
+                inputs[f"placeholder for {name}"] = placeholder
+        return inputs

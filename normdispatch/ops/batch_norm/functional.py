@@ -60,7 +60,8 @@ def sync_batch_norm(
     """`batch_norm` over the batches of all ranks in `group` (by default all), which may be uneven or empty.
 
     It makes one collective in each direction, and none with global statistics. The gradients of the weight and the
-    bias are this rank's share, for DataParallel to reduce. Ranks that are out of step raise `SyncError`.
+    bias are this rank's share, for DataParallel to reduce. Ranks that are out of step raise `SyncError`;
+    docs/batch-norm.md has the limits of that.
     """
     call = _checked(x, running_mean, running_var, weight, bias, momentum, epsilon, data_format)
     check_group(group)

@@ -27,7 +27,7 @@ class Ranks:
             values_per_channel=local.values, needs_input_gradient=needs_input_gradient, records_graph=is_grad_enabled()
         )
         gathered = channel.gather(header, payload, device)
-        self._header = header._replace(layer=channel.record_forward(running_mean, gathered))
+        self._header = header._replace(layer=channel.record_forward(running_mean, gathered), earlier_names=0)
         counts, needs = np.asarray(gathered.headers.values_per_channel), gathered.headers.needs_input_gradient
 
         # The sums of the gradient matter only to an input's gradient, but then every rank must give its own.
@@ -51,7 +51,7 @@ class Ranks:
 
         def summed(tensor: Tensor) -> Tensor:
             total = self._sum(Phase.SECOND_ORDER, tensor.numpy())
-            return from_values(total, tensor_dtype(tensor), self._device.place)
+            return from_values(total, tensor_dtype(tensor), tensor.place)
 
         return relay(local, summed, self.differentiable_sum)
 

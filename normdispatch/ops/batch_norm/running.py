@@ -27,13 +27,22 @@ def update_running(running: tuple[Tensor, Tensor], batch: tuple[Tensor, Tensor],
         )
     if count in (0, 1) or _is_replay():
         return
-    for target, new in zip(running, dispatch(RUNNING, (*running, *batch), (momentum,)), strict=True):
-        if is_symbolic(target):
-            paddle.assign(new, target)
-        elif target.is_contiguous():
-            target.copy_(new, False)
-        else:
+    writes = list(zip(running, dispatch(RUNNING, (*running, *batch), (momentum,)), strict=True))
+    # Only a strided write needs a kernel, so it goes first: if that is missing, nothing has changed.
+    for target, new in sorted(writes, key=lambda write: is_symbolic(write[0]) or write[0].is_contiguous()):
+        _write(target, new)
+
+
+def _write(target: Tensor, new: Tensor) -> None:
+    if is_symbolic(target):
+        paddle.assign(new, target)
+    elif target.is_contiguous():
+        target.copy_(new, False)
+    else:
+        try:
             target.detach()[:] = new
+        except RuntimeError as error:
+            raise ValueError("running_mean and running_var must be contiguous on this device") from error
 
 
 def _is_replay() -> bool:

@@ -21,7 +21,7 @@ from normdispatch.ops.primitives import sizes
 def mask_add(
     scores: Tensor, mask: Tensor | None = None, *, padding_mask: Tensor | None = None, causal: bool = False
 ) -> Tensor:
-    """Mask attention scores of shape [..., queries, keys]. The result saturates, and is never -inf.
+    """Mask attention scores of shape [..., queries, keys]. The result saturates from below, and is never -inf.
 
     A position that any mask deselects gets the dtype's lowest finite value, whatever was there.
 

@@ -11,7 +11,7 @@ from normdispatch.ops.matmul import composed, sampling
 
 
 class Matmul(Op):
-    name = "matmul"
+    name = "attention.matmul"
     inputs = required = ("a", "b")
     positional = ("a", "b", "transpose_b")
     features = frozenset[str]()

@@ -18,7 +18,7 @@ LAYERS = {
     "2d_global": (lambda: paddle.nn.BatchNorm2D(3, use_global_stats=True), (2, 3, 4, 5)),
     "2d_never_global": (lambda: paddle.nn.BatchNorm2D(3, epsilon=0.1, use_global_stats=False), (2, 3, 4, 5)),
     "3d_last": (lambda: paddle.nn.BatchNorm3D(3, data_format="NDHWC"), (2, 2, 4, 5, 3)),
-    "legacy": (lambda: paddle.nn.BatchNorm(3, act="relu"), (2, 3, 4, 5)),
+    "legacy": (lambda: paddle.nn.BatchNorm(3, act="tanh"), (2, 3, 4, 5)),
     "legacy_last": (lambda: paddle.nn.BatchNorm(3, data_layout="NHWC"), (2, 4, 5, 3)),
     "legacy_global": (lambda: paddle.nn.BatchNorm(3, use_global_stats=True), (2, 3, 4, 5)),
     "legacy_trainable_statistics": (lambda: paddle.nn.BatchNorm(3, trainable_statistics=True), (2, 3, 4, 5)),

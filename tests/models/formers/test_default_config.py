@@ -31,7 +31,7 @@ def test_the_default_config_runs_on_a_cpu_only_when_patched():
     assert len(nd.patch(model).patched) == 8  # five norms, two attention layers and the loss
     nd.reset_stats()
     assert_close(logits_after_backward(model), logits_after_backward(unfused))
-    expected = {("rms_norm", "cpu"): 5, ("masked_softmax", "cpu"): 2, ("matmul", "composed"): 4}
+    expected = {("rms_norm", "cpu"): 5, ("masked_softmax", "cpu"): 2, ("attention.matmul", "composed"): 4}
     assert nd.stats().calls == nd.stats().backward_calls == expected
     for ours, theirs in zip(model.parameters(), unfused.parameters(), strict=True):
         assert_close(ours.grad, theirs.grad)

@@ -55,7 +55,7 @@ def expected_calls(layers):
     return {
         ("rms_norm", "cpu"): STEPS * (2 * layers + 1),
         ("masked_softmax", "cpu"): STEPS * layers,
-        ("matmul", "composed"): STEPS * 2 * layers,
+        ("attention.matmul", "composed"): STEPS * 2 * layers,
     }
 
 
