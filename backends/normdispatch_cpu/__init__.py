@@ -18,7 +18,8 @@ def normdispatch_kernels() -> Iterator[nd.Kernel | nd.Unavailable]:
         yield nd.Unavailable("cpu", load_failure)
         return
 
-    from . import _masks, _rms_norm
+    from . import _batch_norm, _masks, _rms_norm
 
     yield _rms_norm.KERNEL
     yield from _masks.KERNELS
+    yield from _batch_norm.KERNELS

@@ -15,7 +15,7 @@ Prepare = Callable[[nd.Call], Callable[..., Any]]
 
 
 def cpu_kernel(
-    op: str, forward: Prepare, backward: Prepare, features: list[str], mixes_float64: Callable[[nd.Call], bool]
+    op: str, forward: Prepare, backward: Prepare | None, features: list[str], mixes_float64: Callable[[nd.Call], bool]
 ) -> nd.Kernel:
     def supports(call: nd.Call) -> nd.Refusal | None:
         if refusal := refuse_device(call.device):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import string
 from collections.abc import Callable
 from typing import Any
@@ -50,17 +51,29 @@ def output_allocator(call: nd.Call, spec: nd.TensorSpec) -> tuple[Allocator, Any
     return _pooled_like, _native.Dtype[spec.dtype], _CPU
 
 
+def vector_allocator(call: nd.Call, spec: nd.TensorSpec) -> Callable[[], paddle.Tensor]:
+    """An allocator for small outputs that have no input's shape."""
+    shape = list(spec.shape)
+    if call.device != "cpu":
+        return functools.partial(_plug_in_empty, shape, _DTYPE_CODES[spec.dtype], _plug_in_place(call))
+    return functools.partial(_empty, shape, getattr(paddle, spec.dtype), _CPU)
+
+
 def _plug_in_place(call: nd.Call) -> paddle.CustomPlace:
     spellings = {name.lower(): name for name in paddle.device.get_all_custom_device_type()}
     return paddle.CustomPlace(spellings[call.device], call.device_id)
 
 
 def _plug_in_like(like: paddle.Tensor, dtype: Any, place: Any) -> paddle.Tensor:
+    return _plug_in_empty(like.shape, dtype, place)
+
+
+def _plug_in_empty(shape: list[int], dtype: Any, place: Any) -> paddle.Tensor:
     # Straight from the device's allocator: its `empty_like` kernel may be missing, or may allocate nothing.
     tensor = _empty([1], paddle.float32, _CPU)
     storage = tensor.get_tensor()
     storage._clear()
-    storage._set_dims(like.shape)
+    storage._set_dims(shape)
     storage._mutable_data(place, dtype)
     return tensor
 
