@@ -17,7 +17,9 @@ bench: .venv/bench/.ready .venv/nlp/.ready
 	.venv/bench/bin/python benchmarks/run.py $(ARGS)
 	$(if $(ARGS),,.venv/nlp/bin/python examples/llama.py)
 
-test: lint test-core test-oldest test-models test-packaging
+test: build/.wheel
+	$(MAKE) --jobs=2 $(if $(filter output-sync,$(.FEATURES)),--output-sync) \
+		lint test-core test-oldest test-models test-packaging
 
 lint: .venv/core/.ready
 	.venv/core/bin/ruff check .

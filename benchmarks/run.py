@@ -28,7 +28,12 @@ PER_THREAD_COUNT = {
     "batch_norm_training": batch_norm.training,
     "batch_norm_eval": batch_norm.evaluation,
 }
-ONCE = {"busy_cores": robustness.busy_cores, "memory": robustness.memory, "sync": syncing.two_ranks}
+ONCE = {
+    "busy_cores": robustness.busy_cores,
+    "memory": robustness.memory,
+    "sync": syncing.two_ranks,
+    "merge": syncing.merging,
+}
 
 
 def main() -> None:

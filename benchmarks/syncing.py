@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import statistics
 import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import paddle
 
 import normdispatch as nd
-from timing import Scoreboard
+import peers
+from normdispatch.ops.batch_norm.reference import merge
+from timing import OURS, Scoreboard, median_microseconds
 
 SHAPES = [(32, 64, 28, 28), (32, 512, 7, 7), (32, 2048, 7, 7)]
 _STEPS = 100
@@ -28,6 +32,14 @@ def two_ranks(board: Scoreboard) -> None:
         board.row(label, {**times, "cost": times["synced"] - times["local"]}, [])
 
 
+def merging(board: Scoreboard) -> None:
+    """The host's share of a sync, which grows with the ranks."""
+    board.section("merging the statistics of 1,024 ranks on the host", [OURS])
+    for channels in (512, 2048):
+        parts = np.full(1024, 32), *np.abs(peers.normal(2, 1024, channels))
+        board.row(f"{channels} channels", median_microseconds({OURS: functools.partial(merge, *parts)}), [])
+
+
 def measure_this_rank() -> None:
     results = {}
     for shape in SHAPES:
@@ -40,7 +52,7 @@ def measure_this_rank() -> None:
             for name, layer in layers.items():
                 paddle.distributed.barrier()
                 start = time.perf_counter()
-                paddle.grad(layer(x), [x, layer.weight, layer.bias], grad)
+                peers.paddle_gradients(layer(x), [x, layer.weight, layer.bias], grad)
                 seconds[name].append(time.perf_counter() - start)
         results[str(list(shape))] = {name: statistics.median(times) * 1e6 for name, times in seconds.items()}
     print(json.dumps(results))

@@ -36,9 +36,8 @@ class Ranks:
             raise SyncError("some ranks of a sync batch norm need gradients, while others run under no_grad")
         self._are_alike = bool(np.all(needs) and counts.all())
         self.count = int(counts.sum())
-        parts = (Moments(count, *values) for count, values in zip(counts, gathered.payloads, strict=True))
         with np.errstate(invalid="ignore", over="ignore"):
-            merged = merge(parts)[1:] if self.count else payload
+            merged = merge(counts, gathered.payloads[:, 0], gathered.payloads[:, 1]) if self.count else payload
         self.mean, self.variance = (from_values(values, payload.dtype.name, device.place) for values in merged)
 
     def sum_gradients(self, local: Array) -> list[Tensor]:

@@ -20,17 +20,16 @@ class Moments(NamedTuple):
     variance: Array
 
 
-def merge(parts: Iterable[Moments]) -> Moments:
-    """The moments of several batches together, from the spread within each and that between them."""
-    filled = [part for part in parts if part.values]
-    counts, means, variances = (np.array(column, np.float64) for column in zip(*filled, strict=True))
+def merge(counts: Array, means: Array, variances: Array) -> tuple[Array, Array]:
+    """The mean and variance of several batches together, from the spread within each and that between them."""
     shares = counts / counts.sum()
     mean = shares @ means
-    return Moments(int(counts.sum()), mean, shares @ (variances + (means - mean) ** 2))
+    distances = means - mean
+    return mean, shares @ variances + shares @ np.square(distances, out=distances)
 
 
 def moments(blocks: Iterable[Array]) -> tuple[Estimate, Estimate]:
-    _, mean, variance = merge(map(_of_block, blocks))
+    mean, variance = merge(*map(np.array, zip(*map(_of_block, blocks), strict=True)))
     size, spread = np.abs(mean), np.sqrt(variance)
     return Estimate(mean, size + spread), Estimate(variance, variance + _MEAN_ROUNDING * size * spread + 1e-7 * size**2)
 
