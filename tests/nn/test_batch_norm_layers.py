@@ -154,7 +154,7 @@ def test_conversion_keeps_objects_modes_hooks_and_behaviour(patched_first, monke
 def test_a_converted_model_can_be_copied_and_pickled():
     model = nd.nn.convert_sync_batchnorm(assorted_model())
     twins = [copy.deepcopy(model)]
-    if not paddle.__version__.startswith("3.0."):  # which cannot pickle any parameter
+    if not paddle.__version__.startswith(("3.0.", "3.1.", "3.2.")):  # which cannot pickle any parameter
         twins.append(pickle.loads(pickle.dumps(model)))
     for twin in twins:
         assert [type(layer) for layer in twin] == [type(layer) for layer in model]

@@ -43,7 +43,7 @@ def test_a_git_url_installs_with_the_cpu_kernels(tmp_path):
 def test_without_a_compiler_the_install_succeeds_and_says_so(tmp_path):
     explanation, warnings = install_and_run(str(CHECKOUT), tmp_path, CXX=str(tmp_path / "no-compiler"))
     assert explanation.startswith("rms_norm on cpu: composed")
-    assert "compiler" in explanation
+    assert "install GCC or Clang" in explanation
     assert warnings.count("the cpu backend is off") == 1
 
 
