@@ -28,16 +28,17 @@ PER_THREAD_COUNT = {
     "batch_norm_training": batch_norm.training,
     "batch_norm_eval": batch_norm.evaluation,
 }
+# Memory comes first: what other benchmarks leave in the heap would hide a leak.
 ONCE = {
-    "busy_cores": robustness.busy_cores,
     "memory": robustness.memory,
+    "busy_cores": robustness.busy_cores,
     "sync": syncing.two_ranks,
     "merge": syncing.merging,
 }
 
 
 def main() -> None:
-    names = [*PER_THREAD_COUNT, *ONCE]
+    names = [*ONCE, *PER_THREAD_COUNT]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=names, default=names)
     parser.add_argument("--threads", nargs="+", type=int, default=sorted({1, os.cpu_count() or 1}))
