@@ -10,6 +10,7 @@ from paddle import Tensor
 
 from normdispatch.dispatch.arguments import check_tensor, common_device
 from normdispatch.dispatch.contract import TensorSpec
+from normdispatch.dispatch.dtypes import compute_dtype
 from normdispatch.dispatch.paddle_private import is_grad_enabled, tensor_dtype
 from normdispatch.dispatch.tracing import hidden_from_tracers
 from normdispatch.ops.checks import check_floats, finite_number, same_shape
@@ -55,7 +56,7 @@ def fused_rms_norm(
         addends = [] if residual is None else [cast(residual, dtype)]
         if bias is not None:
             # Expanded in float32 or wider, since that is where its gradient is summed.
-            wide = cast(bias, "float64" if dtype == "float64" else "float32").reshape(trailing)
+            wide = cast(bias, compute_dtype(dtype)).reshape(trailing)
             addends.append(cast(wide.expand(sizes(x)), dtype))
         if len(addends) == 2:
             x = add_rms_norm(x, addends.pop(0))[1]

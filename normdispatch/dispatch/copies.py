@@ -8,7 +8,8 @@ from typing import Any
 from paddle import Tensor
 
 from normdispatch.dispatch import paddle_private as private
-from normdispatch.dispatch.gradients import Tensors, attach
+from normdispatch.dispatch.gradients import attach
+from normdispatch.dispatch.op import Tensors
 from normdispatch.dispatch.tensors import contiguous
 
 

@@ -20,9 +20,9 @@ from paddle import Tensor
 
 from normdispatch.dispatch import paddle_private as private
 from normdispatch.dispatch.dtypes import narrow
+from normdispatch.dispatch.op import Tensors
 from normdispatch.dispatch.tensors import zeros
 
-Tensors = Mapping[str, Tensor]
 # (gradients of the outputs in use, saved tensors, create_graph) -> a gradient for each trainable input
 Backward = Callable[[Tensors, Tensors, bool], Tensors]
 
