@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib.metadata
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import pluggy
@@ -48,14 +48,15 @@ _loading_began = False
 _loaded = False
 
 
-def inventory() -> Inventory:
+def inventory(announce: Callable[[str], None] = lambda name: None) -> Inventory:
+    """The first call loads the plugins, and gives `announce` the name of each before it does."""
     global _loading_began, _loaded
     if not _loaded:
         with _lock:
             if not _loading_began:
                 _loading_began = True
                 try:
-                    _load_plugins()
+                    _load_plugins(announce)
                     _loaded = True
                 finally:
                     _loading_began = _loaded  # an interrupted load starts again
@@ -91,14 +92,15 @@ def _update(new: Inventory) -> None:
 _tried: set[tuple[str, str]] = set()
 
 
-def _load_plugins() -> None:
+def _load_plugins(announce: Callable[[str], None]) -> None:
     # Ours come first, so that a plugin cannot displace a built-in backend by taking its name.
     entry_points = importlib.metadata.entry_points(group=PROJECT)
     for entry in sorted(entry_points, key=lambda e: (e.dist is None or e.dist.name != PROJECT, e.name, e.value)):
         if (entry.name, entry.value) in _tried:
             continue
+        announce(entry.name)
         try:
-            _add_plugin(entry.load())
+            add_plugin(entry.load())
         except SettingError:
             raise
         except (Exception, SystemExit) as error:
@@ -107,7 +109,7 @@ def _load_plugins() -> None:
         _tried.add((entry.name, entry.value))
 
 
-def _add_plugin(plugin: object) -> None:
+def add_plugin(plugin: object) -> None:
     """Nothing is added if this raises. It gets a manager to itself, so that its failure cannot stop another's hook."""
     manager = pluggy.PluginManager(PROJECT)
     manager.add_hookspecs(_Hooks)

@@ -1,0 +1,206 @@
+"""Running functions in child processes, so that a crash or a hang costs one job and no more."""
+
+from __future__ import annotations
+
+import collections
+import json
+import os
+import queue
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from normdispatch.dispatch.errors import printable
+
+CRASH, HANG, ERROR = "crash", "hang", "error"
+DEFAULT_TIME_LIMIT = 30.0
+
+_WORKER = os.path.join(os.path.dirname(__file__), "worker.py")
+_SECONDS_TO_START = 180.0  # a vendor's runtime can take a minute
+_SECONDS_TO_EXIT = 5.0
+_MOST_CHILDREN = 2  # each may claim much of a device's memory
+
+
+class StartError(RuntimeError):
+    """A child could not import Paddle and normdispatch, or load the plugins."""
+
+
+class Job(NamedTuple):
+    """A call of "module:function" with keywords. These and the result travel as JSON."""
+
+    function: str
+    arguments: Mapping[str, Any]
+
+
+class Outcome(NamedTuple):
+    value: Any = None
+    failure: str | None = None  # CRASH, HANG, or ERROR for an exception that the function let through
+    detail: str = ""
+    notes: tuple[Any, ...] = ()  # what the function told `worker.note`, which outlives a crash
+
+
+@dataclass(frozen=True)
+class Children:
+    """How children are started. Each `run` starts new ones."""
+
+    environment: Mapping[str, str] = field(default_factory=dict)  # on top of this process's
+    imports: Sequence[str] = ()  # plugins that are not installed
+    time_limit: float = DEFAULT_TIME_LIMIT  # for a job, and renewed by each of its notes
+    on_start: Callable[[str, int], None] = lambda title, jobs: None
+    on_done: Callable[[], None] = lambda: None
+
+    def with_environment(self, variables: Mapping[str, str]) -> Children:
+        return replace(self, environment={**self.environment, **variables})
+
+    def run(self, title: str, jobs: Sequence[Job], most_children: int = _MOST_CHILDREN) -> list[Outcome]:
+        """An outcome for each job, in order. `title` labels the progress bar."""
+        self.on_start(title, len(jobs))
+        pool = _Pool(self, jobs)
+        threads = [threading.Thread(target=pool.serve, daemon=True) for _ in range(min(most_children, len(jobs)))]
+        try:
+            for thread in threads:
+                thread.start()
+            for thread in threads:
+                thread.join()
+        finally:
+            pool.stop()
+        if pool.error is not None:
+            raise pool.error
+        return pool.outcomes
+
+
+class _Pool:
+    def __init__(self, children: Children, jobs: Sequence[Job]) -> None:
+        self._children, self._waiting = children, collections.deque(enumerate(jobs))
+        self._started: list[_Child] = []
+        self.outcomes = [Outcome()] * len(jobs)
+        self.error: Exception | None = None
+
+    def serve(self) -> None:
+        try:
+            while self._waiting:
+                self._started.append(child := _Child(self._children))
+                try:
+                    self._feed(child)
+                finally:
+                    child.close()
+        except Exception as error:
+            self.error = self.error or error
+            self._waiting.clear()
+
+    def _feed(self, child: _Child) -> None:
+        """Until the jobs run out, or the child may have been damaged."""
+        child.wait_until_ready()
+        is_fresh = True
+        while True:
+            try:
+                index, job = self._waiting.popleft()
+            except IndexError:
+                return
+            outcome, is_spoilt = child.run(job)
+            if outcome.failure == CRASH and not is_fresh and not outcome.notes:
+                self._waiting.appendleft((index, job))  # it never began, so the job before left the damage
+                return
+            self.outcomes[index], is_fresh = outcome, False
+            self._children.on_done()
+            if is_spoilt:
+                return
+
+    def stop(self) -> None:
+        self._waiting.clear()
+        for child in self._started:
+            child.kill()
+
+
+class _Child:
+    def __init__(self, children: Children) -> None:
+        self._time_limit = children.time_limit
+        self._noise = tempfile.TemporaryFile()  # noqa: SIM115
+        setup = {"path": [os.path.abspath(entry) for entry in sys.path], "imports": list(children.imports)}
+        self._process = subprocess.Popen(
+            [sys.executable, _WORKER, json.dumps(setup)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._noise,
+            env={**os.environ, **children.environment},
+        )
+        self._messages: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def _listen(self) -> None:
+        assert self._process.stdout is not None
+        with self._process.stdout as lines:
+            for line in lines:
+                try:
+                    kind, content = json.loads(line)
+                except (ValueError, TypeError):  # printed by a sitecustomize, or cut short by a crash
+                    continue
+                self._messages.put((kind, content))
+        self._messages.put((CRASH, None))
+
+    def _receive(self, seconds: float) -> tuple[str, Any]:
+        try:
+            kind, content = self._messages.get(timeout=seconds)
+        except queue.Empty:
+            self.kill()
+            return HANG, f"did not finish in {seconds:g} s"
+        return kind, self._cause_of_death() if kind == CRASH else content
+
+    def wait_until_ready(self) -> None:
+        stage = "starting Python"
+        while (message := self._receive(max(_SECONDS_TO_START, self._time_limit)))[0] == "note":
+            stage = message[1]
+        kind, detail = message
+        if kind == ERROR:
+            raise StartError(detail)
+        if kind != "ready":
+            raise StartError(f"a child process {detail} while {printable(stage)}{self._last_words()}")
+
+    def run(self, job: Job) -> tuple[Outcome, bool]:
+        """The outcome, and whether this child must take no further job."""
+        assert self._process.stdin is not None
+        try:
+            self._process.stdin.write(json.dumps([job.function, dict(job.arguments)]).encode() + b"\n")
+            self._process.stdin.flush()
+        except OSError:
+            pass  # it has died, which the listener reports
+        notes = []
+        while (message := self._receive(self._time_limit))[0] == "note":
+            notes.append(message[1])
+        kind, content = message
+        if kind in ("result", "last result"):
+            return Outcome(content, notes=tuple(notes)), kind == "last result"
+        return Outcome(None, kind, content, tuple(notes)), kind != ERROR
+
+    def _cause_of_death(self) -> str:
+        try:
+            code = self._process.wait(_SECONDS_TO_EXIT)
+        except subprocess.TimeoutExpired:
+            self.kill()
+            return "stopped answering"
+        if code >= 0:
+            return f"exited with code {code}"
+        return f"was killed by {signal.Signals(-code).name if -code in list(signal.Signals) else f'signal {-code}'}"
+
+    def _last_words(self, count: int = 12) -> str:
+        self._noise.seek(0)
+        lines = [line for line in self._noise.read()[-4000:].decode(errors="replace").splitlines() if line.strip()]
+        return "".join([". Its last output:" if lines else "", *(f"\n  {printable(line)}" for line in lines[-count:])])
+
+    def kill(self) -> None:
+        self._process.kill()
+        self._process.wait()
+
+    def close(self) -> None:
+        assert self._process.stdin is not None
+        try:
+            self._process.stdin.close()
+            self._process.wait(_SECONDS_TO_EXIT)
+        except (OSError, subprocess.TimeoutExpired):
+            self.kill()
+        self._noise.close()

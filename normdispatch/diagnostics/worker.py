@@ -1,0 +1,81 @@
+"""The child's side of `children`. It is run as a script, so that it has the pipe before Paddle can print into it."""
+
+from __future__ import annotations
+
+import importlib
+import json
+import os
+import sys
+import warnings
+from typing import Any, TextIO
+
+_pipe: TextIO | None = None
+_is_spoilt = False
+
+
+def note(value: Any) -> None:
+    """Tell the parent what comes next, in case this process does not survive it. Outside a child it does nothing."""
+    _send("note", value)
+
+
+def retire_after_this_job() -> None:
+    """For a job that may have left the device unusable, as an illegal access does on a GPU."""
+    global _is_spoilt
+    _is_spoilt = True
+
+
+def _send(kind: str, content: Any) -> None:
+    if _pipe is not None:
+        _pipe.write(json.dumps([kind, content]) + "\n")
+        _pipe.flush()
+
+
+def _start(imports: list[str]) -> None:
+    note("importing Paddle")
+    from normdispatch.dispatch.registry import add_plugin, inventory
+
+    inventory(announce=lambda name: note(f"loading the plugin {name!r}"))
+    for name in imports:
+        note(f"importing {name}")
+        module = importlib.import_module(name)
+        if hasattr(module, "normdispatch_kernels"):
+            add_plugin(module)
+
+
+def _serve(jobs: TextIO) -> None:
+    from normdispatch.dispatch.errors import describe_exception
+
+    for line in jobs:
+        target, arguments = json.loads(line)
+        module, _, function = target.partition(":")
+        try:
+            result = getattr(importlib.import_module(module), function)(**arguments)
+            _send("last result" if _is_spoilt else "result", result)
+        except Exception as error:
+            _send("error", describe_exception(error))
+
+
+def _main(setup: dict[str, Any]) -> None:
+    global _pipe
+    jobs, _pipe = os.fdopen(os.dup(0), encoding="utf-8"), os.fdopen(os.dup(1), "w", encoding="utf-8")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    if os.name == "posix":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # crashes are expected here, and Paddle's dumps are huge
+    sys.path[:] = setup["path"]
+    sys.modules["normdispatch.diagnostics.worker"] = sys.modules[__name__]  # so that probes reach this pipe
+    warnings.simplefilter("ignore")
+    try:
+        _start(setup["imports"])
+    except Exception as error:
+        _send("error", f"{type(error).__name__}: {' '.join(str(error).split())}")
+        return
+    _send("ready", None)
+    _serve(jobs)
+    os._exit(0)  # a device's teardown can be slow, or hang
+
+
+if __name__ == "__main__":
+    _main(json.loads(sys.argv[1]))
