@@ -138,6 +138,12 @@ def add_grad_hook(tensor: Tensor, hook: Callable[[Tensor], Tensor | None]) -> No
     tensor._register_grad_hook(hook)
 
 
+def sgd_step(weight: Tensor, rate: Tensor, grad: Tensor) -> Tensor:
+    """The optimiser's kernel alone, without those that make its rate. It changes `weight`, and returns it."""
+    core.eager.ops.sgd_(weight, rate, grad, None, False)
+    return weight
+
+
 def append_activation(tensor: Tensor, name: str | None) -> Tensor:
     """As Paddle's legacy layers do it, whose defaults are not those of paddle.nn.functional."""
     if is_traced(tensor):

@@ -1,7 +1,9 @@
 // Planted faults, read from TEST_DEVICE_FAULTS: a list of kernel:when=fault.
 //   when:  always, never, rank2, rank3, rank4 (every input has that rank), large (4,096 results or more)
-//   fault: none, unallocated, zeros, wrong, raises, crashes
+//   fault: none, unallocated, zeros, wrong, raises, crashes, hangs
 #pragma once
+
+#include <unistd.h>
 
 #include <csignal>
 #include <cstdlib>
@@ -37,6 +39,7 @@ void run_kernel(const std::string& kernel, const phi::Context& context, std::vec
     if (fault == "unallocated") return;
     if (fault == "raises") PD_THROW("the " + kernel + " kernel failed to launch");
     if (fault == "crashes") std::raise(SIGSEGV);
+    while (fault == "hangs") pause();
     T* results = to_host_address(context.Alloc<T>(output));
     compute(results);
     for (int64_t i = 0, size = output->numel(); i < size; ++i) {

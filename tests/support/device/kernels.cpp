@@ -84,6 +84,17 @@ void divide(const phi::Context& context, const phi::DenseTensor& x, const phi::D
 }
 
 template <class T>
+void subtract(const phi::Context& context, const phi::DenseTensor& x, const phi::DenseTensor& y, phi::DenseTensor* out) {
+    elementwise<T>("subtract", context, x, y, out, std::minus<T>());
+}
+
+template <class T>
+void rsqrt_grad(const phi::Context& context, const phi::DenseTensor& y, const phi::DenseTensor& grad,
+                phi::DenseTensor* out) {
+    elementwise<T>("rsqrt_grad", context, y, grad, out, [](T root, T g) { return -g * root * root * root / 2; });
+}
+
+template <class T>
 void softmax(const phi::Context& context, const phi::DenseTensor& x, int axis, phi::DenseTensor* out) {
     if (axis != -1 && axis + 1 != int(x.dims().size())) PD_THROW("softmax takes the last axis only");
     const int64_t width = x.dims().back();
@@ -117,6 +128,12 @@ REGISTER(multiply)
 #endif
 #ifdef WITH_divide
 REGISTER(divide)
+#endif
+#ifdef WITH_subtract
+REGISTER(subtract)
+#endif
+#ifdef WITH_rsqrt_grad
+REGISTER(rsqrt_grad)
 #endif
 #ifdef WITH_softmax
 REGISTER(softmax)

@@ -1,0 +1,65 @@
+"""Which of Paddle's own ops work on a device, found by running them in child processes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection
+
+from normdispatch.diagnostics.children import ERROR, HANG, Children, Job, Outcome
+from normdispatch.diagnostics.findings import RAISES, Primitive
+from normdispatch.diagnostics.probes.primitive_table import ROWS
+
+_PROBE = "normdispatch.diagnostics.probes.primitives:audit"
+_BLACK_LISTS = {"cpu": None, "gpu": None, "dcu": None, "ipu": None, "xpu": "XPU_BLACK_LIST"}
+
+# The row behind each primitive, in the order of the report.
+ROW_OF = {name: row for row in ROWS.values() for name in (row.name, row.backward_name)}
+
+
+def black_list_variable(device: str) -> str | None:
+    """The variable whose ops Paddle runs on the CPU instead of this device, if there is one."""
+    return _BLACK_LISTS.get(device.partition(":")[0], "CUSTOM_DEVICE_BLACK_LIST")
+
+
+def value_in(children: Children, variable: str) -> str:
+    return children.environment.get(variable, os.environ.get(variable, ""))
+
+
+def audit_primitives(children: Children, device: str, skipped_ops: Collection[str] = ()) -> tuple[Primitive, ...]:
+    """Left out are the backward of a faulty forward, and the further forms of an op that hung."""
+    variable = black_list_variable(device)
+    arguments = {"device": device, "black_list": value_in(children, variable).split(",") if variable else []}
+    by_op: dict[str, list[str]] = {}
+    for row in ROWS.values():
+        if row.op not in skipped_ops:
+            by_op.setdefault(row.op, []).append(row.name)
+
+    found: dict[str, Primitive] = {}
+    waiting = list(by_op.values())
+    while waiting:
+        jobs = [Job(_PROBE, {**arguments, "names": names}) for names in waiting]
+        # They take less time than a second child's start, unless they crash.
+        outcomes = children.run(f"Paddle's ops on {device}", jobs, most_children=1 if device == "cpu" else 2)
+        unfinished = []
+        for names, outcome in zip(waiting, outcomes, strict=True):
+            found |= {primitive.name: primitive for primitive in _primitives(outcome, names)}
+            if outcome.failure != HANG and (rest := [name for name in names if name not in found]):
+                unfinished.append(rest)
+        waiting = unfinished
+    return in_order(found.values())
+
+
+def in_order(primitives: Collection[Primitive]) -> tuple[Primitive, ...]:
+    return tuple(sorted(primitives, key=lambda primitive: list(ROW_OF).index(primitive.name)))
+
+
+def _primitives(outcome: Outcome, names: list[str]) -> list[Primitive]:
+    found = [Primitive(**note["found"]) for note in outcome.notes if "found" in note]
+    if outcome.failure is None:
+        return found
+    attempts = [note for note in outcome.notes if "trying" in note]
+    name, size = (attempts[-1]["trying"], attempts[-1]["size"]) if attempts else (names[0], "small")
+    detail = ("on large tensors " if size == "large" else "") + outcome.detail
+    if outcome.failure == HANG and ROW_OF[name].name != names[-1]:
+        detail += "; its other forms were not tried"
+    return [*found, Primitive(name, RAISES if outcome.failure == ERROR else outcome.failure, detail)]
