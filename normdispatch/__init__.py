@@ -1,43 +1,42 @@
 """RMSNorm, attention and batch norm for PaddlePaddle on any device, by the fastest kernel that works there."""
 
-try:
-    import paddle as _paddle
-except ModuleNotFoundError as error:
-    if error.name != "paddle":
-        raise
-    raise ModuleNotFoundError(
-        "normdispatch needs PaddlePaddle 3.0 or later. Install the build for your hardware: "
-        "`pip install paddlepaddle` for CPUs and plug-in devices, or paddlepaddle-gpu or paddlepaddle-xpu "
-        "by Paddle's own instructions.",
-        name="paddle",
-    ) from None
+from normdispatch import _startup
 
-# A build from source calls itself 0.0.0.
-if _paddle.__version__.startswith(("1.", "2.")):
-    raise ImportError(f"normdispatch needs PaddlePaddle 3.0 or later, not {_paddle.__version__}")
+if not _startup.is_command_line():
+    _startup.require_paddle()
 
-from normdispatch import compat, nn
-from normdispatch.dispatch.arguments import checked_device_of as device_of
-from normdispatch.dispatch.configuration import Settings, configure, settings, use_backends
-from normdispatch.dispatch.contract import CONTRACT_VERSION, Call, Kernel, Refusal, TensorSpec, Unavailable, hookimpl
-from normdispatch.dispatch.device import Device
-from normdispatch.dispatch.errors import (
-    DispatchWarning,
-    KernelError,
-    NoKernelError,
-    SettingError,
-    SyncError,
-    UnallocatedTensorError,
-)
-from normdispatch.dispatch.explanation import Explanation, explain
-from normdispatch.dispatch.registry import register, unregister
-from normdispatch.dispatch.statistics import Stats, reset_stats, stats
-from normdispatch.models import Patch, patch, register_rms_norm
-from normdispatch.ops.attention import attention
-from normdispatch.ops.batch_norm.functional import batch_norm, sync_batch_norm
-from normdispatch.ops.masked_mean.functional import masked_mean
-from normdispatch.ops.masks.functional import mask_add, masked_softmax
-from normdispatch.ops.rms_norm.functional import add_rms_norm, rms_norm
+    from normdispatch import compat, nn
+    from normdispatch.diagnostics.in_process import report
+    from normdispatch.diagnostics.report import Report
+    from normdispatch.dispatch.arguments import checked_device_of as device_of
+    from normdispatch.dispatch.configuration import Settings, configure, settings, use_backends
+    from normdispatch.dispatch.contract import (
+        CONTRACT_VERSION,
+        Call,
+        Kernel,
+        Refusal,
+        TensorSpec,
+        Unavailable,
+        hookimpl,
+    )
+    from normdispatch.dispatch.device import Device
+    from normdispatch.dispatch.errors import (
+        DispatchWarning,
+        KernelError,
+        NoKernelError,
+        SettingError,
+        SyncError,
+        UnallocatedTensorError,
+    )
+    from normdispatch.dispatch.explanation import Explanation, explain
+    from normdispatch.dispatch.registry import register, unregister
+    from normdispatch.dispatch.statistics import Stats, reset_stats, stats
+    from normdispatch.models import Patch, patch, register_rms_norm
+    from normdispatch.ops.attention import attention
+    from normdispatch.ops.batch_norm.functional import batch_norm, sync_batch_norm
+    from normdispatch.ops.masked_mean.functional import masked_mean
+    from normdispatch.ops.masks.functional import mask_add, masked_softmax
+    from normdispatch.ops.rms_norm.functional import add_rms_norm, rms_norm
 
 __version__ = "0.1.0"
 
@@ -52,6 +51,7 @@ __all__ = [
     "NoKernelError",
     "Patch",
     "Refusal",
+    "Report",
     "SettingError",
     "Settings",
     "Stats",
@@ -74,6 +74,7 @@ __all__ = [
     "patch",
     "register",
     "register_rms_norm",
+    "report",
     "reset_stats",
     "rms_norm",
     "settings",

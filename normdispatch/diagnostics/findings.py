@@ -1,4 +1,4 @@
-"""What the report finds, as plain data. The field names are those of its JSON."""
+"""What the report and the check find, as plain data. The field names are those of their JSON."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from normdispatch.diagnostics.children import CRASH, HANG
 OK, WRONG, RAISES, UNTESTED = "ok", "wrong", "raises", "untested"
 NATIVE, CPU_FALLBACK, UNALLOCATED, MISSING = "native", "cpu fallback", "unallocated", "missing"
 FATAL = (CRASH, HANG)
+NO_KERNEL = "has no kernel for "
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,7 @@ class Loss:
 
     backend: str
     reason: str
-    kind: str  # "failed", "refused", "outranked", or "absent" for one that is off or meant for another device
+    kind: str  # "failed", "refused", "outranked", "no kernel", or "absent" for one that is off or meant for another device
 
 
 @dataclass(frozen=True)
@@ -76,3 +77,28 @@ class DeviceReport:
     primitives: tuple[Primitive, ...]
     advice: Advice | None = None  # None if nothing needs a cure
     timings: tuple[Timing, ...] = ()
+
+
+@dataclass(frozen=True)
+class Row:
+    """What a check counted for one op and dtype."""
+
+    device: str
+    op: str
+    dtype: str
+    passed: int
+    failed: int
+    not_run: int
+    refusals: dict[str, int]  # cases by reason
+    forward_error: float | None
+    backward_error: float | None  # None if the backend ran no backward
+
+
+@dataclass(frozen=True)
+class Failure:
+    device: str
+    case: str
+    phase: str
+    status: str
+    detail: str
+    reproduction: str  # lines of Python

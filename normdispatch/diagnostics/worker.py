@@ -32,14 +32,12 @@ def _send(kind: str, content: Any) -> None:
 
 def _start(imports: list[str]) -> None:
     note("importing Paddle")
-    from normdispatch.dispatch.registry import add_plugin, inventory
+    from normdispatch.dispatch.registry import inventory, load_plugin
 
     inventory(announce=lambda name: note(f"loading the plugin {name!r}"))
     for name in imports:
         note(f"importing {name}")
-        module = importlib.import_module(name)
-        if hasattr(module, "normdispatch_kernels"):
-            add_plugin(module)
+        load_plugin(name)
 
 
 def _serve(jobs: TextIO) -> None:

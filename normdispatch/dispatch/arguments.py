@@ -28,8 +28,8 @@ def check_tensor(name: str, value: Any) -> None:
     if not is_allocated(value):
         raise UnallocatedTensorError(
             f"{name} has shape {list(value.shape)} but holds no memory. The op that produced it is at fault, or it "
-            "was cleared or never initialised. To find that op, run with GLOG_v=3 and read the last one logged; on "
-            "a plug-in device, CUSTOM_DEVICE_BLACK_LIST=<op> (matmul_v2, for instance) sends an op to the CPU."
+            "was cleared or never initialised. Run `normdispatch report`: it tests the device's ops, and prints the "
+            "line that cures them, such as CUSTOM_DEVICE_BLACK_LIST=matmul_v2. GLOG_v=3 logs each op as it runs."
         )
     if not value.is_dense():
         raise TypeError(f"{name} must be a dense tensor, not a sparse one")

@@ -69,6 +69,10 @@ except (ImportError, TypeError):  # installed without a compiler, or a Paddle th
     fingerprint = python_fingerprint
 
 
+def xpu_count() -> int:
+    return int(core.get_xpu_device_count()) if paddle.is_compiled_with_xpu() else 0
+
+
 def tensor_dtype(tensor: Any) -> str:
     dtype = tensor.dtype
     return _DTYPE_NAMES_BY_ID.get(id(dtype)) or dtype_name(dtype)
@@ -104,6 +108,15 @@ def read_elements(tensor: Tensor, start: int, stop: int) -> Array:
     flat._share_data_with(tensor.get_tensor())
     flat._set_dims([math.prod(tensor.shape)])
     return np.array(flat._slice(start, stop)._copy(host_place()))
+
+
+def shift_by_one_element(flat: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """All but the first element, over the same memory, as a leaf. It runs no device kernel."""
+    rest = flat.get_tensor()._slice(1, flat.shape[0])
+    rest._set_dims(list(shape))
+    shifted = Tensor()
+    shifted.get_tensor()._share_data_with(rest)
+    return shifted
 
 
 def wrap_array(array: Array) -> Tensor:

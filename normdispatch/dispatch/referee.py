@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import TypeVar
+from contextvars import ContextVar
+from typing import Protocol, TypeVar
 
 from normdispatch.dispatch import health
 from normdispatch.dispatch import paddle_private as private
@@ -22,6 +23,19 @@ from normdispatch.dispatch.statistics import count_fallback, served_tally
 Result = TypeVar("Result")
 
 
+class Observer(Protocol):
+    """Follows the kernels of each call, so that the diagnostics know who served, and who was running at a crash."""
+
+    def admits(self, referee: Referee, kernel: Kernel, phase: str) -> bool: ...
+
+    def on_served(self, referee: Referee, kernel: Kernel, phase: str) -> None: ...
+
+    def on_failed(self, error: Exception) -> None: ...
+
+
+observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
+
+
 class Referee:
     def __init__(self, op: Op, call: Call, device: Device, candidates: list[Candidate], settings: Settings) -> None:
         self.op, self.call, self.device, self.candidates, self.settings = op, call, device, candidates, settings
@@ -35,16 +49,21 @@ class Referee:
             return "has no backward"
         if phase == BACKWARD and STATE in kernel.features and kernel is not forward_kernel:
             return "its backward needs the state of its own forward"
-        reason = health.quarantine_reason((kernel, phase, self._class))
+        reason = self.failure(kernel, phase)
         return reason and f"quarantined for calls like this one: {reason}"
+
+    def failure(self, kernel: Kernel, phase: str) -> str | None:
+        return health.quarantine_reason((kernel, phase, self._class))
 
     def first_success(
         self, phase: str, kernels: Iterable[Kernel], forward_kernel: Kernel | None, attempt: Callable[[Kernel], Result]
     ) -> Result:
         failed: list[Kernel] = []
-        last_error = None
+        last_error, watching = None, observer.get()
         for kernel in kernels:
             if self.obstacle(kernel, phase, forward_kernel) or (phase == BACKWARD and kernel.backward is None):
+                continue
+            if watching is not None and not watching.admits(self, kernel, phase):
                 continue
             if kernel.backend == HOST and self.device.name != CPU:
                 message = f"{self.op.name} on {self.device} is computed on the CPU and copied back, which is slow"
@@ -59,6 +78,8 @@ class Referee:
                 last_error = error.with_traceback(None)  # its frames would keep the tensors alive
             else:
                 served_tally(self.op.name, kernel.backend, phase).count += 1
+                if watching is not None:
+                    watching.on_served(self, kernel, phase)
                 return result
         raise self.no_kernel(phase, forward_kernel) from last_error
 
@@ -66,6 +87,8 @@ class Referee:
         """Quarantine the kernel, and raise unless the call may move on to the next."""
         if is_out_of_memory(error) or isinstance(error, (KernelError, Warning)):
             raise error
+        if (watching := observer.get()) is not None:
+            watching.on_failed(error)
         if isinstance(error, BadResultError):
             kind, reason = error.kind, str(error)
         else:

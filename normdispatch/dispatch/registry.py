@@ -32,6 +32,7 @@ class Inventory:
     unavailable: tuple[Unavailable, ...] = ()
     skipped_kernels: tuple[tuple[Kernel, str], ...] = ()  # with the cause
     broken_plugins: tuple[tuple[str, str], ...] = ()  # entry point's name, cause
+    registered: tuple[Kernel, ...] = ()  # those of `kernels` that came from `register`
 
     @property
     def backends(self) -> list[str]:
@@ -71,7 +72,7 @@ def register(kernel: Kernel) -> Kernel:
     """Add a kernel to this process."""
     with _lock:
         _check_kernel(kernel, inventory().kernels)
-        _update(replace(_inventory, kernels=(*_inventory.kernels, kernel)))
+        _update(replace(_inventory, kernels=(*_inventory.kernels, kernel), registered=(*_inventory.registered, kernel)))
     return kernel
 
 
@@ -80,7 +81,11 @@ def unregister(kernel: Kernel) -> None:
     with _lock:
         if kernel not in inventory().kernels:
             raise ValueError("kernel is not registered")
-        _update(replace(_inventory, kernels=tuple(other for other in _inventory.kernels if other is not kernel)))
+        kernels, registered = (
+            tuple(other for other in group if other is not kernel)
+            for group in (_inventory.kernels, _inventory.registered)
+        )
+        _update(replace(_inventory, kernels=kernels, registered=registered))
 
 
 def _update(new: Inventory) -> None:
@@ -100,7 +105,7 @@ def _load_plugins(announce: Callable[[str], None]) -> None:
             continue
         announce(entry.name)
         try:
-            add_plugin(entry.load())
+            _add_plugin(entry.load())
         except SettingError:
             raise
         except (Exception, SystemExit) as error:
@@ -109,7 +114,17 @@ def _load_plugins(announce: Callable[[str], None]) -> None:
         _tried.add((entry.name, entry.value))
 
 
-def add_plugin(plugin: object) -> None:
+def load_plugin(module: str) -> None:
+    """Import a plugin that is not installed: a module with the hook, or one that calls `register`."""
+    with _lock:
+        inventory()
+        plugin = importlib.import_module(module)
+        if hasattr(plugin, "normdispatch_kernels") and module not in {value for _, value in _tried}:
+            _add_plugin(plugin)
+            _tried.add((module, module))
+
+
+def _add_plugin(plugin: object) -> None:
     """Nothing is added if this raises. It gets a manager to itself, so that its failure cannot stop another's hook."""
     manager = pluggy.PluginManager(PROJECT)
     manager.add_hookspecs(_Hooks)
@@ -131,7 +146,8 @@ def add_plugin(plugin: object) -> None:
             if item.backend in taken:
                 raise ValueError(f"the backend name {item.backend!r} belongs to another plugin")
             kernels.append(item)
-    _update(Inventory((*_inventory.kernels, *kernels), tuple(unavailable), tuple(skipped), _inventory.broken_plugins))
+    added = (*_inventory.kernels, *kernels)
+    _update(replace(_inventory, kernels=added, unavailable=tuple(unavailable), skipped_kernels=tuple(skipped)))
 
 
 def _check_kernel(kernel: Kernel, others: Sequence[Kernel]) -> None:

@@ -7,7 +7,9 @@ import pytest
 import normdispatch as nd
 from normdispatch.dispatch.dtypes import FLOATS, compute_dtype, round_values
 from normdispatch.ops.batch_norm.cases import CASES, Case
-from support.batch_norm import STEPS, check_case
+from normdispatch.ops.examination import examine
+from normdispatch.ops.suites import case_name
+from support.batch_norm import STEPS
 from support.tensors import assert_close, normal, tensor, values
 
 # Long planes, short planes, planes below a pack, and wide and narrow rows; each spans several tiles.
@@ -42,33 +44,33 @@ def bits(results):
 
 
 def test_training_runs_all_four_steps_here():
-    check_case(Case("plain", (4, 3, 5), "float32"))
+    examine(Case("plain", (4, 3, 5), "float32"))
     assert step_calls("cpu") == dict.fromkeys(STEPS, 1)
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize("case", CASES, ids=case_name)
 def test_case(isa, case):
     nd.configure(verify="first")
-    check_case(case)
+    examine(case)
 
 
 @pytest.mark.parametrize(("dtype", "parameter_dtype"), [("float32", "float64"), ("float64", "float32")])
 def test_float64_among_other_dtypes_is_refused_with_a_reason(dtype, parameter_dtype):
     with nd.use_backends("cpu"), pytest.raises(nd.NoKernelError, match="float64 is mixed"):
-        check_case(Case("mixed", (4, 3, 5), dtype, training=False, parameter_dtype=parameter_dtype))
+        examine(Case("mixed", (4, 3, 5), dtype, training=False, parameter_dtype=parameter_dtype))
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_every_tail_length(isa, dtype):
     for length in [*range(1, 35), 49, 63, 65, 257, 513, 1025]:
-        check_case(Case("planes", (11, 3, length), dtype))
-        check_case(Case("columns", (203, length), dtype))
+        examine(Case("planes", (11, 3, length), dtype))
+        examine(Case("columns", (203, length), dtype))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("shape", TILED_SHAPES, ids=str)
 def test_shapes_of_several_tiles(isa, shape, dtype):
-    check_case(Case("tiled", shape, dtype))
+    examine(Case("tiled", shape, dtype))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

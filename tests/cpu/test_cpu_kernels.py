@@ -8,8 +8,9 @@ import pytest
 
 import normdispatch as nd
 from normdispatch.dispatch.dtypes import FLOATS
+from normdispatch.ops.examination import examine
 from normdispatch.ops.rms_norm.cases import CASES, Case
-from support.rms_norm import check_case
+from normdispatch.ops.suites import case_name
 from support.tensors import assert_close, normal, tensor
 
 NARROW = ("float32", "float16", "bfloat16")
@@ -24,23 +25,23 @@ def every_tensor(dtype):
     return dict.fromkeys(("x", "weight", "bias", "residual"), dtype)
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if not mixes_float64(case)], ids=str)
+@pytest.mark.parametrize("case", [case for case in CASES if not mixes_float64(case)], ids=case_name)
 def test_case(isa, case):
-    check_case(case)
+    examine(case)
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if mixes_float64(case)], ids=str)
+@pytest.mark.parametrize("case", [case for case in CASES if mixes_float64(case)], ids=case_name)
 def test_float64_among_other_dtypes_is_refused_with_a_reason(case):
     with pytest.raises(nd.NoKernelError, match="float64 is mixed"):
-        check_case(case)
+        examine(case)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_every_tail_length(isa, dtype):
     nd.configure(verify="off")
     for width in [*range(1, 67), 511, 513, 1023, 1025, 2047, 2048, 2049, 2081]:
-        check_case(Case("plain", (35 if width < 100 else 3, width), {"x": dtype, "weight": dtype}))
-        check_case(Case("full", (3, width), every_tensor(dtype)))
+        examine(Case("plain", (35 if width < 100 else 3, width), {"x": dtype, "weight": dtype}))
+        examine(Case("full", (3, width), every_tensor(dtype)))
 
 
 @pytest.mark.parametrize("x", NARROW)
@@ -48,7 +49,7 @@ def test_every_mix_of_narrow_dtypes(isa, x):
     nd.configure(verify="off")
     for residual, out_dtype, round_to in itertools.product((None, *NARROW), NARROW, NARROW):
         dtypes = {"x": x, "weight": round_to} | ({"residual": residual, "bias": out_dtype} if residual else {})
-        check_case(Case("mix", (37, 96), dtypes, {"out_dtype": out_dtype, "round_to": round_to}))
+        examine(Case("mix", (37, 96), dtypes, {"out_dtype": out_dtype, "round_to": round_to}))
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

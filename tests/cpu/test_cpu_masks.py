@@ -8,9 +8,10 @@ import pytest
 
 import normdispatch as nd
 from normdispatch.dispatch.dtypes import FLOATS, LARGEST, round_values
+from normdispatch.ops.examination import examine
 from normdispatch.ops.masks import reference
 from normdispatch.ops.masks.cases import CASES, Case, Mask
-from support.masks import check_case
+from normdispatch.ops.suites import case_name
 from support.tensors import assert_close, normal, tensor, values
 
 OPS = ("mask_add", "masked_softmax")
@@ -26,16 +27,16 @@ def mixes_float64(case):
     return case.mask and case.mask.dtype in FLOATS and (case.mask.dtype == "float64") != (case.dtype == "float64")
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if not mixes_float64(case)], ids=str)
+@pytest.mark.parametrize("case", [case for case in CASES if not mixes_float64(case)], ids=case_name)
 def test_case(isa, case):
     nd.configure(verify="first")
-    check_case(case)
+    examine(case)
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if mixes_float64(case)], ids=str)
+@pytest.mark.parametrize("case", [case for case in CASES if mixes_float64(case)], ids=case_name)
 def test_float64_among_other_dtypes_is_refused_with_a_reason(case):
     with pytest.raises(nd.NoKernelError, match="float64 is mixed"):
-        check_case(case)
+        examine(case)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -43,8 +44,8 @@ def test_float64_among_other_dtypes_is_refused_with_a_reason(case):
 def test_every_tail_length(isa, op, dtype):
     for keys in [*range(1, 35), 63, 65, 1023, 1025, 2081]:
         shape, padding = (2, 35 if keys < 100 else 3, keys), Mask((2, keys), "bool")
-        check_case(Case(op, "plain", shape, dtype))
-        check_case(Case(op, "full", shape, dtype, Mask((1, *shape[1:]), dtype), padding, {"causal": True}, BOTH))
+        examine(Case(op, "plain", shape, dtype))
+        examine(Case(op, "full", shape, dtype, Mask((1, *shape[1:]), dtype), padding, {"causal": True}, BOTH))
 
 
 @pytest.mark.parametrize("kind", ["float32", "float16", "bool"])
@@ -54,7 +55,7 @@ def test_every_broadcast(isa, op, kind):
     for shape in [(5, 19), (2, 3, 4, 19)]:
         for mask_shape in itertools.product(*((1, size) for size in shape)):
             for padding in (None, Mask((1, 19), "int64"), Mask((shape[0], 19), "int64")):
-                check_case(Case(op, "broadcast", shape, "float32", Mask(mask_shape, kind), padding, {}, trainable))
+                examine(Case(op, "broadcast", shape, "float32", Mask(mask_shape, kind), padding, {}, trainable))
 
 
 @pytest.mark.parametrize("kind", ["float32", "bfloat16", "bool"])
@@ -62,7 +63,7 @@ def test_every_broadcast(isa, op, kind):
 @pytest.mark.parametrize("op", OPS)
 def test_masks_that_span_several_blocks_of_queries(op, mask_shape, kind):
     for padding, causal in [(None, False), (Mask((2, 2100), "int32"), True)]:
-        check_case(Case(op, "blocks", (2, 2, 37, 2100), "float32", Mask(mask_shape, kind), padding, {"causal": causal}))
+        examine(Case(op, "blocks", (2, 2, 37, 2100), "float32", Mask(mask_shape, kind), padding, {"causal": causal}))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

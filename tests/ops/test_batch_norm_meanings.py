@@ -10,7 +10,8 @@ from paddle.distributed.fleet.utils import recompute
 import normdispatch as nd
 from normdispatch.dispatch import gradients
 from normdispatch.ops.batch_norm.cases import Case
-from support.batch_norm import STEPS, check_case
+from normdispatch.ops.examination import examine
+from support.batch_norm import STEPS
 from support.properties import seeded
 from support.tensors import assert_close, normal, tensor, values
 
@@ -190,14 +191,14 @@ def test_a_scope_governs_the_backward():
 
 def test_one_entry_disables_every_step():
     nd.configure(disable="cpu:batch_norm")
-    check_case(Case("any", (4, 2), "float32"))
+    examine(Case("any", (4, 2), "float32"))
     assert {served for _, served in nd.stats().calls} == {"composed"}
 
 
 def test_a_release_that_fails_the_self_test_still_trains(monkeypatch):
     monkeypatch.setattr(gradients, "CAN_ATTACH", False)
     with pytest.warns(nd.DispatchWarning, match="self-test"):
-        check_case(Case("any", (4, 2, 3), "float32"))
+        examine(Case("any", (4, 2, 3), "float32"))
 
 
 @pytest.mark.parametrize("training", [True, False])
@@ -253,4 +254,4 @@ def cases(draw):
 @given(case=cases())
 def test_any_valid_call_matches_the_reference(backend, case):
     nd.configure(verify="always")
-    check_case(case)
+    examine(case)

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 import normdispatch as nd
 from normdispatch.dispatch.dtypes import FLOATS, LARGEST
+from normdispatch.ops.examination import examine
 from normdispatch.ops.masks.cases import Case, Mask
-from support.masks import check_case
 from support.properties import seeded
 from support.tensors import assert_close, normal, tensor, values
 
@@ -193,4 +193,4 @@ def cases(draw):
 @given(case=cases())
 def test_any_valid_call_matches_the_reference(backend, case):
     nd.configure(verify="always")
-    check_case(case)
+    examine(case)

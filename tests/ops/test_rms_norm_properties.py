@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 import normdispatch as nd
 from normdispatch.dispatch.dtypes import round_values
 from normdispatch.ops.estimates import ColumnSum
+from normdispatch.ops.examination import examine
 from normdispatch.ops.rms_norm import reference
 from normdispatch.ops.rms_norm.cases import Case
 from support.properties import seeded
-from support.rms_norm import check_case
 from support.tensors import normal, tensor
 
 
@@ -32,7 +32,7 @@ def cases(draw):
 @seeded
 @given(case=cases())
 def test_any_valid_call_matches_the_reference(backend, case):
-    check_case(case)
+    examine(case)
 
 
 @seeded

@@ -7,7 +7,7 @@ import paddle.distributed as dist
 
 import normdispatch as nd
 from normdispatch.dispatch.dtypes import compute_dtype, round_values
-from support.batch_norm import expected_results
+from normdispatch.ops.batch_norm.cases import expected_results
 from support.tensors import assert_close, normal, tensor, values
 
 RANK = dist.get_rank()

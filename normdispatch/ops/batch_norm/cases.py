@@ -1,12 +1,18 @@
-"""The calls that every batch norm kernel must get right, as data."""
+"""The calls that every batch norm kernel must get right, with their answers."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from normdispatch.dispatch.dtypes import FLOATS, Array, compute_dtype, round_values
+from normdispatch.ops.batch_norm import reference
+from normdispatch.ops.case import Arrays, Expected
+from normdispatch.ops.estimates import Estimate
+
+_EPSILON, _MOMENTUM = 1e-5, 0.9
 
 
 @dataclass(frozen=True)
@@ -21,9 +27,25 @@ class Case:
     parameter_dtype: str | None = None  # also of the running statistics; by default float32 or float64
     centre: float = 0.5
     spread: float = 2.0
+    epsilon: float = _EPSILON
+    momentum: float = _MOMENTUM
+    unaligned: bool = False
 
-    def __str__(self) -> str:
-        return f"{self.name}-{'last' if self.channels_last else 'first'}-{self.dtype}"
+    op = "batch_norm"
+
+    @property
+    def trainable(self) -> tuple[str, ...]:
+        return tuple(name for name in ("x", "weight", "bias") if name not in (*self.absent, *self.frozen))
+
+    @property
+    def options(self) -> dict[str, Any]:
+        data_format = "NHWC" if self.channels_last else "NCHW"
+        return {
+            "training": self.training,
+            "momentum": self.momentum,
+            "epsilon": self.epsilon,
+            "data_format": data_format,
+        }
 
     @property
     def dtypes(self) -> dict[str, str]:
@@ -31,7 +53,6 @@ class Case:
         return {"x": self.dtype, **dict.fromkeys(names, self.parameter_dtype or compute_dtype(self.dtype))}
 
     def arrays(self) -> dict[str, Array]:
-        """Seeded inputs, as float64 values that their dtypes hold exactly."""
         random, channels = np.random.default_rng(0), self.shape[1]
         x = random.normal(self.centre, self.spread, self.shape)
         arrays = {
@@ -42,6 +63,47 @@ class Case:
             "bias": random.normal(0, 0.5, channels),
         }
         return {name: round_values(arrays[name], dtype) for name, dtype in self.dtypes.items()}
+
+    def expected_forward(self, arrays: Arrays) -> dict[str, Expected]:
+        return self._expected(arrays, np.zeros_like(arrays["x"]), ("y", "running_mean", "running_var"))
+
+    def expected_backward(self, arrays: Arrays, outputs: Arrays, grads: Arrays) -> dict[str, Expected]:
+        return self._expected(arrays, grads["y"], self.trainable)
+
+    def _expected(self, arrays: Arrays, grad: Array, names: tuple[str, ...]) -> dict[str, Expected]:
+        axis = -1 if self.channels_last else 1
+        moved = np.moveaxis(grad, axis, -1).shape
+        x, grad = (np.moveaxis(array, axis, -1).reshape(-1, self.shape[1]) for array in (arrays["x"], grad))
+        results = expected_results({**arrays, "x": x}, grad, self.training, self.epsilon, self.momentum)
+        for name in ("x", "y"):
+            results[name] = Estimate(*(np.moveaxis(part.reshape(moved), -1, axis) for part in results[name]))
+        wide = compute_dtype(self.dtype)
+        return {name: Expected(*results[name], self.dtypes.get(name, self.dtype), wide) for name in names}
+
+
+def expected_results(
+    arrays: Arrays, grad: Array, training: bool = True, epsilon: float = _EPSILON, momentum: float = _MOMENTUM
+) -> dict[str, Estimate]:
+    """Estimates for y, the running statistics and each gradient. `x` and `grad` are [values, channels]."""
+    x, weight, bias = arrays["x"], arrays.get("weight", np.ones(1)), arrays.get("bias", np.zeros(1))
+    old = arrays["running_mean"], arrays["running_var"]
+    results = {"running_mean": Estimate(old[0], 0 * old[0]), "running_var": Estimate(old[1], 0 * old[1])}
+    mean, variance = old
+    if training:
+        batch = reference.moments([x])
+        mean, variance = (estimate.value for estimate in batch)
+        for name, before, new in zip(results.copy(), old, batch, strict=True):
+            results[name] = Estimate(*(reference.running(before, part, momentum)[i] for i, part in enumerate(new)))
+    n = reference.normalised(x, mean, variance, epsilon)
+    if training:  # the mean that a kernel subtracts has an error of its own, in proportion to the spread
+        n = Estimate(n.value, n.scale + 1)
+    dweight, dbias = reference.sums([(n, grad)], x.shape[1])
+    share = training / len(x)
+    factor = weight / np.sqrt(variance + epsilon)
+    dx = reference.input_gradient(n, grad, factor, dweight.value * share, dbias.value * share)
+    inherited = np.abs(factor) * (dbias.scale + n.scale * dweight.scale) * share
+    dx = Estimate(dx.value, dx.scale + inherited)
+    return results | {"y": reference.normalise(n, weight, bias), "x": dx, "weight": dweight, "bias": dbias}
 
 
 def _cases(dtype: str, channels_last: bool) -> list[Case]:
@@ -69,7 +131,9 @@ def _cases(dtype: str, channels_last: bool) -> list[Case]:
     if dtype in ("float32", "float64"):
         cases.append(Case("large_mean", (16, 3, 64, 64), dtype, channels_last, centre=1e4, spread=1.0))
     cases.append(Case("squares_beyond_float16", small, dtype, channels_last, spread=1000.0))
-    return cases
+    cases.append(Case("other_epsilon_and_momentum", small, dtype, channels_last, epsilon=0.5, momentum=0.25))
+    cases.append(Case("unaligned", (4, 16, 4, 8), dtype, channels_last, unaligned=True))
+    return [replace(case, name=f"{case.name}_last") for case in cases] if channels_last else cases
 
 
 CASES = [case for dtype in FLOATS for channels_last in (False, True) for case in _cases(dtype, channels_last)]

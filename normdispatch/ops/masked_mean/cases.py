@@ -1,12 +1,15 @@
-"""The calls that every masked_mean kernel must get right, as data."""
+"""The calls that every masked_mean kernel must get right, with their answers."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from normdispatch.dispatch.dtypes import FLOATS, Array, round_values
+from normdispatch.ops.case import Arrays, Expected
+from normdispatch.ops.masked_mean import reference
 
 
 @dataclass(frozen=True)
@@ -17,16 +20,35 @@ class Case:
     mask_dtype: str = "bool"
     mask_shape: tuple[int, ...] | None = None
     share_kept: float = 0.6
+    options: dict[str, Any] = field(default_factory=dict)
+    trainable: tuple[str, ...] = ("values",)
+    unaligned: bool = False
 
-    def __str__(self) -> str:
-        return f"{self.name}-{self.dtype}"
+    op = "masked_mean"
+
+    @property
+    def dtypes(self) -> dict[str, str]:
+        return {"values": self.dtype, "mask": self.mask_dtype}
 
     def arrays(self) -> dict[str, Array]:
-        """Seeded inputs, as float64 values that their dtypes hold exactly. Deselected values are NaN."""
+        """Deselected values are NaN."""
         random = np.random.default_rng(0)
         keep = np.asarray(random.random(self.mask_shape or self.shape) < self.share_kept)
         values = round_values(np.asarray(random.normal(2, 1, self.shape)), self.dtype)
         return {"values": np.where(keep, values, np.nan), "mask": keep.astype(np.float64)}
+
+    def expected_forward(self, arrays: Arrays) -> dict[str, Expected]:
+        mean = reference.forward([(arrays["values"].ravel(), self._keep(arrays).ravel())])
+        return {"y": Expected(*mean, self.dtype).shaped(())}
+
+    def expected_backward(self, arrays: Arrays, outputs: Arrays, grads: Arrays) -> dict[str, Expected]:
+        keep = self._keep(arrays)
+        return {
+            "values": Expected(*reference.backward(grads["y"], keep, int(keep.sum())), self.dtype).shaped(self.shape)
+        }
+
+    def _keep(self, arrays: Arrays) -> Array:
+        return np.broadcast_to(arrays["mask"] != 0, self.shape)
 
 
 CASES = [
@@ -37,6 +59,8 @@ CASES = [
         Case("losses", (2, 37, 1), dtype),
         Case("more_than_float16_can_count", (300, 1000), dtype),
         Case("nothing_kept", (2, 37), dtype, share_kept=0),
+        Case("inference", (2, 37), dtype, trainable=()),
+        Case("unaligned", (2, 64), dtype, unaligned=True),
         Case("broadcast", (4, 5, 6), dtype, mask_shape=(4, 1, 6)),
         *(Case(f"{kind}_mask", (50,), dtype, kind) for kind in ("int64", "float32", "bfloat16")),
     )

@@ -1,4 +1,4 @@
-"""The calls that every mask_add and masked_softmax kernel must get right, as data."""
+"""The calls that every mask_add and masked_softmax kernel must get right, with their answers."""
 
 from __future__ import annotations
 
@@ -7,7 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from normdispatch.dispatch.dtypes import FLOATS, LARGEST, Array, round_values
+from normdispatch.dispatch.dtypes import FLOATS, LARGEST, Array, compute_dtype, round_values
+from normdispatch.ops.case import Arrays, Expected
+from normdispatch.ops.estimates import sum_estimate
+from normdispatch.ops.masks import reference
 
 
 class Mask(NamedTuple):
@@ -27,9 +30,7 @@ class Case:
     options: dict[str, Any] = field(default_factory=dict)
     trainable: tuple[str, ...] = ("scores",)
     spread: float = 2.0
-
-    def __str__(self) -> str:
-        return f"{self.op}-{self.name}-{self.dtype}"
+    unaligned: bool = False
 
     @property
     def dtypes(self) -> dict[str, str]:
@@ -37,7 +38,7 @@ class Case:
         return {"scores": self.dtype, **{name: mask.dtype for name, mask in masks.items() if mask is not None}}
 
     def arrays(self) -> dict[str, Array]:
-        """Seeded inputs, as float64 values that their dtypes hold exactly. Masks hide their first row wholly."""
+        """Masks hide their first row wholly."""
         random = np.random.default_rng(0)
         arrays = {"scores": round_values(self.spread * random.standard_normal(self.shape), self.dtype)}
         if self.mask is not None:
@@ -51,6 +52,55 @@ class Case:
         if self.padding_mask is not None:
             arrays["padding_mask"] = _random_keep(random, self.padding_mask.shape)
         return arrays
+
+    def expected_forward(self, arrays: Arrays) -> dict[str, Expected]:
+        addend, keep = self._masks(arrays)
+        if self.op == "mask_add":
+            y = reference.mask_add(arrays["scores"], addend, keep, self.dtype)
+        else:
+            y = reference.softmax(reference.logits(arrays["scores"], addend, keep, self._scale, self._wide))
+        return {"y": Expected(*y, self.dtype, self._wide)}
+
+    def expected_backward(self, arrays: Arrays, outputs: Arrays, grads: Arrays) -> dict[str, Expected]:
+        if self.op == "mask_add":
+            value, scale = reference.mask_add_gradient(grads["y"], self._masks(arrays)[1])
+        else:
+            value, scale = reference.logits_gradient(grads["y"], outputs["y"])
+        expected = {"scores": Expected(value * self._scale, scale * abs(self._scale), self.dtype, self._wide)}
+        if self.mask is not None and "mask" in self.trainable:
+            shape = (1,) * (len(self.shape) - len(self.mask.shape)) + self.mask.shape
+            axes = tuple(axis for axis, size in enumerate(shape) if size == 1)
+            dmask = sum_estimate(value.sum(axes), scale.sum(axes), (scale * scale).sum(axes))
+            expected["mask"] = Expected(*dmask, self.mask.dtype, self._wide).shaped(self.mask.shape)
+        return expected
+
+    def _masks(self, arrays: Arrays) -> tuple[Array, Array]:
+        is_additive, causal = self.dtypes.get("mask") in FLOATS, self.options.get("causal", False)
+        return addend_and_keep(self.shape, arrays.get("mask"), is_additive, arrays.get("padding_mask"), causal)
+
+    @property
+    def _scale(self) -> float:
+        return float(self.options.get("scale", 1.0))
+
+    @property
+    def _wide(self) -> str:
+        return compute_dtype(self.dtype, self.dtypes.get("mask"))
+
+
+def addend_and_keep(
+    shape: tuple[int, ...], mask: Array | None, is_additive: bool, padding_mask: Array | None, causal: bool
+) -> tuple[Array, Array]:
+    """The masks, spelt out at the scores' shape."""
+    addend, keep = np.zeros(shape), np.ones(shape, bool)
+    if mask is not None and is_additive:
+        addend += mask
+    elif mask is not None:
+        keep &= mask != 0
+    if padding_mask is not None:
+        keep &= np.expand_dims(padding_mask, tuple(range(1, len(shape) - 1))) != 0
+    if causal:
+        keep &= np.tri(shape[-2], shape[-1], shape[-1] - shape[-2], dtype=bool)
+    return addend, keep
 
 
 def _random_keep(random: np.random.Generator, shape: tuple[int, ...]) -> Array:
@@ -89,10 +139,20 @@ def _cases(op: str, dtype: str) -> list[Case]:
         case("causal_with_cache", options=causal),
         case("causal_more_queries", shape=(2, 9, 4), options=causal),
         case("causal_large", shape=(1, 4, 300, 333), options=causal),
+        # Each feature alone, for a kernel that declares no other.
+        case("mask_and_causal", Mask(per_batch, dtype), options=causal),
+        case("mask_and_padding", Mask(per_batch, dtype), padding_mask=Mask((2, 21), "int64")),
+        case("frozen_mask_of_other_dtype", Mask(per_batch, other)),
+        # In the one layout, and in sizes, that vendors' fused kernels take.
+        case("shared_by_heads", Mask((2, 1, 16, 64), dtype), (2, 3, 16, 64)),
+        case("shared_by_heads_infinite", Mask((2, 1, 16, 64), dtype, -np.inf), (2, 3, 16, 64)),
+        case("causal_square", shape=(2, 3, 64, 64), options=causal),
+        case("unaligned", Mask((2, 1, 16, 64), dtype), (2, 3, 16, 64), unaligned=True),
         case("every_mask", Mask(per_batch, dtype), padding_mask=Mask((2, 21), "int64"), options=causal, trainable=both),
     ]
     if op == "masked_softmax":
         cases += [replace(cases[-1], name=f"scale_{s}", options={**causal, "scale": s}) for s in (0.3, -2.0, 0.0)]
+        cases.append(case("scale_alone", Mask((2, 1, 16, 64), dtype), (2, 3, 16, 64), options={"scale": 0.3}))
     return cases
 
 

@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from paddle import Tensor
+
 from normdispatch.dispatch.contract import Call, TensorSpec
+from normdispatch.dispatch.dispatcher import dispatch
 from normdispatch.dispatch.op import Description, Op, Tensors, size_bucket
 from normdispatch.ops.matmul import composed, sampling
 
@@ -45,3 +48,8 @@ class Matmul(Op):
 
 
 MATMUL = Matmul()
+
+
+def matmul(a: Tensor, b: Tensor, transpose_b: bool) -> Tensor:
+    """One product alone, for its cases."""
+    return dispatch(MATMUL, (a, b), (transpose_b,))

@@ -1,4 +1,4 @@
-"""The calls that every RMSNorm kernel must get right, as data."""
+"""The calls that every RMSNorm kernel must get right, with their answers."""
 
 from __future__ import annotations
 
@@ -7,7 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from normdispatch.dispatch.dtypes import FLOATS, Array, round_values
+from normdispatch.dispatch.dtypes import FLOATS, Array, compute_dtype, promote, round_values
+from normdispatch.ops.case import Arrays, Expected
+from normdispatch.ops.estimates import ColumnSum
+from normdispatch.ops.rms_norm import reference
 
 
 @dataclass(frozen=True)
@@ -18,12 +21,21 @@ class Case:
     options: dict[str, Any] = field(default_factory=dict)
     frozen: tuple[str, ...] = ()
     spread: float = 1.0
+    unaligned: bool = False
 
-    def __str__(self) -> str:
-        return f"{self.name}-{self.dtypes['x']}"
+    @property
+    def op(self) -> str:
+        return "add_rms_norm" if "residual" in self.dtypes else "rms_norm"
+
+    @property
+    def dtype(self) -> str:
+        return self.dtypes["x"]
+
+    @property
+    def trainable(self) -> tuple[str, ...]:
+        return tuple(name for name in self.dtypes if name not in self.frozen)
 
     def arrays(self) -> dict[str, Array]:
-        """Seeded inputs, as float64 values that their dtypes hold exactly."""
         random = np.random.default_rng(0)
         arrays = {}
         for name, dtype in self.dtypes.items():
@@ -35,6 +47,46 @@ class Case:
     @property
     def width(self) -> int:
         return self.shape[-1]
+
+    def expected_forward(self, arrays: Arrays) -> dict[str, Expected]:
+        h, factor, epsilon, round_to = self._operands(arrays)
+        bias = arrays.get("bias", np.zeros(1))
+        y = reference.forward(h, factor, bias, epsilon, round_to)
+        is_narrowed = round_to not in (None, self._wide, "float64")
+        unrounded = reference.forward(h, factor, bias, epsilon, None).value if is_narrowed else None
+        expected = {"y": Expected(*y, self.options.get("out_dtype", self.dtype), round_to or self._wide, unrounded)}
+        if "residual" in arrays:
+            expected["total"] = Expected(h, np.abs(h), self._total_dtype, self._wide)
+        return {name: it.shaped(self.shape) for name, it in expected.items()}
+
+    def expected_backward(self, arrays: Arrays, outputs: Arrays, grads: Arrays) -> dict[str, Expected]:
+        h, factor, epsilon, round_to = self._operands(arrays)
+        grad, total_grad = (grads.get(name, np.zeros(self.width)).reshape(-1, self.width) for name in ("y", "total"))
+        dx = reference.input_gradient(grad, h, factor, total_grad, epsilon)
+        dweight, dbias = ColumnSum(self.width), ColumnSum(self.width)
+        reference.add_weight_gradient(dweight, grad, h * reference.inverse_rms(h, epsilon), round_to)
+        dbias.add(grad)
+        estimates = {"x": dx, "residual": dx, "weight": dweight.estimate(), "bias": dbias.estimate()}
+        rounded_to = {name: round_to if name == "weight" and round_to else self._wide for name in self.dtypes}
+        return {
+            name: Expected(*estimates[name], dtype, rounded_to[name]).shaped(arrays[name].shape)
+            for name, dtype in self.dtypes.items()
+        }
+
+    def _operands(self, arrays: Arrays) -> tuple[Array, Array, float, str | None]:
+        h = arrays["x"]
+        if "residual" in arrays:
+            h = reference.add(h, arrays["residual"], self._total_dtype).value
+        factor = arrays.get("weight", np.ones(1)) + self.options.get("weight_offset", 0.0)
+        return h.reshape(-1, self.width), factor, self.options.get("epsilon", 1e-6), self.options.get("round_to")
+
+    @property
+    def _total_dtype(self) -> str:
+        return promote(self.dtype, self.dtypes["residual"])
+
+    @property
+    def _wide(self) -> str:
+        return compute_dtype(self.options.get("out_dtype"), *self.dtypes.values())
 
 
 def _cases(dtype: str) -> list[Case]:
@@ -49,8 +101,10 @@ def _cases(dtype: str) -> list[Case]:
         Case("inference", (9, 100), plain, frozen=("x", "weight")),
         Case("no_weight", (9, 100), {"x": dtype}),
         Case("bias", (9, 100), {**plain, "bias": dtype}),
+        Case("bias_inference", (9, 100), {**plain, "bias": dtype}, frozen=("x", "weight", "bias")),
         Case("bias_alone", (9, 100), {"x": dtype, "bias": dtype}, frozen=("x",)),
         Case("residual", (9, 100), {**plain, "residual": dtype}),
+        Case("residual_inference", (9, 100), {**plain, "residual": dtype}, frozen=("x", "weight", "residual")),
         Case("residual_frozen_x", (9, 100), full, frozen=("x", "bias")),
         Case("residual_large", (300, 1000), full),
         Case("residual_other_dtype", (9, 100), {**plain, "residual": other}),
@@ -62,6 +116,8 @@ def _cases(dtype: str) -> list[Case]:
         Case("large_epsilon", (9, 100), plain, {"epsilon": 0.5}),
         Case("squares_beyond_float16", (9, 100), plain, spread=1000.0),
         Case("epsilon_dominates", (9, 100), plain, spread=1e-3, options={"epsilon": 1e-5}),
+        Case("unaligned", (9, 128), plain, unaligned=True),
+        Case("residual_unaligned", (9, 128), full, unaligned=True),
         Case("every_option", (33, 203), full, {"weight_offset": 1.0, "round_to": "bfloat16", "out_dtype": other}),
     ]
 

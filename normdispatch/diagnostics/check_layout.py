@@ -1,0 +1,92 @@
+"""How a check reads: a row for each op and dtype, each failure with its reproduction, and the verdict."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from normdispatch.diagnostics import machine_layout
+from normdispatch.diagnostics.document import (
+    BAD,
+    GOOD,
+    NOTABLE,
+    PLAIN,
+    QUIET,
+    Block,
+    Code,
+    Entries,
+    Heading,
+    Paragraph,
+    Span,
+    Table,
+    format_error,
+)
+from normdispatch.diagnostics.findings import Failure, Row
+
+if TYPE_CHECKING:
+    from normdispatch.diagnostics.check import Check
+
+_MOST_REPRODUCED, _MOST_LISTED = 3, 20
+
+
+def lay_out_check(check: Check, in_full: bool) -> list[Block]:
+    blocks = machine_layout.versions(check.machine)
+    devices = list(dict.fromkeys(row.device for row in check.rows))
+    if in_full:
+        blocks += [*machine_layout.backends(check.machine, devices), *machine_layout.plugins(check.machine)]
+    for device in devices:
+        rows = [row for row in check.rows if row.device == device]
+        blocks += [Heading(f"{check.backend} on {device}", 1), *_table(rows), *_refusals(rows)]
+    blocks += _failures(check.failures)
+    blocks += [Heading("Result", 1), *(Paragraph(note, NOTABLE) for note in check.notes)]
+    if check.passed:
+        return [*blocks, Paragraph(f"PASSED: {check.backend} got all of {check.cases_run} cases right.", GOOD)]
+    failed = sum(row.failed for row in check.rows)
+    cause = (
+        f"{check.backend} failed {failed} of {check.cases_run} cases" if failed else f"no case ran on {check.backend}"
+    )
+    return [*blocks, Paragraph(f"FAILED: {cause}.", BAD)]
+
+
+def _table(rows: Sequence[Row]) -> Iterator[Block]:
+    lines = [
+        [
+            Span(f"{row.op} {row.dtype}"),
+            Span(str(row.passed), GOOD),
+            Span(str(row.failed), BAD if row.failed else QUIET),
+            Span(str(sum(row.refusals.values())), PLAIN if row.refusals else QUIET),
+            Span(format_error(row.forward_error)),
+            Span(format_error(row.backward_error)),
+        ]
+        for row in rows
+        if row.passed or row.failed
+    ]
+    if lines:
+        yield Table(["", "passed", "failed", "refused", "forward error", "backward error"], lines)
+    if not_run := sum(row.not_run for row in rows):
+        yield Paragraph(f"{not_run} cases did not run, after a crash or a hang in the same op and dtype.", NOTABLE)
+
+
+def _refusals(rows: Sequence[Row]) -> Iterator[Block]:
+    counts: collections.Counter[str] = sum((collections.Counter(row.refusals) for row in rows), collections.Counter())
+    if counts:
+        yield Heading("Cases refused", 2)
+        yield Entries([(Span(str(count), QUIET), reason) for reason, count in counts.most_common(_MOST_LISTED // 2)])
+
+
+def _failures(failures: Sequence[Failure]) -> Iterator[Block]:
+    """One fault fails many cases, so those of each op and kind come first."""
+    kinds = {(it.case.partition("/")[0], it.phase, it.status): it for it in reversed(failures)}
+    shown = [failure for failure in failures if failure in kinds.values()][:_MOST_REPRODUCED]
+    for failure in shown:
+        yield Heading(f"{failure.status.upper()}: {failure.case}, {failure.phase}, on {failure.device}", 1)
+        yield Paragraph(failure.detail, BAD)
+        yield Code(failure.reproduction)
+    if others := [failure for failure in failures if failure not in shown]:
+        yield Heading(f"{len(others)} more", 1)
+        yield Entries(
+            [(Span(it.status.upper(), BAD), f"{it.case}, {it.phase}: {it.detail}") for it in others[:_MOST_LISTED]]
+        )
+        if len(others) > _MOST_LISTED:
+            yield Paragraph("--json lists them all.", QUIET)

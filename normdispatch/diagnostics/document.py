@@ -1,0 +1,101 @@
+"""A result laid out once, for the terminal and for Markdown. All its text is literal: none is read as markup."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+SCHEMA_VERSION = 1
+GOOD, NOTABLE, BAD, QUIET, PLAIN = "green", "yellow", "bold red", "dim", ""
+
+_MARKDOWN_SPECIALS = re.compile(r"[\\`*\[\]<>|&~#!@$]|(?<![a-zA-Z0-9])_|_(?![a-zA-Z0-9])|:(?=//)|(?<=www)\.")
+
+
+class Span(NamedTuple):
+    text: str
+    style: str = PLAIN
+
+
+@dataclass(frozen=True)
+class Heading:
+    text: str
+    level: int
+
+
+@dataclass(frozen=True)
+class Paragraph:
+    text: str
+    style: str = PLAIN
+
+
+@dataclass(frozen=True)
+class Table:
+    header: Sequence[str]
+    rows: Sequence[Sequence[Span]]
+
+
+@dataclass(frozen=True)
+class Entries:
+    """Labels, each with its sentence."""
+
+    rows: Sequence[tuple[Span, str]]
+
+
+@dataclass(frozen=True)
+class Code:
+    text: str
+
+
+Block = Heading | Paragraph | Table | Entries | Code
+
+
+class Printable(ABC):
+    @abstractmethod
+    def blocks(self, in_full: bool) -> list[Block]:
+        """`in_full` is for a bug report, and the short form for a glance."""
+
+    def to_text(self, width: int = 80) -> str:
+        from normdispatch.diagnostics.terminal import plain_text  # rich would slow every import of the package
+
+        return plain_text(self.blocks(False), width)
+
+    def to_markdown(self) -> str:
+        return "\n\n".join(filter(None, map(_markdown, self.blocks(True)))) + "\n"
+
+    def to_json(self) -> str:
+        fields: Any = self
+        return json.dumps({"schema_version": SCHEMA_VERSION, **dataclasses.asdict(fields)}, indent=2)
+
+    def __repr__(self) -> str:
+        return self.to_text()
+
+
+def _markdown(block: Block) -> str:
+    if isinstance(block, Heading):
+        return f"{'#' * (block.level + 1)} {_escaped(block.text)}"
+    if isinstance(block, Paragraph):
+        return _escaped(block.text)
+    if isinstance(block, Entries):
+        return "\n".join(f"- **{_escaped(label.text)}**: {_escaped(text)}" for label, text in block.rows)
+    if isinstance(block, Code):
+        fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", block.text)))
+        return f"{fence}\n{block.text}\n{fence}"
+    rows = [map(_escaped, block.header), ["---"] * len(block.header), *(map(_table_cell, row) for row in block.rows)]
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def _table_cell(span: Span) -> str:
+    return f"**{_escaped(span.text)}**" if span.style == BAD else _escaped(span.text)
+
+
+def _escaped(text: str) -> str:
+    return _MARKDOWN_SPECIALS.sub(r"\\\g<0>", text)
+
+
+def format_error(error: float | None) -> str:
+    return "-" if error is None else f"{error:.0e}".replace("e-0", "e-") if error else "0"

@@ -1,0 +1,66 @@
+"""`normdispatch.report()`: the report for the settings that this process has now."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import replace
+
+import paddle
+
+from normdispatch.diagnostics.children import DEFAULT_TIME_LIMIT, Children
+from normdispatch.diagnostics.machine import Names
+from normdispatch.diagnostics.report import Report, make_report
+from normdispatch.dispatch.configuration import backend_scope, settings
+from normdispatch.dispatch.contract import family
+from normdispatch.dispatch.registry import inventory
+from normdispatch.ops.checks import finite_number
+
+_FLAGS = ["FLAGS_use_stride_kernel", "FLAGS_enable_api_kernel_fallback"]
+
+
+def report(
+    device: Names = None,
+    op: Names = None,
+    dtype: Names = None,
+    *,
+    bench: bool = False,
+    time_limit: float = DEFAULT_TIME_LIMIT,
+) -> Report:
+    """Test every op on every device, in child processes. Print the result, or use its `to_json` or `to_markdown`.
+
+    Args:
+        device, op, dtype: One name or several. By default, all; of each type of device, the first card.
+        bench: Also time the chosen backends beside the composed path.
+        time_limit: The seconds after which a kernel counts as hung.
+    """
+    from normdispatch.diagnostics.terminal import showing_progress  # rich would slow every import of the package
+
+    if finite_number(time_limit, "time_limit") <= 0:
+        raise ValueError(f"time_limit must be above 0, not {time_limit}")
+    known = inventory()
+    registered = {kernel.backend for kernel in known.registered}
+    installed = {kernel.backend for kernel in known.kernels if kernel not in known.registered}
+    unseen = {name for backend in registered - installed for name in (backend, family(backend))}
+    with showing_progress(Children(_environment(unseen), time_limit=time_limit)) as children:
+        result = make_report(children, device, op, dtype, bench)
+    notes = [
+        f"The kernels that this process registered for {name} are not in this report. Use normdispatch.testing."
+        for name in sorted(registered)
+    ]
+    return replace(result, notes=tuple(notes))
+
+
+def _environment(unseen_backends: Collection[str]) -> dict[str, str]:
+    current = settings()
+
+    def known(entries: Collection[str]) -> str:
+        return ",".join(entry for entry in entries if entry.partition(":")[0] not in unseen_backends)
+
+    variables = {
+        "NORMDISPATCH_BACKENDS": known(backend_scope.get() or current.backends or ()),
+        "NORMDISPATCH_DISABLE": known(current.disable),
+        "NORMDISPATCH_STRICT": "1" if current.strict else "",
+        "NORMDISPATCH_VERIFY": "" if current.verify == "first" else current.verify,
+        "NORMDISPATCH_NUM_THREADS": str(current.num_threads or ""),
+    }
+    return variables | {flag: "0" for flag, value in paddle.get_flags(_FLAGS).items() if not value}

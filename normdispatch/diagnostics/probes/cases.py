@@ -1,0 +1,124 @@
+"""Running cases in this process: as a user's call would go, or on one backend with fallback off."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+import paddle
+
+from normdispatch.diagnostics.findings import OK, RAISES, WRONG
+from normdispatch.diagnostics.probes.survey import places
+from normdispatch.diagnostics.probes.tracing import Trace
+from normdispatch.diagnostics.trials import BACKWARD, FORWARD, REFUSED, Trial
+from normdispatch.diagnostics.worker import note, retire_after_this_job
+from normdispatch.dispatch.configuration import configure, resumed_scope
+from normdispatch.dispatch.contract import Kernel, family
+from normdispatch.dispatch.errors import DispatchWarning, describe_exception
+from normdispatch.dispatch.guard import BadResultError
+from normdispatch.dispatch.health import forget_health
+from normdispatch.dispatch.referee import observer
+from normdispatch.dispatch.registry import HOST
+from normdispatch.ops.case import MismatchError
+from normdispatch.ops.examination import Examination
+from normdispatch.ops.suites import CASES
+
+
+def run_cases(device: str, names: Sequence[str], backend: str | None) -> None:
+    """A child's job. Each trial goes to the parent as a note, so that a crash does not take it along."""
+    place = places()[device]
+    for name in names:
+        for trial in _trials(Trace(name), place) if backend is None else trials_of_backend(backend, name, place):
+            note(("trial", asdict(trial)))
+        if not _still_works(place):
+            retire_after_this_job()
+            return
+
+
+def trials_of_backend(backend: str, name: str, place: Any) -> Iterator[Trial]:
+    """Each of the backend's kernels that takes the case is tried, also one that another would hide."""
+    tried: set[Kernel] = set()
+    with _only(backend):
+        while True:
+            trace, hidden = Trace(name, frozenset(tried)), set()
+            for trial in _trials(trace, place):
+                steps = trace.served()
+                own = {step.kernel for step in steps if _belongs(step.kernel, backend)}
+                willing = [k for step in steps for _, k, refusal in step.referee.candidates if k and not refusal]
+                hidden |= {kernel for kernel in willing if _belongs(kernel, backend)}
+                tried |= own
+                yield trial if own or trial.has_failed else _refusal(trial, backend)
+            if tried == trace.barred or hidden <= tried:
+                return
+
+
+def _belongs(kernel: Kernel, backend: str) -> bool:
+    return backend in (kernel.backend, family(kernel.backend))
+
+
+def _refusal(trial: Trial, backend: str) -> Trial:
+    reasons = [loss.reason for loss in trial.losses if backend in (loss.backend, family(loss.backend))]
+    return replace(trial, status=REFUSED, detail=next(iter(reasons), ""), error=None)
+
+
+@contextlib.contextmanager
+def _only(backend: str) -> Iterator[None]:
+    """A failure raises. `host` fills in for what the backend does not offer, such as a backward."""
+    previous = configure(strict=True, verify="first", disable=None)
+    try:
+        with resumed_scope((backend, HOST)):
+            yield
+    finally:
+        configure(previous)
+
+
+def _trials(trace: Trace, place: Any) -> Iterator[Trial]:
+    case, examination = CASES[trace.case], None
+    forget_health()  # so that each case is a first call, whatever ran before it
+    for phase in (FORWARD, BACKWARD) if case.trainable else (FORWARD,):
+        trace.begin(phase)
+        try:
+            with _observed(trace):
+                examination = examination or Examination(case, place)
+                error = examination.forward() if phase == FORWARD else examination.backward()
+        except Exception as failure:
+            yield _failed(trace, failure)
+            return
+        yield Trial(trace.case, phase, OK, "", error, trace.calls(), trace.losses())
+
+
+@contextlib.contextmanager
+def _observed(trace: Trace) -> Iterator[None]:
+    token = observer.set(trace)
+    try:
+        with warnings.catch_warnings(), paddle.enable_grad():
+            warnings.simplefilter("ignore", DispatchWarning)
+            yield
+    finally:
+        observer.reset(token)
+
+
+def _failed(trace: Trace, error: Exception) -> Trial:
+    suspects = [step.kernel for step in trace.served()]
+    # Of several steps, blame the one whose kernel is not ours to vouch for.
+    kernel = trace.running or next((k for k in suspects if family(k.backend) not in ("composed", HOST)), None)
+    kernel = kernel or next(iter(suspects), None)
+    if trace.running is not None and trace.failure is not None:  # Paddle's engine has rewrapped the error
+        error = trace.failure
+    is_wrong = isinstance(error, (MismatchError, BadResultError))
+    detail = str(error) if is_wrong else describe_exception(error)
+    blame = (kernel.backend, kernel.op) if kernel else (None, None)
+    return Trial(
+        trace.case, trace.phase, WRONG if is_wrong else RAISES, detail, None, trace.calls(), trace.losses(), *blame
+    )
+
+
+def _still_works(place: Any) -> bool:
+    try:
+        return bool(paddle.to_tensor(np.ones(1, np.float32), place=place).numpy() == 1)
+    except Exception:
+        return False

@@ -1,0 +1,65 @@
+"""Timing the chosen backend beside the composed path."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+import paddle
+
+from normdispatch.diagnostics.findings import Timing
+from normdispatch.diagnostics.probes.survey import places
+from normdispatch.diagnostics.worker import note
+from normdispatch.dispatch.configuration import resumed_scope, settings
+from normdispatch.dispatch.errors import KernelError
+from normdispatch.dispatch.paddle_private import read_elements
+from normdispatch.dispatch.registry import COMPOSED
+from normdispatch.dispatch.statistics import reset_stats, stats
+from normdispatch.ops.examination import Examination
+from normdispatch.ops.suites import SUITES
+
+_BATCHES, _SECONDS_A_BATCH = 5, 0.02
+
+
+def time_op(device: str, op: str, phase: str) -> dict[str, Any]:
+    note("timing")
+    case = SUITES[op].timed
+    examination = Examination(case, places()[device])
+    trainable = [examination.inputs[name] for name in case.trainable]
+    grads = [output.detach() for output in examination.call()]
+
+    def step() -> Any:
+        if phase == "training":
+            return paddle.grad(list(examination.call()), trainable, grads)[0]
+        with paddle.no_grad():
+            return examination.call()[0]
+
+    step()
+    reset_stats()
+    chosen = _microseconds(step)
+    served = [backend for (_, backend), _ in stats().calls.items()]
+    backend = max(served, key=served.count)
+    composed = chosen if set(served) == {COMPOSED} else None
+    if composed is None and not any(entry.partition(":")[0] == COMPOSED for entry in settings().disable):
+        try:
+            with resumed_scope((COMPOSED,)):
+                composed = _microseconds(step)
+        except (KernelError, OSError):  # the latter from a backward
+            pass
+    return asdict(Timing(op, tuple(trainable[0].shape), case.dtype, phase, backend, chosen, composed))
+
+
+def _microseconds(step: Callable[[], Any]) -> float:
+    def batch(calls: int) -> float:
+        start = time.perf_counter()
+        for _ in range(calls):
+            result = step()
+        read_elements(result, 0, 1)  # waits for the device
+        return (time.perf_counter() - start) / calls
+
+    batch(2)
+    calls = max(1, int(_SECONDS_A_BATCH / batch(1)))
+    return 1e6 * statistics.median(batch(calls) for _ in range(_BATCHES))

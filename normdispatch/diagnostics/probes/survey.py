@@ -1,0 +1,86 @@
+"""What is installed here: versions, devices, plugins and backends."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import os
+import platform
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import paddle
+
+import normdispatch
+from normdispatch.diagnostics.machine import Backend, Machine, Plugin
+from normdispatch.diagnostics.worker import note
+from normdispatch.dispatch.configuration import check_names, settings
+from normdispatch.dispatch.contract import PROJECT
+from normdispatch.dispatch.device import CPU
+from normdispatch.dispatch.errors import printable
+from normdispatch.dispatch.paddle_private import xpu_count
+from normdispatch.dispatch.registry import inventory
+
+_PADDLE_VARIABLES = (
+    "CUSTOM_DEVICE_BLACK_LIST",
+    "XPU_BLACK_LIST",
+    "FLAGS_use_stride_kernel",
+    "FLAGS_enable_api_kernel_fallback",
+)
+
+
+def places() -> dict[str, Any]:
+    """Every card, under the name that normdispatch gives it."""
+    found = {CPU: paddle.CPUPlace()}
+    if paddle.is_compiled_with_cuda():
+        found |= {f"gpu:{index}": paddle.CUDAPlace(index) for index in range(paddle.device.cuda.device_count())}
+    found |= {f"xpu:{index}": paddle.XPUPlace(index) for index in range(xpu_count())}
+    for card in paddle.device.get_available_custom_device() or ():
+        name, _, index = card.partition(":")
+        found[f"{printable(name).lower()}:{index or 0}"] = paddle.CustomPlace(name, int(index or 0))
+    return found
+
+
+def survey() -> Machine:
+    check_names(settings())
+    known = inventory()
+    broken = dict(known.broken_plugins)
+    plugins = [
+        Plugin(
+            name, printable(f"{entry.dist.name} {entry.dist.version}" if entry.dist else entry.value), broken.get(name)
+        )
+        for entry in importlib.metadata.entry_points(group=PROJECT)
+        for name in [printable(entry.name).lower()]
+    ]
+    versions = {
+        "normdispatch": normdispatch.__version__,
+        "paddle": paddle.__version__,
+        "numpy": np.__version__,
+        "python": platform.python_version(),
+        "system": f"{platform.system()} {platform.machine()}",
+    }
+    variables = {
+        name: printable(value)
+        for name, value in sorted(os.environ.items())
+        if value and (name.startswith("NORMDISPATCH_") or name in _PADDLE_VARIABLES)
+    }
+    return Machine(versions, variables, tuple(places()), tuple(plugins), _backends())
+
+
+def _backends() -> tuple[Backend, ...]:
+    known = inventory()
+    problems = [(entry.backend, entry.reason) for entry in known.unavailable]
+    problems += [(kernel.backend, f"a kernel was skipped: {cause}") for kernel, cause in known.skipped_kernels]
+    backends = []
+    for name in sorted({kernel.backend for kernel in known.kernels} | {name for name, _ in problems}):
+        kernels = [kernel for kernel in known.kernels if kernel.backend == name]
+        offers = {(device, k.op, dtype) for k in kernels for device in k.devices for dtype in k.dtypes}
+        tested_on = "; ".join(dict.fromkeys(kernel.tested_on for kernel in kernels if kernel.tested_on))
+        own_problems = tuple(dict.fromkeys(problem for backend, problem in problems if backend == name))
+        backends.append(Backend(name, tuple(sorted(offers)), tested_on, own_problems))
+    return tuple(backends)
+
+
+def survey_job() -> dict[str, Any]:
+    note("listing the devices")
+    return asdict(survey())

@@ -1,0 +1,92 @@
+"""Following one case through the dispatcher: who served, who lost and why, and who is running now."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+from normdispatch.diagnostics.findings import NO_KERNEL, Loss
+from normdispatch.diagnostics.worker import note
+from normdispatch.dispatch.contract import ANY_DEVICE, Kernel
+from normdispatch.dispatch.health import BACKWARD, FORWARD
+from normdispatch.dispatch.referee import Referee
+from normdispatch.dispatch.registry import inventory
+
+
+class Step(NamedTuple):
+    referee: Referee
+    kernel: Kernel
+    phase: str
+
+
+class Trace:
+    def __init__(self, case: str, barred: Collection[Kernel] = ()) -> None:
+        self.case, self.barred = case, barred
+        self._served: dict[str, list[Step]] = {FORWARD: [], BACKWARD: []}
+        self.begin(FORWARD)
+
+    def begin(self, phase: str) -> None:
+        """The direction of the case. Batch norm's backward is made of steps that run forward."""
+        self.phase = phase
+        self.running: Kernel | None = None
+        self.failure: Exception | None = None  # of the kernel that is running
+        self._announce()
+
+    def admits(self, referee: Referee, kernel: Kernel, phase: str) -> bool:
+        if kernel in self.barred:
+            return False
+        self.running, self.failure = kernel, None
+        self._announce()
+        return True
+
+    def on_served(self, referee: Referee, kernel: Kernel, phase: str) -> None:
+        self._served[self.phase].append(Step(referee, kernel, phase))
+        self.running = None
+        self._announce()
+
+    def on_failed(self, error: Exception) -> None:
+        self.failure = error
+
+    def _announce(self) -> None:
+        kernel = {"backend": self.running.backend, "op": self.running.op} if self.running else {}
+        note(("running", {"case": self.case, "phase": self.phase, **kernel}))
+
+    def served(self) -> list[Step]:
+        steps = self._served[self.phase]
+        if steps or self.phase == FORWARD:
+            return steps
+        # Paddle's engine ran the kernel's own graph, unseen by the dispatcher.
+        return [step._replace(phase=BACKWARD) for step in self._served[FORWARD] if step.kernel.differentiable]
+
+    def calls(self) -> dict[str, int]:
+        return dict(collections.Counter(step.kernel.backend for step in self.served()))
+
+    def losses(self) -> tuple[Loss, ...]:
+        forward = {step.referee: step.kernel for step in self._served[FORWARD]}
+        return tuple(dict.fromkeys(loss for step in self.served() for loss in _losses(step, forward.get(step.referee))))
+
+
+def _losses(step: Step, forward: Kernel | None) -> Iterator[Loss]:
+    referee, winner, phase = step
+    for backend, kernel, refusal in referee.candidates:
+        obstacle = kernel and referee.obstacle(kernel, phase, forward)
+        failure = kernel and referee.failure(kernel, phase)
+        if failure:
+            yield Loss(backend, failure, "failed")
+        elif backend == winner.backend:
+            continue
+        elif kernel is None or not _is_for_device(kernel, referee):
+            yield Loss(backend, str(refusal), "absent")
+        elif refusal or obstacle:
+            yield Loss(backend, str(refusal or obstacle), "refused")
+        else:
+            yield Loss(backend, f"ranks below {winner.backend}", "outranked")
+    candidates = {candidate.backend for candidate in referee.candidates}
+    for kernel in inventory().kernels:
+        if kernel.backend not in candidates and _is_for_device(kernel, referee):
+            yield Loss(kernel.backend, NO_KERNEL + referee.op.name, "no kernel")
+
+
+def _is_for_device(kernel: Kernel, referee: Referee) -> bool:
+    return referee.device.name in kernel.devices or ANY_DEVICE in kernel.devices

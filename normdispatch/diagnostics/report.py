@@ -1,0 +1,92 @@
+"""The capability report: what each device can really do."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from normdispatch.diagnostics.advice import find_advice
+from normdispatch.diagnostics.audit import audit_primitives
+from normdispatch.diagnostics.children import Children, Job
+from normdispatch.diagnostics.document import Block, Printable
+from normdispatch.diagnostics.findings import FATAL, OK, UNTESTED, Cell, DeviceReport, Loss, Timing
+from normdispatch.diagnostics.machine import Machine, Names, choose_dtypes, choose_ops, survey_machine
+from normdispatch.diagnostics.report_layout import lay_out_report
+from normdispatch.diagnostics.trials import BACKWARD, FORWARD, Group, Trial, run_groups
+from normdispatch.dispatch.dtypes import FLOATS
+from normdispatch.ops.suites import CASES, SUITES
+
+
+@dataclass(frozen=True, repr=False)
+class Report(Printable):
+    machine: Machine
+    devices: tuple[DeviceReport, ...]
+    notes: tuple[str, ...] = ()
+
+    def blocks(self, in_full: bool) -> list[Block]:
+        return lay_out_report(self.machine, self.devices, self.notes, in_full)
+
+
+def make_report(children: Children, device: Names, op: Names, dtype: Names, bench: bool) -> Report:
+    ops, dtypes = choose_ops(op), choose_dtypes(dtype)
+    machine = survey_machine(children)
+    wanted = [(op, dtype) for op in ops for dtype in dtypes if _case_names(op, dtype)]
+    devices = [_report_on(children, device, wanted, bench) for device in machine.choose_devices(device)]
+    return Report(machine, tuple(devices))
+
+
+def _report_on(children: Children, device: str, wanted: Sequence[tuple[str, str]], bench: bool) -> DeviceReport:
+    cells = _measure(children, device, wanted)
+    primitives = audit_primitives(children, device)
+    advice = find_advice(children, device, cells, primitives, functools.partial(_measure_again, device))
+    return DeviceReport(device, cells, primitives, advice, _time(children, device, cells) if bench else ())
+
+
+def _case_names(op: str, dtype: str) -> list[str]:
+    return [name for case in SUITES[op].in_report if (name := f"{op}/{case}-{dtype}") in CASES]
+
+
+def _measure(children: Children, device: str, wanted: Sequence[tuple[str, str]]) -> tuple[Cell, ...]:
+    groups = [Group(device, _case_names(op, dtype)) for op, dtype in wanted]
+    results = run_groups(children, f"{device}: ops", groups, None)
+    return tuple(
+        _cell(op, dtype, phase, [trial for trial in trials if trial.phase == phase])
+        for (op, dtype), trials in zip(wanted, results, strict=True)
+        for phase in (FORWARD, BACKWARD)
+    )
+
+
+def _measure_again(device: str, children: Children, cells: Sequence[Cell]) -> list[Cell]:
+    again = _measure(children, device, list(dict.fromkeys((cell.op, cell.dtype) for cell in cells)))
+    by_key = {(cell.op, cell.dtype, cell.phase): cell for cell in again}
+    return [by_key[cell.op, cell.dtype, cell.phase] for cell in cells]
+
+
+def _cell(op: str, dtype: str, phase: str, trials: Sequence[Trial]) -> Cell:
+    if not trials:
+        return Cell(op, dtype, phase, UNTESTED)
+    calls: collections.Counter[str] = sum((collections.Counter(trial.calls) for trial in trials), collections.Counter())
+    losses: dict[object, Loss] = {}
+    for loss in (loss for trial in trials for loss in trial.losses):
+        # A failure's text has the values that it saw, so one stands for all.
+        losses.setdefault((loss.backend, loss.kind == "failed" or loss.reason), loss)
+    cell = functools.partial(Cell, op, dtype, phase, calls=dict(calls.most_common()), losses=tuple(losses.values()))
+    if failed := [trial for trial in trials if trial.has_failed]:
+        worst = max(failed, key=lambda trial: trial.status in FATAL)
+        return cell(worst.status, worst.backend, detail=f"{worst.detail} (case {worst.case})", faulty_op=worst.op)
+    error = max(trial.error or 0.0 for trial in trials)
+    return cell(OK, next((backend for backend, _ in calls.most_common()), None), error=error)
+
+
+def _time(children: Children, device: str, cells: Sequence[Cell]) -> tuple[Timing, ...]:
+    """In one child, so that nothing of ours competes with it. An op that failed is left out."""
+    faulty = {cell.op for cell in cells if cell.status != OK and cell.dtype == FLOATS[0]}
+    jobs = [
+        Job("normdispatch.diagnostics.probes.speed:time_op", {"device": device, "op": op, "phase": phase})
+        for op in dict.fromkeys(cell.op for cell in cells if cell.op not in faulty)
+        for phase in (FORWARD, "training")
+    ]
+    outcomes = children.run(f"{device}: speed", jobs, most_children=1)
+    return tuple(Timing(**it.value | {"shape": tuple(it.value["shape"])}) for it in outcomes if not it.failure)

@@ -1,0 +1,178 @@
+"""How the report reads: a table for each device, then what went wrong, then the cure."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from normdispatch.diagnostics import machine_layout
+from normdispatch.diagnostics.advice import shell_line
+from normdispatch.diagnostics.document import (
+    BAD,
+    GOOD,
+    NOTABLE,
+    QUIET,
+    Block,
+    Code,
+    Entries,
+    Heading,
+    Paragraph,
+    Span,
+    Table,
+    format_error,
+)
+from normdispatch.diagnostics.findings import (
+    CPU_FALLBACK,
+    NATIVE,
+    NO_KERNEL,
+    OK,
+    UNTESTED,
+    Cell,
+    DeviceReport,
+    Primitive,
+    Timing,
+)
+from normdispatch.diagnostics.machine import Machine
+
+_PHASES = {"forward": "fwd", "backward": "bwd"}
+_MOST_NAMES = 6
+
+
+def lay_out_report(
+    machine: Machine, devices: Sequence[DeviceReport], notes: Sequence[str], in_full: bool
+) -> list[Block]:
+    blocks = machine_layout.versions(machine)
+    blocks += machine_layout.backends(machine, [report.device for report in devices])
+    blocks += [Paragraph(note, NOTABLE) for note in notes]
+    blocks += machine_layout.plugins(machine) if in_full else []
+    for report in devices:
+        blocks += [Heading(f"Device {report.device}", 1), *_table(report.cells), *_failures(report.cells)]
+        blocks += [*_losses(report.cells, in_full), *_primitives(report.primitives), *_timings(report.timings)]
+    for report in devices:
+        blocks += _advice(report, in_full)
+    return blocks
+
+
+def _table(cells: Sequence[Cell]) -> Iterator[Block]:
+    if not cells:
+        return
+    dtypes = list(dict.fromkeys(cell.dtype for cell in cells))
+    by_key = {(cell.op, cell.phase, cell.dtype): cell for cell in cells}
+    rows = [
+        [Span(f"{op} {_PHASES[phase]}"), *(_cell(by_key.get((op, phase, dtype))) for dtype in dtypes)]
+        for op, phase in dict.fromkeys((cell.op, cell.phase) for cell in cells)
+    ]
+    yield Table(["", *dtypes], rows)
+    shared = ". +: others took some calls" if any(len(cell.calls) > 1 for cell in cells) else ""
+    yield Paragraph(f"The backend, and its largest relative error{shared}.", QUIET)
+
+
+def _cell(cell: Cell | None) -> Span:
+    if cell is None:
+        return Span("-", QUIET)
+    if cell.status == UNTESTED:
+        return Span(UNTESTED, QUIET)
+    if cell.status != OK:
+        return Span(f"{cell.status.upper()} {cell.backend or ''}".strip(), BAD)
+    is_fallback = "host" in cell.calls or any(loss.kind == "failed" for loss in cell.losses)
+    text = f"{cell.backend}{'+' if len(cell.calls) > 1 else ''} {format_error(cell.error)}"
+    return Span(text, NOTABLE if is_fallback else GOOD)
+
+
+def _failures(cells: Sequence[Cell]) -> Iterator[Block]:
+    groups: dict[tuple[str, str, str | None], list[Cell]] = {}
+    for cell in cells:
+        if cell.status not in (OK, UNTESTED):
+            groups.setdefault((cell.op, cell.status, cell.backend), []).append(cell)
+    if groups:
+        yield Heading("Failures", 2)
+        yield Entries(
+            [
+                (Span(f"{status.upper()} {backend or ''}".strip(), BAD), f"{_scope(group, cells)}: {group[0].detail}")
+                for (_, status, backend), group in groups.items()
+            ]
+        )
+
+
+def _losses(cells: Sequence[Cell], in_full: bool) -> Iterator[Block]:
+    """One line for each reason. The Backends section has said why one is off or meant for another device."""
+    groups: dict[tuple[str, str, str], tuple[str, list[Cell]]] = {}
+    missing: dict[str, dict[str, None]] = {}
+    for cell in cells:
+        for loss in cell.losses:
+            if loss.kind == "no kernel":
+                missing.setdefault(loss.backend, {})[loss.reason] = None
+            elif in_full or loss.kind != "absent":
+                key = loss.kind, loss.backend, cell.op if loss.kind == "failed" else loss.reason
+                groups.setdefault(key, (loss.reason, []))[1].append(cell)
+    rows, outranked = [], {}
+    for (kind, backend, _), (reason, group) in sorted(groups.items(), key=lambda it: (it[0][0] != "failed", it[0][1])):
+        if kind == "failed":
+            rows.append((Span(backend, NOTABLE), f"failed in {_scope(group, cells)}: {reason}"))
+        elif kind == "outranked" and not in_full:
+            outranked[backend] = None
+        else:
+            rows.append((Span(backend), f"{reason} ({_scope(group, cells)})"))
+    for backend, reasons in missing.items():
+        rows.append((Span(backend), NO_KERNEL + ", ".join(reason.removeprefix(NO_KERNEL) for reason in reasons)))
+    if outranked:
+        rows.append((Span("outranked", QUIET), ", ".join(outranked)))
+    if rows:
+        yield Heading("Why the others lost", 2)
+        yield Entries(rows)
+
+
+def _scope(group: Sequence[Cell], cells: Sequence[Cell]) -> str:
+    """Such as "rms_norm float16 backward". A list that leaves nothing out is left out itself."""
+    tested = [cell for cell in cells if cell.status != UNTESTED]
+    ops = _distinct(cell.op for cell in group)
+    parts = ["every op" if len(ops) == len({cell.op for cell in tested}) > 1 else ", ".join(ops)]
+    for field in ("dtype", "phase"):
+        values = _distinct(getattr(cell, field) for cell in group)
+        if len(values) < len({getattr(cell, field) for cell in cells if cell.op in ops}):
+            parts.append("/".join(values))
+    return " ".join(parts)
+
+
+def _distinct(values: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(values))
+
+
+def _primitives(primitives: Sequence[Primitive]) -> Iterator[Block]:
+    yield Heading("Paddle's own ops", 2)
+    rows = [(Span(it.status.upper(), BAD), f"{it.name}: {it.detail}") for it in primitives if it.is_faulty]
+    for status, style in ((CPU_FALLBACK, NOTABLE), (NATIVE, GOOD)):
+        if names := [it.name for it in primitives if it.status == status]:
+            text = f"all {len(names)} tested" if len(names) == len(primitives) else ", ".join(names)
+            rows.append((Span(status, style), text))
+    yield Entries(rows)
+
+
+def _timings(timings: Sequence[Timing]) -> Iterator[Block]:
+    if not timings:
+        return
+    yield Heading("Speed in float32", 2)
+    rows = []
+    for it in timings:
+        composed = it.composed_microseconds
+        beside = ["-", "-"] if composed is None else [f"{composed:,.0f}", f"{composed / it.microseconds:.1f}x"]
+        texts = [f"{it.op} {_PHASES.get(it.phase, 'train')}", "x".join(map(str, it.shape)), it.backend]
+        rows.append([Span(text) for text in (*texts, f"{it.microseconds:,.0f}", *beside)])
+    yield Table(["", "shape", "backend", "time, us", "composed", "speed-up"], rows)
+
+
+def _advice(report: DeviceReport, in_full: bool) -> Iterator[Block]:
+    advice = report.advice
+    if advice is None:
+        return
+    yield Heading(f"Advice for {report.device}", 1)
+    if advice.variables:
+        yield Paragraph(f"In a new process, this cured {_names(advice.cured, in_full)}:")
+        yield Code(shell_line(advice))
+    if advice.uncured:
+        yield Paragraph(f"No setting cured {_names(advice.uncured, in_full)}.", BAD)
+
+
+def _names(names: Sequence[str], in_full: bool) -> str:
+    if in_full or len(names) <= _MOST_NAMES + 1:
+        return ", ".join(names)
+    return f"{', '.join(names[:_MOST_NAMES])} and {len(names) - _MOST_NAMES} more"

@@ -1,0 +1,87 @@
+"""Printing through rich: in colour and with progress on a terminal, and as plain text anywhere else."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import TextIO
+
+from rich import progress, table
+from rich.console import Console, RenderableType
+from rich.padding import Padding
+from rich.text import Text
+
+from normdispatch.diagnostics.children import Children
+from normdispatch.diagnostics.document import Block, Code, Entries, Heading, Paragraph
+
+_WIDEST, _WIDEST_LABEL = 120, 24
+
+
+def _is_decorated(stream: TextIO | None) -> bool:
+    return (
+        stream is not None and stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    )
+
+
+def show(blocks: Sequence[Block]) -> None:
+    width = min(Console().width, _WIDEST) if sys.stdout.isatty() else 80
+    if _is_decorated(sys.stdout):
+        _print(Console(width=width), blocks)
+    else:
+        print(plain_text(blocks, width))
+
+
+def plain_text(blocks: Sequence[Block], width: int) -> str:
+    text = io.StringIO()
+    _print(Console(file=text, width=width, color_system=None, force_terminal=False, force_jupyter=False), blocks)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+
+def _print(console: Console, blocks: Sequence[Block]) -> None:
+    for index, block in enumerate(blocks):
+        if index and isinstance(block, Heading):
+            console.print()
+        # A wrapped line of code could not be pasted.
+        console.print(_renderable(block), soft_wrap=isinstance(block, Code))
+
+
+def _renderable(block: Block) -> RenderableType:
+    if isinstance(block, Heading):
+        return Text(block.text, "bold underline" if block.level == 1 else "bold")
+    if isinstance(block, Paragraph):
+        return Text(block.text, block.style)
+    if isinstance(block, Code):
+        return Text("\n".join(f"  {line}" for line in block.text.splitlines()), "cyan")
+    grid = table.Table.grid(padding=(0, 2 if isinstance(block, Entries) else 1))
+    if isinstance(block, Entries):
+        grid.add_column(overflow="fold", max_width=_WIDEST_LABEL)
+        grid.add_column(overflow="fold")
+        for label, sentence in block.rows:
+            grid.add_row(Text(*label), Text(sentence))
+        return Padding.indent(grid, 2)
+    for column, _ in enumerate(block.header):
+        grid.add_column(overflow="fold", no_wrap=column == 0)
+    grid.add_row(*(Text(title, "bold") for title in block.header))
+    for row in block.rows:
+        grid.add_row(*(Text(*span) for span in row))
+    return grid
+
+
+@contextlib.contextmanager
+def showing_progress(children: Children) -> Iterator[Children]:
+    if not _is_decorated(sys.stderr):
+        yield children
+        return
+    title = progress.TextColumn("{task.description}", markup=False)
+    columns = progress.SpinnerColumn(), title, progress.BarColumn(24), progress.MofNCompleteColumn()
+    with progress.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task("")
+        yield replace(
+            children,
+            on_start=lambda title, jobs: bar.reset(task, description=title, total=jobs),
+            on_done=lambda: bar.advance(task),
+        )

@@ -1,0 +1,111 @@
+"""Running one case on a device, forward and backward, against its float64 answers."""
+
+from __future__ import annotations
+
+import pkgutil
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from normdispatch.dispatch.dtypes import Array, narrow, widen
+from normdispatch.dispatch.paddle_private import is_allocated, is_on, shift_by_one_element, tensor_dtype
+from normdispatch.ops.case import AnyCase, Expected, MismatchError, incoming_gradients, measure_error
+from normdispatch.ops.suites import SUITES
+
+
+class Examination:
+    """Each direction returns its largest relative error, or raises MismatchError."""
+
+    def __init__(self, case: AnyCase, place: Any = None) -> None:
+        self._case, self._place = case, place
+        self._function = pkgutil.resolve_name(SUITES[case.op].function)
+        self._watched: dict[str, tuple[Tensor, bytes]] = {}
+        self._arrays = case.arrays()
+        self.inputs = {name: self._tensor(name, array, case.dtypes[name]) for name, array in self._arrays.items()}
+        for name in case.trainable:
+            self.inputs[name].stop_gradient = False
+        self._outputs: dict[str, Tensor] = {}
+        self._expected: dict[str, Expected] = {}
+
+    def call(self) -> tuple[Tensor, ...]:
+        result = self._function(**self.inputs, **self._case.options)
+        return result if isinstance(result, tuple) else (result,)
+
+    def forward(self) -> float:
+        results = self.call()
+        with np.errstate(all="ignore"):
+            expected = self._case.expected_forward(self._arrays)
+        self._expected = {name: it for name, it in expected.items() if name not in self.inputs}
+        self._outputs = dict(zip(self._expected, results, strict=True))
+        for name, output in self._outputs.items():
+            if output.stop_gradient == bool(self._case.trainable):
+                raise MismatchError(
+                    f"{name} is {'cut off from' if output.stop_gradient else 'needlessly in'} the graph"
+                )
+        found = {name: self._outputs.get(name, self.inputs.get(name)) for name in expected}
+        for name in expected:
+            self._watched.pop(name, None)
+        self._check_unchanged()
+        error = max(self._errors("{}", found, expected))
+        self._watched |= {
+            name: (tensor, _stored(tensor).tobytes()) for name, tensor in found.items() if tensor is not None
+        }
+        return error
+
+    def backward(self) -> float:
+        """Only after `forward`, and for a case with a trainable input."""
+        grads = incoming_gradients(self._expected)
+        incoming = [self._tensor(f"the gradient of {name}", g, self._expected[name].dtype) for name, g in grads.items()]
+        outputs = {name: widen(_stored(output)) for name, output in self._outputs.items()}
+        paddle.autograd.backward(list(self._outputs.values()), incoming)
+        self._check_unchanged()
+        for name, tensor in self.inputs.items():
+            if name not in self._case.trainable and tensor.grad is not None:
+                raise MismatchError(f"{name} is frozen, but got a gradient")
+        with np.errstate(all="ignore"):
+            expected = self._case.expected_backward(self._arrays, outputs, grads)
+        found = {name: self.inputs[name].grad for name in self._case.trainable}
+        return max(self._errors("the gradient of {}", found, expected))
+
+    def _tensor(self, name: str, values: Array, dtype: str) -> Tensor:
+        stored = narrow(np.asarray(values), dtype)
+        if self._case.unaligned:
+            padded = paddle.to_tensor(np.concatenate([stored.ravel()[:1], stored.ravel()]), place=self._place)
+            tensor = shift_by_one_element(padded, stored.shape)
+        else:
+            tensor = paddle.to_tensor(stored, place=self._place)
+        self._watched[name] = tensor, stored.tobytes()
+        return tensor
+
+    def _check_unchanged(self) -> None:
+        for name, (tensor, before) in self._watched.items():
+            if not is_allocated(tensor) or _stored(tensor).tobytes() != before:
+                raise MismatchError(f"the kernel changed {name}, which is an input")
+
+    def _errors(self, label: str, found: Mapping[str, Any], expected: Mapping[str, Expected]) -> Iterator[float]:
+        place = next(iter(self.inputs.values())).place
+        for key, tensor in found.items():
+            name, dtype = label.format(key), expected[key].dtype
+            if tensor is None or not is_allocated(tensor):
+                raise MismatchError(f"{name} is {'missing' if tensor is None else 'unallocated'}")
+            if tensor_dtype(tensor) != dtype:
+                raise MismatchError(f"{name} is {tensor_dtype(tensor)}, not {dtype}")
+            if not is_on(tensor, place):
+                raise MismatchError(f"{name} is on {tensor.place}, not on {place}")
+            error = measure_error(name, widen(_stored(tensor)), expected[key])
+            # The error of a result that the call asks for in another precision says nothing of this one.
+            yield error if dtype == self._case.dtype and "round_to" not in self._case.options else 0.0
+
+
+def _stored(tensor: Tensor) -> Array:
+    return np.asarray(tensor.numpy())
+
+
+def examine(case: AnyCase, place: Any = None) -> None:
+    examination = Examination(case, place)
+    examination.forward()
+    if case.trainable:
+        examination.backward()

@@ -1,0 +1,40 @@
+import numpy as np
+import pytest
+
+import normdispatch as nd
+from normdispatch.ops.case import Expected, MismatchError, measure_error
+from normdispatch.ops.examination import Examination, examine
+from normdispatch.ops.suites import CASES, SUITES
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("backend", ["composed", "host"])
+def test_case(backend, name):
+    case = CASES[name]
+    with nd.use_backends(backend):
+        examine(case)
+    stats = nd.stats()
+    assert {served for _, served in stats.calls} == {backend}
+    assert set(stats.calls.values()) == {1}
+    if case.op != "batch_norm":  # whose backward is made of further steps
+        assert stats.backward_calls == (stats.calls if case.trainable else {})
+
+
+@pytest.mark.parametrize("op", SUITES)
+def test_no_two_cases_share_a_name_and_the_report_names_real_ones(op):
+    cases = [case for case in SUITES[op].source if case.op == op]
+    assert len(cases) == sum(case.op == op for case in CASES.values())
+    assert set(SUITES[op].in_report) <= {case.name for case in cases}
+
+
+def test_an_unaligned_case_is_unaligned():
+    inputs = Examination(CASES["rms_norm/unaligned-float16"]).inputs
+    assert [tensor.data_ptr() % 16 for tensor in inputs.values()] == [2, 2]
+
+
+def test_the_error_is_relative_to_the_scale():
+    expected = Expected(np.array([1.0, 0.0]), np.array([4.0, 0.0]), "float32")
+    assert measure_error("y", np.array([1 + 4e-6, 0]), expected) == pytest.approx(1e-6)
+    for wrong in ([1 + 1e-5, 0], [1, 1e-40], [np.nan, 0], [np.inf, 0]):
+        with pytest.raises(MismatchError):
+            measure_error("y", np.array(wrong), expected)
