@@ -7,7 +7,6 @@ if not _startup.is_command_line():
 
     from normdispatch import compat, nn
     from normdispatch.diagnostics.in_process import report
-    from normdispatch.diagnostics.report import Report
     from normdispatch.dispatch.arguments import checked_device_of as device_of
     from normdispatch.dispatch.configuration import Settings, configure, settings, use_backends
     from normdispatch.dispatch.contract import (
@@ -51,7 +50,6 @@ __all__ = [
     "NoKernelError",
     "Patch",
     "Refusal",
-    "Report",
     "SettingError",
     "Settings",
     "Stats",

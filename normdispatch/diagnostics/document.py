@@ -60,7 +60,7 @@ class Printable(ABC):
         """`in_full` is for a bug report, and the short form for a glance."""
 
     def to_text(self, width: int = 80) -> str:
-        from normdispatch.diagnostics.terminal import plain_text  # rich would slow every import of the package
+        from normdispatch.diagnostics.terminal import plain_text  # which imports this module
 
         return plain_text(self.blocks(False), width)
 

@@ -18,7 +18,7 @@ class Loss:
 
     backend: str
     reason: str
-    kind: str  # "failed", "refused", "outranked", "no kernel", or "absent" for one that is off or meant for another device
+    kind: str  # "failed", "refused", "outranked", "no kernel", or "absent": off, or meant for another device
 
 
 @dataclass(frozen=True)

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import paddle
 
 from normdispatch.diagnostics.children import DEFAULT_TIME_LIMIT, Children
-from normdispatch.diagnostics.machine import Names
-from normdispatch.diagnostics.report import Report, make_report
 from normdispatch.dispatch.configuration import backend_scope, settings
 from normdispatch.dispatch.contract import family
 from normdispatch.dispatch.registry import inventory
 from normdispatch.ops.checks import finite_number
+
+if TYPE_CHECKING:
+    from normdispatch.diagnostics.machine import Names
+    from normdispatch.diagnostics.report import Report
 
 _FLAGS = ["FLAGS_use_stride_kernel", "FLAGS_enable_api_kernel_fallback"]
 
@@ -33,7 +36,9 @@ def report(
         bench: Also time the chosen backends beside the composed path.
         time_limit: The seconds after which a kernel counts as hung.
     """
-    from normdispatch.diagnostics.terminal import showing_progress  # rich would slow every import of the package
+    # Not at the top, where they would slow every import of the package.
+    from normdispatch.diagnostics.report import make_report
+    from normdispatch.diagnostics.terminal import showing_progress
 
     if finite_number(time_limit, "time_limit") <= 0:
         raise ValueError(f"time_limit must be above 0, not {time_limit}")

@@ -46,7 +46,8 @@ def lay_out_report(
     blocks += machine_layout.plugins(machine) if in_full else []
     for report in devices:
         blocks += [Heading(f"Device {report.device}", 1), *_table(report.cells), *_failures(report.cells)]
-        blocks += [*_losses(report.cells, in_full), *_primitives(report.primitives), *_timings(report.timings)]
+        blocks += [*_losses(report.cells, in_full), *_primitives(report.primitives, in_full)]
+        blocks += _timings(report.timings)
     for report in devices:
         blocks += _advice(report, in_full)
     return blocks
@@ -104,18 +105,18 @@ def _losses(cells: Sequence[Cell], in_full: bool) -> Iterator[Block]:
             elif in_full or loss.kind != "absent":
                 key = loss.kind, loss.backend, cell.op if loss.kind == "failed" else loss.reason
                 groups.setdefault(key, (loss.reason, []))[1].append(cell)
-    rows, outranked = [], {}
+    rows, outranked = [], []
     for (kind, backend, _), (reason, group) in sorted(groups.items(), key=lambda it: (it[0][0] != "failed", it[0][1])):
         if kind == "failed":
             rows.append((Span(backend, NOTABLE), f"failed in {_scope(group, cells)}: {reason}"))
         elif kind == "outranked" and not in_full:
-            outranked[backend] = None
+            outranked.append(backend)
         else:
             rows.append((Span(backend), f"{reason} ({_scope(group, cells)})"))
     for backend, reasons in missing.items():
         rows.append((Span(backend), NO_KERNEL + ", ".join(reason.removeprefix(NO_KERNEL) for reason in reasons)))
     if outranked:
-        rows.append((Span("outranked", QUIET), ", ".join(outranked)))
+        rows.append((Span("outranked", QUIET), ", ".join(_distinct(outranked))))
     if rows:
         yield Heading("Why the others lost", 2)
         yield Entries(rows)
@@ -137,12 +138,13 @@ def _distinct(values: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(values))
 
 
-def _primitives(primitives: Sequence[Primitive]) -> Iterator[Block]:
+def _primitives(primitives: Sequence[Primitive], in_full: bool) -> Iterator[Block]:
     yield Heading("Paddle's own ops", 2)
-    rows = [(Span(it.status.upper(), BAD), f"{it.name}: {it.detail}") for it in primitives if it.is_faulty]
+    rows = [(Span(it.status.upper(), BAD), f"{it.name} {it.detail}") for it in primitives if it.is_faulty]
     for status, style in ((CPU_FALLBACK, NOTABLE), (NATIVE, GOOD)):
         if names := [it.name for it in primitives if it.status == status]:
-            text = f"all {len(names)} tested" if len(names) == len(primitives) else ", ".join(names)
+            is_all = len(names) == len(primitives) and not in_full
+            text = f"all {len(names)}" if is_all else f"{len(names)} of {len(primitives)}: {_names(names, in_full)}"
             rows.append((Span(status, style), text))
     yield Entries(rows)
 

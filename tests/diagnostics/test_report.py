@@ -12,6 +12,7 @@ import normdispatch as nd
 from normdispatch.diagnostics.children import Children, Job
 from normdispatch.diagnostics.findings import Advice, Cell, DeviceReport, Loss, Primitive
 from normdispatch.diagnostics.machine import Backend, Machine, Plugin
+from normdispatch.diagnostics.report import Report
 from support import kernels
 from support.devices import BROKEN_MATMUL, device_environment
 from support.processes import TESTS
@@ -167,7 +168,7 @@ def test_words_of_a_plugin_stay_text():
         "rms_norm", "float32", "forward", "raises", words, detail=words, losses=(Loss("acme", words, "refused"),)
     )
     advice = Advice({"NORMDISPATCH_DISABLE": "``` $(x)"}, ("add",))
-    report = nd.Report(machine, (DeviceReport("cpu", (cell,), (Primitive("add", "raises", words),), advice),))
+    report = Report(machine, (DeviceReport("cpu", (cell,), (Primitive("add", "raises", words),), advice),))
     assert report.to_text(width=200).count(words) >= 6
     markdown = report.to_markdown()
     assert words not in markdown
