@@ -2,7 +2,8 @@
 PYTHON ?= python3
 PIP_INSTALL = pip install --quiet --no-compile
 SOURCES := pyproject.toml CMakeLists.txt $(shell find normdispatch backends -name __pycache__ -prune -o -print)
-CORE_TESTS = tests/dispatch tests/ops tests/nn tests/cpu tests/devices tests/distributed tests/diagnostics tests/models/core
+CORE_TESTS = tests/dispatch tests/ops tests/nn tests/cpu tests/devices tests/distributed tests/diagnostics tests/vendor \
+	tests/models/core
 
 .PHONY: demo llama bench test lint test-core test-oldest test-models test-packaging test-large wheel clean
 .SECONDARY:
@@ -25,6 +26,7 @@ lint: .venv/core/.ready
 	.venv/core/bin/ruff check .
 	.venv/core/bin/ruff format --check .
 	.venv/core/bin/mypy
+	.venv/core/bin/mypy plugins/normdispatch-example/src
 
 test-core: .venv/core/.ready
 	.venv/core/bin/pytest -q $(CORE_TESTS)

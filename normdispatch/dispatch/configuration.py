@@ -114,14 +114,21 @@ def configure(earlier: Settings | None = None, /, **changes: Any) -> Settings:
 def check_names(values: Settings, source_of: Callable[[str], str] = _variable) -> None:
     """Apart from parsing, since the environment may name a backend that the program registers later."""
     if values.backends or values.disable:
-        known = inventory().backends
         for name in values.backends or ():
-            _one_of(name, known, source_of("backends"))
+            _check_backend(name, source_of("backends"))
         for entry in values.disable:
             backend, colon, op = entry.partition(":")
-            _one_of(backend, known, source_of("disable"))
+            _check_backend(backend, source_of("disable"))
             if colon:
                 _one_of(op, dict.fromkeys([*map(family, OPS), *OPS]), source_of("disable"))
+
+
+def _check_backend(name: str, source: str) -> None:
+    """A family that is off here cannot list its members, and one setting may serve several kinds of machine."""
+    known = inventory()
+    off = {entry.backend for entry in known.unavailable} - {family(kernel.backend) for kernel in known.kernels}
+    if family(name) not in off:
+        _one_of(name, known.backends, source)
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ from normdispatch.dispatch.contract import Call, Kernel
 from normdispatch.dispatch.device import Device
 from normdispatch.dispatch.dispatcher import interceptor
 from normdispatch.dispatch.health import BACKWARD, FORWARD
+from normdispatch.dispatch.op import OPS
 from normdispatch.dispatch.plan import Plan
 from normdispatch.dispatch.registry import COMPOSED, inventory
 from normdispatch.dispatch.tensors import zeros
@@ -59,9 +60,15 @@ def explain(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -
     """Explain the first op that `function(*arguments, **keywords)` dispatches, without running its kernel."""
 
     steps: list[Explanation] = []
+    passed_over: list[Explanation] = []
 
     def intercept(call: Call, device: Device, plan: Plan | str) -> Any:
-        steps.append(_explain_bypass(call, device, plan) if isinstance(plan, str) else _explain_plan(plan))
+        step = _explain_bypass(call, device, plan) if isinstance(plan, str) else _explain_plan(plan)
+        if OPS[call.op].is_optional and step.backend is None:
+            if any(kernel.op == call.op for kernel in inventory().kernels):
+                passed_over.append(step)
+            return None
+        steps.append(step)
         if isinstance(plan, str) or len(steps) == getattr(function, _STEPS, 1):
             raise _Intercepted
         (spec,) = call.outputs.values()
@@ -75,7 +82,7 @@ def explain(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -
     try:
         function(*arguments, **keywords)
     except _Intercepted:
-        return replace(steps[0], later_steps=tuple(steps[1:]))
+        return replace(steps[0], later_steps=(*steps[1:], *passed_over))
     finally:
         interceptor.reset(token)
     raise ValueError(f"{getattr(function, '__name__', type(function).__name__)} made no call to a normdispatch op")
@@ -88,7 +95,9 @@ def _explain_bypass(call: Call, device: Device, reason: str) -> Explanation:
 
 def _explain_plan(plan: Plan) -> Explanation:
     forward, verdicts = _judge(plan, FORWARD, None)
-    backward, backward_verdicts = _judge(plan, BACKWARD, forward) if plan.trainable else (None, ())
+    backward, backward_verdicts = (
+        _judge(plan, BACKWARD, forward) if plan.trainable and (forward or not plan.op.is_optional) else (None, ())
+    )
     names = [None if kernel is None else kernel.backend for kernel in (forward, backward)]
     return Explanation(plan.call.op, str(plan.device), names[0], verdicts, names[1], backward_verdicts)
 

@@ -102,10 +102,11 @@ def check_no_alias(inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) 
 
 def check_values(samples: Iterable[Sample], dtypes: Iterable[str | None]) -> bool:
     """Raise BadResultError on a wrong value. Return whether the samples could have shown one."""
-    allowance = tolerance(*dtypes)
+    precisions = tuple(dtypes)
     conclusive = []
     with np.errstate(all="ignore"):
         for sample in samples:
+            allowance = tolerance(*precisions, sample.dtype)
             allowed = allowance.guard * sample.scale + allowance.floor
             judged = np.isfinite(sample.expected) & np.isfinite(allowed)
             may_overflow = (np.abs(sample.expected) + allowed > LARGEST[sample.dtype]) & (sample.scale > 0)

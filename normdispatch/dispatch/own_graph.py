@@ -41,15 +41,17 @@ def may_keep_own_graph(
 
 def _try_backward(referee: Referee, kernel: Kernel, inputs: Tensors, outputs: Tensors) -> None:
     op, call, device = referee.op, referee.call, referee.device
-    if any(output.stop_gradient for output in outputs.values()):
+    in_graph = {name: output for name, output in outputs.items() if name not in op.without_gradient}
+    if any(output.stop_gradient for output in in_graph.values()):
         raise BadResultError("graph", "is declared differentiable, but its result is cut off from the graph")
     random = np.random.default_rng(0)  # not Paddle's generator, whose sequence belongs to the user
     grads = {
         name: from_values(random.standard_normal(spec.shape, np.float32), spec.dtype, device.place)
         for name, spec in call.outputs.items()
+        if name in in_graph
     }
     with device.isolated(grad=True):
-        paddle.autograd.backward(list(outputs.values()), list(grads.values()))
+        paddle.autograd.backward(list(in_graph.values()), list(grads.values()))
     with device.isolated():
         specs = {name: spec for name, spec in call.inputs.items() if spec.needs_grad}
         gradients = check_structure([inputs[name].grad for name in specs], specs, device)

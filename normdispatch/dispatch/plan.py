@@ -47,6 +47,8 @@ class Plan:
         """The op's result: one tensor, or a tuple of them."""
         referee = self.referee
         if self.trainable and self.kernels and all(referee.obstacle(k, BACKWARD, k) for k in self.kernels):
+            if self.op.is_optional:
+                return None
             raise referee.no_kernel(BACKWARD, None)  # better now than after a whole forward pass
         return referee.first_success(FORWARD, self.kernels, None, lambda kernel: self._forward(kernel, tensors))
 
@@ -79,7 +81,8 @@ class Plan:
         known = inputs | outputs
         trainable = {name: known[name] for name in self.trainable}
         saved = {name: known[name] for name in self._saved_specs}
-        return as_result(attach(outputs, trainable, saved, functools.partial(self._backward, kernel, state)))
+        in_graph = {name: output for name, output in outputs.items() if name not in self.op.without_gradient}
+        return as_result(outputs | attach(in_graph, trainable, saved, functools.partial(self._backward, kernel, state)))
 
     def _guarded_forward(self, kernel: Kernel, inputs: Tensors, grad: bool) -> tuple[dict[str, Tensor], Any]:
         checking = self.referee.wants_values_checked(kernel, FORWARD)

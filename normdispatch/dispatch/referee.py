@@ -4,23 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
-from typing import Protocol, TypeVar
+from typing import Any, Protocol
 
 from normdispatch.dispatch import health
 from normdispatch.dispatch import paddle_private as private
 from normdispatch.dispatch.configuration import Settings
-from normdispatch.dispatch.contract import Call, Kernel
+from normdispatch.dispatch.contract import Call, Kernel, family
 from normdispatch.dispatch.device import CPU, Device
 from normdispatch.dispatch.errors import KernelError, NoKernelError, describe_exception, is_out_of_memory
 from normdispatch.dispatch.guard import BadResultError, ChangedInputError, Sample, check_values
 from normdispatch.dispatch.health import BACKWARD
 from normdispatch.dispatch.notices import logger, warn_once
 from normdispatch.dispatch.op import STATE, Op
-from normdispatch.dispatch.registry import HOST
+from normdispatch.dispatch.registry import COMPOSED, HOST
 from normdispatch.dispatch.selection import Candidate
 from normdispatch.dispatch.statistics import count_fallback, served_tally
-
-Result = TypeVar("Result")
 
 
 class Observer(Protocol):
@@ -28,7 +26,8 @@ class Observer(Protocol):
 
     def admits(self, referee: Referee, kernel: Kernel, phase: str) -> bool: ...
 
-    def on_served(self, referee: Referee, kernel: Kernel, phase: str) -> None: ...
+    def on_served(self, referee: Referee, kernel: Kernel | None, phase: str) -> None:
+        """The kernel is None for an optional op that none took."""
 
     def on_failed(self, error: Exception) -> None: ...
 
@@ -45,6 +44,8 @@ class Referee:
 
     def obstacle(self, kernel: Kernel, phase: str, forward_kernel: Kernel | None = None) -> str | None:
         """Why a kernel that was selected cannot run this phase now."""
+        if phase != BACKWARD and self.op.is_optional and family(kernel.backend) in (COMPOSED, HOST):
+            return "the op's separate steps serve in its place"
         if phase == BACKWARD and kernel.backward is None and not (kernel.differentiable and kernel is forward_kernel):
             return "has no backward"
         if phase == BACKWARD and STATE in kernel.features and kernel is not forward_kernel:
@@ -56,8 +57,8 @@ class Referee:
         return health.quarantine_reason((kernel, phase, self._class))
 
     def first_success(
-        self, phase: str, kernels: Iterable[Kernel], forward_kernel: Kernel | None, attempt: Callable[[Kernel], Result]
-    ) -> Result:
+        self, phase: str, kernels: Iterable[Kernel], forward_kernel: Kernel | None, attempt: Callable[[Kernel], Any]
+    ) -> Any:
         failed: list[Kernel] = []
         last_error, watching = None, observer.get()
         for kernel in kernels:
@@ -81,6 +82,10 @@ class Referee:
                 if watching is not None:
                     watching.on_served(self, kernel, phase)
                 return result
+        if self.op.is_optional and phase != BACKWARD:
+            if watching is not None:
+                watching.on_served(self, None, phase)
+            return None
         raise self.no_kernel(phase, forward_kernel) from last_error
 
     def fail(self, kernel: Kernel, phase: str, error: Exception) -> None:

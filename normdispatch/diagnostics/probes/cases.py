@@ -21,6 +21,7 @@ from normdispatch.dispatch.contract import Kernel, family
 from normdispatch.dispatch.errors import DispatchWarning, describe_exception
 from normdispatch.dispatch.guard import BadResultError
 from normdispatch.dispatch.health import forget_health
+from normdispatch.dispatch.op import OPS
 from normdispatch.dispatch.referee import observer
 from normdispatch.dispatch.registry import HOST
 from normdispatch.ops.case import MismatchError
@@ -52,7 +53,8 @@ def trials_of_backend(backend: str, name: str, place: Any) -> Iterator[Trial]:
                 hidden |= {kernel for kernel in willing if _belongs(kernel, backend)}
                 tried |= own
                 yield trial if own or trial.has_failed else _refusal(trial, backend)
-            if tried == trace.barred or hidden <= tried:
+            hides_steps = any(OPS[kernel.op].is_optional for kernel in tried - set(trace.barred))
+            if tried == trace.barred or (hidden <= tried and not hides_steps):
                 return
 
 

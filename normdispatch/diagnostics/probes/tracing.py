@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from normdispatch.diagnostics.findings import NO_KERNEL, Loss
 from normdispatch.diagnostics.worker import note
-from normdispatch.dispatch.contract import ANY_DEVICE, Kernel
+from normdispatch.dispatch.contract import ANY_DEVICE, Kernel, family
 from normdispatch.dispatch.health import BACKWARD, FORWARD
 from normdispatch.dispatch.referee import Referee
-from normdispatch.dispatch.registry import inventory
+from normdispatch.dispatch.registry import COMPOSED, HOST, inventory
 
 
 class Step(NamedTuple):
@@ -24,6 +24,7 @@ class Trace:
     def __init__(self, case: str, barred: Collection[Kernel] = ()) -> None:
         self.case, self.barred = case, barred
         self._served: dict[str, list[Step]] = {FORWARD: [], BACKWARD: []}
+        self._passed_over: list[Referee] = []
         self.begin(FORWARD)
 
     def begin(self, phase: str) -> None:
@@ -40,8 +41,11 @@ class Trace:
         self._announce()
         return True
 
-    def on_served(self, referee: Referee, kernel: Kernel, phase: str) -> None:
-        self._served[self.phase].append(Step(referee, kernel, phase))
+    def on_served(self, referee: Referee, kernel: Kernel | None, phase: str) -> None:
+        if kernel is None:
+            self._passed_over.append(referee)
+        else:
+            self._served[self.phase].append(Step(referee, kernel, phase))
         self.running = None
         self._announce()
 
@@ -64,27 +68,36 @@ class Trace:
 
     def losses(self) -> tuple[Loss, ...]:
         forward = {step.referee: step.kernel for step in self._served[FORWARD]}
-        return tuple(dict.fromkeys(loss for step in self.served() for loss in _losses(step, forward.get(step.referee))))
+        losses = [
+            loss
+            for referee, winner, phase in self.served()
+            for loss in _losses(referee, winner, phase, forward.get(referee))
+        ]
+        for referee in self._passed_over if self.phase == FORWARD else ():
+            fused = (
+                loss for loss in _losses(referee, None, FORWARD, None) if family(loss.backend) not in (COMPOSED, HOST)
+            )
+            losses += [loss for loss in fused if loss.kind in ("failed", "refused")]
+        return tuple(dict.fromkeys(losses))
 
 
-def _losses(step: Step, forward: Kernel | None) -> Iterator[Loss]:
-    referee, winner, phase = step
+def _losses(referee: Referee, winner: Kernel | None, phase: str, forward: Kernel | None) -> Iterator[Loss]:
     for backend, kernel, refusal in referee.candidates:
         obstacle = kernel and referee.obstacle(kernel, phase, forward)
         failure = kernel and referee.failure(kernel, phase)
         if failure:
             yield Loss(backend, failure, "failed")
-        elif backend == winner.backend:
+        elif winner is not None and backend == winner.backend:
             continue
         elif kernel is None or not _is_for_device(kernel, referee):
             yield Loss(backend, str(refusal), "absent")
         elif refusal or obstacle:
             yield Loss(backend, str(refusal or obstacle), "refused")
-        else:
+        elif winner is not None:
             yield Loss(backend, f"ranks below {winner.backend}", "outranked")
     candidates = {candidate.backend for candidate in referee.candidates}
     for kernel in inventory().kernels:
-        if kernel.backend not in candidates and _is_for_device(kernel, referee):
+        if kernel.backend not in candidates and not referee.op.is_optional and _is_for_device(kernel, referee):
             yield Loss(kernel.backend, NO_KERNEL + referee.op.name, "no kernel")
 
 

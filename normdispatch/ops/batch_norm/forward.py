@@ -25,6 +25,7 @@ from normdispatch.ops.batch_norm.exchange import Channel
 from normdispatch.ops.batch_norm.ranks import Ranks
 from normdispatch.ops.batch_norm.reference import Moments
 from normdispatch.ops.batch_norm.running import update_running
+from normdispatch.ops.batch_norm.training import TRAINING
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,23 @@ class Forward:
                 "sync batch norm cannot train in a traced graph, or on a Paddle release that fails our self-test. "
                 "Use eager mode or to_static(full_graph=False), and call eval() before exporting."
             )
-        count, ranks = self._count(), None
+        count = self._count()
+        fused = None
+        if channel is None and not by_paddle and count > 1 and self.specs["x"].size:
+            operands = self.tensors["x"], self.tensors.get("weight"), self.tensors.get("bias")
+            fused = dispatch(TRAINING, operands, (self.epsilon, self.channels_last))
+        if fused is None:
+            y, (mean, variance), count = self._by_steps(channel, by_paddle, count)
+        else:
+            y, mean, variance = fused
+        with self.device.isolated():
+            update_running(self._running, (mean.detach(), variance.detach()), self.momentum, count)
+        return y
+
+    def _by_steps(
+        self, channel: Channel | None, by_paddle: bool, count: int
+    ) -> tuple[Tensor, tuple[Tensor, Tensor], int]:
+        ranks = None
         with self.device.isolated(by_paddle and is_grad_enabled()):
             x = self.tensors["x"] if by_paddle else make_contiguous(self.tensors["x"])
             statistics = dispatch(MOMENTS, (x,), (self.channels_last,))
@@ -65,9 +82,7 @@ class Forward:
             y = self._normalise(x, *statistics)
         if not by_paddle:
             y = self._attach(y, statistics, count, ranks if ranks is not None and ranks.meet_in_backward else None)
-        with self.device.isolated():
-            update_running(self._running, (statistics[0].detach(), statistics[1].detach()), self.momentum, count)
-        return y
+        return y, statistics, count
 
     @property
     def _running(self) -> tuple[Tensor, Tensor]:

@@ -103,6 +103,31 @@ def input_gradient(call: Call, inputs: Tensors, outputs: Tensors) -> Iterator[Sa
     yield Sample("dx", runs.of(outputs["dx"]), *dx, call.dtype)
 
 
+def training_gradients(call: Call, inputs: Tensors, gradients: Tensors) -> Iterator[Sample]:
+    """Whole channels, since dx depends on sums that a fused kernel need not return."""
+    columns = _Columns(call)
+    picked, count = columns.picked, columns.outer * columns.inner
+
+    def blocks() -> Iterator[tuple[Estimate, Array]]:
+        normalised = (columns.normalised(x, inputs, picked) for x in columns.blocks(inputs["x"]))
+        return zip(normalised, columns.blocks(inputs["grad"]), strict=True)
+
+    dweight, dbias = reference.sums(blocks(), len(picked))
+    for name, total in (("weight", dweight), ("bias", dbias)):
+        if name in gradients:
+            yield Sample(f"the gradient of {name}", _vector(gradients, name, picked), *total, call.inputs[name].dtype)
+    if "x" not in gradients:
+        return
+    weight, variance = (in_range(_vector(inputs, name, picked, 1.0)) for name in ("weight", "variance"))
+    factor = weight / np.sqrt(variance + columns.epsilon)
+    for (n, grad), actual in zip(blocks(), columns.blocks(gradients["x"]), strict=True):
+        value, scale = reference.input_gradient(n, grad, factor, dweight.value / count, dbias.value / count)
+        inherited = np.abs(factor) * (dbias.scale + n.scale * dweight.scale) / count
+        yield Sample(
+            "the gradient of x", actual, np.where(np.abs(value) < 1e11, value, np.nan), scale + inherited, call.dtype
+        )
+
+
 def running(call: Call, inputs: Tensors, outputs: Tensors) -> Iterator[Sample]:
     every = slice(None)
     for (name, spec), sources in zip(

@@ -1,0 +1,162 @@
+"""Paddle's own batch norm kernel, whole and as the local steps of sync batch norm.
+
+It only ever sees scratch running statistics. The core writes the real ones, once, and with the biased variance.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+import normdispatch as nd
+
+from ._entry import FLOAT32, FLOAT64, Entry
+from ._layout import aligned
+from ._limits import Limit, needs_kernel, overflows_32_bits
+from ._system import filled, is_capturing_graph
+
+_is_unbiased: dict[tuple[str, Any, int, bool], bool] = {}
+
+
+def values_per_channel(call: nd.Call) -> int:
+    x = call.inputs["x"]
+    return x.size // x.shape[-1 if call.options["channels_last"] else 1]
+
+
+def _native(x: Tensor, vectors: Sequence[Any], epsilon: float, channels_last: bool, training: bool = False) -> Tensor:
+    """`vectors` are the mean, the variance, the weight and the bias. Training overwrites the first two."""
+    data_format = "NHWC" if channels_last else "NCHW"
+    return paddle.nn.functional.batch_norm(
+        aligned(x), *map(aligned, vectors), training, 0.0, epsilon, data_format, use_global_stats=not training
+    )
+
+
+def _per_channel(x: Tensor, channels_last: bool, value: float) -> Tensor:
+    return filled(
+        x.shape[-1 if channels_last else 1], value, FLOAT64 if x.dtype == paddle.float64 else FLOAT32, x.place
+    )
+
+
+def _train(x: Tensor, weight: Tensor | None, bias: Tensor | None, epsilon: float, channels_last: bool) -> list[Tensor]:
+    fill = functools.partial(_per_channel, x, channels_last)
+    vectors = [fill(0.0), fill(0.0), fill(1.0) if weight is None else weight, fill(0.0) if bias is None else bias]
+    return [_native(x, vectors, epsilon, channels_last, training=True), *vectors[:2]]
+
+
+def _tracks_unbiased_variance(x: Tensor, channels_last: bool) -> bool:
+    """cuDNN does, Paddle's own kernels do not, and vendors do not say. So ask the kernel, with four values."""
+    key = str(x.place), x.dtype, x.ndim, channels_last
+    if key not in _is_unbiased:
+        if is_capturing_graph():
+            raise RuntimeError("run batch norm once before capturing it")
+        values = np.array([1, 2, 3, 6], np.float32).repeat(2).reshape(4, 2, *[1] * (x.ndim - 2))
+        probe = paddle.to_tensor(np.moveaxis(values, 1, -1).copy() if channels_last else values, place=x.place)
+        variance = float(_train(probe.astype(x.dtype), None, None, 1e-5, channels_last)[2].numpy()[0])
+        _is_unbiased[key] = abs(variance - 14 / 3) < abs(variance - 14 / 4)
+    return _is_unbiased[key]
+
+
+def _training(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, epsilon: float, channels_last: bool = False
+) -> Any:
+    y, mean, variance = _train(x, weight, bias, epsilon, channels_last)
+    mean, variance = mean.detach(), variance.detach()
+    if _tracks_unbiased_variance(x, channels_last):
+        variance = variance * (1 - mean.shape[0] / int(np.prod(x.shape)))
+    return y, mean, variance
+
+
+def _moments(x: Tensor, channels_last: bool = False) -> Any:
+    return _training(x, None, None, 1e-5, channels_last)[1:]
+
+
+def _normalise(
+    x: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    epsilon: float,
+    channels_last: bool = False,
+) -> Tensor:
+    weight = paddle.ones_like(mean) if weight is None else weight
+    return _native(
+        x, [mean, variance, weight, paddle.zeros_like(mean) if bias is None else bias], epsilon, channels_last
+    )
+
+
+def _sums(x: Tensor, grad: Tensor, mean: Tensor, variance: Tensor, epsilon: float, channels_last: bool = False) -> Any:
+    """The parameters' gradients under global statistics are just these sums."""
+    parameters = [paddle.ones_like(mean), paddle.zeros_like(mean)]
+    for parameter in parameters:
+        parameter.stop_gradient = False
+    with paddle.enable_grad():
+        y = _native(x.detach(), [mean.detach(), variance.detach(), *parameters], epsilon, channels_last)
+    return paddle.grad(y, parameters, grad)
+
+
+def _input_gradient(
+    x: Tensor,
+    grad: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    weight: Tensor | None,
+    dweight: Tensor | None,
+    dbias: Tensor | None,
+    epsilon: float,
+    count: int,
+    channels_last: bool = False,
+) -> Tensor:
+    """Two normalisations: of grad - dbias / count, and of x with the weight -weight * r * dweight / count."""
+    centre = paddle.zeros_like(mean) if dbias is None else dbias * (1 / count)
+    dx = _normalise(grad, centre, variance, weight, None, epsilon, channels_last)
+    if dweight is None:
+        return dx
+    slope = dweight * (-1 / count) * paddle.rsqrt(variance + epsilon)
+    return dx + _normalise(x, mean, variance, slope if weight is None else slope * weight, None, epsilon, channels_last)
+
+
+def _lacks_a_parameter_gradient(call: nd.Call, system: object) -> bool:
+    return len({name in call.inputs and call.inputs[name].needs_grad for name in ("weight", "bias")}) > 1
+
+
+def batch_norm(
+    dtypes: Sequence[str],
+    limits: Sequence[Limit] = (),
+    *,
+    statistics_limits: Sequence[Limit] = (),
+    backward_limits: Sequence[Limit] = (),
+    has_sums: bool = False,
+) -> list[Entry]:
+    """`has_sums`: its backward is known to be right under global statistics, and with a frozen x."""
+    common = [*limits, overflows_32_bits("offsets"), needs_kernel(lambda: "batch_norm")]
+    one_value = Limit("with one value a channel it returns x", lambda call, system: values_per_channel(call) == 1)
+    one_parameter = Limit(
+        "it drops or fails on the gradient of a lone trainable parameter", _lacks_a_parameter_gradient
+    )
+    has_backward = needs_kernel(lambda: "batch_norm", in_backward=True)
+
+    def entry(step: str, function: Any, features: list[str], own_limits: Sequence[Limit] = ()) -> Entry:
+        return Entry(
+            f"batch_norm.{step}",
+            "batch_norm",
+            lambda: function,
+            dtypes=dtypes,
+            has_gradient=step == "training",
+            features=["channels_last", *features],
+            limits=[*own_limits, *common],
+        )
+
+    optional = ["no_weight", "no_bias"]
+    return [
+        entry("training", _training, optional, [one_parameter, *statistics_limits, *backward_limits, has_backward]),
+        entry("moments", _moments, [], [one_value, *statistics_limits]),
+        entry("normalise", _normalise, optional),
+        *[entry("sums", _sums, [], [needs_kernel(lambda: "batch_norm_grad")])] * has_sums,
+        entry("input_gradient", _input_gradient, ["no_weight", "global_stats"]),
+    ]

@@ -1,0 +1,53 @@
+"""From a vendor's entries to kernels of the plugin contract."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import normdispatch as nd
+
+from . import _assembled
+from ._entry import BACKEND, Entry, MissingError, Vendor
+from ._layout import at_rank
+from ._system import System
+
+# Above the cpu backend, and below a plugin's default.
+_PRIORITY, _ASSEMBLED_PRIORITY = 80, 60
+
+
+def kernels_of(vendor: Vendor, system: System) -> Iterator[nd.Kernel | nd.Unavailable]:
+    kernel = functools.partial(nd.Kernel, devices=[vendor.device], tested_on=f"{vendor.tested_on} ({vendor.device})")
+    norms: list[tuple[Entry, Callable[..., Any]]] = []
+    for position, entry in enumerate(vendor.entries):
+        try:
+            function = entry.load()
+        except MissingError as error:
+            yield nd.Unavailable(BACKEND, f"{entry.name} on {vendor.device}: {error}")
+            continue
+        if entry.op == "rms_norm":
+            function = at_rank(function, entry.rank)
+            norms.append((entry, function))
+        yield kernel(
+            entry.op,
+            backend=BACKEND,
+            dtypes=entry.dtypes,
+            forward=function,
+            features=entry.features,
+            supports=functools.partial(entry.refusal, system=system),
+            priority=_PRIORITY - position,
+            differentiable=entry.has_gradient,
+        )
+    if norms:
+        assembler = _assembled.Assembler(norms, system)
+        yield kernel(
+            "rms_norm",
+            backend=f"{BACKEND}.composed",
+            dtypes=_assembled.DTYPES,
+            forward=assembler.prepare,
+            features=["prepare", *_assembled.FEATURES],
+            supports=assembler.refusal,
+            priority=_ASSEMBLED_PRIORITY,
+            differentiable=assembler.has_gradient,
+        )

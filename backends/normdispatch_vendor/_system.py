@@ -1,0 +1,111 @@
+"""What the limits need to know of this Paddle and this machine. All of this backend's private Paddle calls are here."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import paddle
+from paddle import Tensor
+from paddle.base import core
+
+Release = tuple[int, ...]
+
+_REGISTRY_KEY = re.compile(r"\((\w+), .*, (\w+)\)")
+_REGISTRY_NAMES = {"gpudnn": "gpu", "kps": "gpu"}
+
+# The shared memory that a block may opt in to, in KiB, by compute capability. Any GPU has 48.
+_SHARED_MEMORY = {(7, 0): 96, (7, 2): 96, (7, 5): 64, (8, 0): 163, (8, 6): 99, (8, 7): 163, (8, 9): 99, (9, 0): 227}
+_SHARED_MEMORY |= {(10, 0): 227, (10, 3): 227, (12, 0): 99, (12, 1): 99}
+
+run_custom_op: Callable[..., list[Tensor]] = core.eager._run_custom_op
+is_capturing_graph: Callable[[], bool] = core.is_cuda_graph_capturing
+
+
+@dataclass(frozen=True)
+class System:
+    release: Release  # (0, 0, 0) for a build from source, which so gets the limits of the oldest release
+    is_rocm: bool
+    has_avx512: bool
+    registry: Mapping[str, frozenset[tuple[str, str]]]  # by kernel: its (device, dtype) pairs
+    black_list: frozenset[str]  # ops that the user sends to the CPU
+    shared_memory_kib: Callable[[int], int]  # of a CUDA card
+    flag: Callable[[str], object]
+    is_set: Callable[[str], bool]  # an environment variable, to any value
+
+    def has_kernel(self, name: str, device: str, dtype: str) -> bool:
+        return (device, dtype) in self.registry.get(name, ()) and name not in self.black_list
+
+    @staticmethod
+    def of_this_process() -> System:
+        lists = ",".join(os.environ.get(name, "") for name in ("CUSTOM_DEVICE_BLACK_LIST", "XPU_BLACK_LIST"))
+        return System(
+            tuple(map(int, re.findall(r"\d+", paddle.__version__)[:3])),
+            bool(paddle.is_compiled_with_rocm()),
+            bool(core.supports_avx512f()),
+            {name: frozenset(map(_pair, keys)) for name, keys in core._get_registered_phi_kernels("function").items()},
+            frozenset(name.strip() for name in lists.split(",")),
+            _shared_memory_kib,
+            _flag,
+            os.environ.__contains__,
+        )
+
+
+def _pair(key: str) -> tuple[str, str]:
+    match = _REGISTRY_KEY.fullmatch(key)
+    device, dtype = (match[1].lower(), match[2]) if match else ("", "")
+    return _REGISTRY_NAMES.get(device, device), dtype
+
+
+@functools.cache
+def _shared_memory_kib(card: int) -> int:
+    return _SHARED_MEMORY.get(tuple(paddle.device.cuda.get_device_capability(card)), 48)
+
+
+def _flag(name: str) -> object:
+    try:
+        return paddle.get_flags(name)[name]
+    except ValueError:  # a plug-in's own flag, which Paddle does not know
+        return os.environ.get(name, "").lower() in ("1", "true")
+
+
+def accelerators() -> list[str]:
+    built_in = {"gpu": paddle.is_compiled_with_cuda(), "xpu": paddle.is_compiled_with_xpu()}
+    plug_ins = paddle.device.get_all_custom_device_type() or ()
+    return [*(name for name, is_built in built_in.items() if is_built), *(name.lower() for name in plug_ins)]
+
+
+def has_operator(name: str) -> bool:
+    return hasattr(core.eager.ops, name)
+
+
+def has_custom_op(name: str) -> bool:
+    try:
+        core.eager._get_custom_operator_inplace_map(name)
+    except RuntimeError:
+        return False
+    return True
+
+
+@functools.cache
+def load_custom_op_libraries() -> tuple[str, ...]:
+    """Importing Paddle loads a plug-in's device, but not the custom ops in the same library. Returns the failures."""
+    from paddle.utils.cpp_extension.extension_utils import load_op_meta_info_and_register_op
+
+    folder, failures = os.environ.get("CUSTOM_DEVICE_ROOT", ""), []
+    for name in sorted(os.listdir(folder)) if os.path.isdir(folder) else ():
+        if name.endswith(".so"):
+            try:
+                load_op_meta_info_and_register_op(os.path.abspath(os.path.join(folder, name)))
+            except Exception as error:
+                failures.append(f"{name} did not load: {error}")
+    return tuple(failures)
+
+
+def filled(length: int, value: float, dtype: str, place: Any) -> Tensor:
+    """paddle.full would put it on the default device."""
+    return core.eager.ops.full([length], value, getattr(paddle, dtype), place)

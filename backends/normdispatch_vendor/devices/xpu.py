@@ -1,0 +1,65 @@
+"""Kunlunxin's XPU, which is built into Paddle."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from .._batch_norm import batch_norm
+from .._entry import FLOAT16, FLOAT32, NARROW, SIGNATURES, Entry, Vendor, from_package
+from .._limits import Limit, frozen, needs_kernel, no_gradient_with, overflows_32_bits
+from .._paddle_rms_norm import NULL_GRADIENT, fused_rms_norm, load_ext
+from .._softmax import fused_softmax_mask
+
+_COMMON = [frozen("x", NULL_GRADIENT), overflows_32_bits("counts")]
+
+_MAY_REACH_THE_CPU = Limit(
+    "a card without it would get Paddle's float32 CPU kernel, which kills a process without AVX-512",
+    lambda call, system: (
+        call.dtype == FLOAT32
+        and not system.has_avx512
+        and any(("cpu", FLOAT32) in system.registry.get(name, ()) for name in ("rms_norm", "fused_rms_norm_quant"))
+    ),
+)
+_INFERENCE_ONLY = Limit(
+    "XPU_RMS_NORM_INFER_OPT drops the statistic that its backward needs",
+    lambda call, system: call.needs_grad and system.is_set("XPU_RMS_NORM_INFER_OPT"),
+)
+
+
+def _load_package() -> Callable[..., Any]:
+    norm = from_package("paddle_xpu_nn", "xpu_rms_norm", "paddle_xpu")
+    return lambda x, weight, epsilon: norm(x, weight, epsilon)[0]
+
+
+VENDOR = Vendor(
+    "xpu",
+    "Kunlunxin",
+    [
+        fused_rms_norm(NARROW, [*_COMMON, no_gradient_with("residual"), _INFERENCE_ONLY, _MAY_REACH_THE_CPU]),
+        Entry(
+            "rms_norm",
+            "fused_rms_norm_ext",
+            load_ext,
+            dtypes=NARROW,
+            limits=[
+                *_COMMON,
+                *(needs_kernel(lambda: "fused_rms_norm_ext", in_backward) for in_backward in (False, True)),
+            ],
+        ),
+        Entry(
+            "rms_norm",
+            "xpu_rms_norm",
+            _load_package,
+            dtypes=NARROW,
+            limits=[
+                *(frozen(name, "its backward is untested") for name in ("x", "weight")),
+                overflows_32_bits("counts"),
+            ],
+            rank=3,
+        ),
+        fused_softmax_mask([FLOAT32], [overflows_32_bits("counts")]),
+        *batch_norm([FLOAT32, FLOAT16]),
+    ],
+    SIGNATURES,
+)

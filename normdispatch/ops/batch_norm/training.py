@@ -1,0 +1,92 @@
+"""Batch norm over one rank's batch as one op, for a backend that has it fused. Without one, the steps serve."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from paddle import Tensor
+
+from normdispatch.dispatch.contract import Call, TensorSpec
+from normdispatch.dispatch.dtypes import compute_dtype
+from normdispatch.dispatch.guard import Sample
+from normdispatch.dispatch.op import Description, Op, Tensors
+from normdispatch.dispatch.paddle_private import is_grad_enabled, tensor_dtype
+from normdispatch.ops.batch_norm import composed, sampling
+from normdispatch.ops.batch_norm.definition import MOMENTS, NORMALISE
+from normdispatch.ops.primitives import cast
+
+
+def _composed_forward(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, epsilon: float, *, channels_last: bool = False
+) -> tuple[Tensor, Tensor, Tensor]:
+    statistics = composed.moments(x, channels_last=channels_last)
+    return composed.normalise(x, *statistics, weight, bias, epsilon, channels_last=channels_last), *statistics
+
+
+def _composed_backward(
+    grad: Tensor,
+    x: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    epsilon: float,
+    *,
+    channels_last: bool = False,
+) -> tuple[Tensor | None, ...]:
+    # Under create_graph the statistics must be functions of x.
+    statistics = composed.moments(x, channels_last=channels_last) if is_grad_enabled() else (mean, variance)
+    sums = composed.sums(x, grad, *statistics, epsilon, channels_last=channels_last)
+    count = _values_per_channel(TensorSpec(tuple(x.shape), ""), channels_last)
+    dx = composed.input_gradient(x, grad, *statistics, weight, *sums, epsilon, count, channels_last=channels_last)
+    pairs = zip(sums, (weight, bias), strict=True)
+    return dx, *(None if parameter is None else cast(total, tensor_dtype(parameter)) for total, parameter in pairs)
+
+
+def _values_per_channel(x: TensorSpec, channels_last: bool) -> int:
+    return x.size // x.shape[-1 if channels_last else 1]
+
+
+class Training(Op):
+    name = "batch_norm.training"
+    is_optional = True
+    inputs = ("x", "weight", "bias")
+    required = ("x",)
+    positional = (*inputs, "epsilon")
+    without_gradient = ("mean", "variance")
+    features = NORMALISE.features
+    composed_forward = staticmethod(_composed_forward)
+    composed_backward = staticmethod(_composed_backward)
+
+    def describe(self, inputs: Mapping[str, TensorSpec], options: tuple[Any, ...]) -> Description:
+        outputs, named, features = NORMALISE.describe(inputs, options)
+        return Description(outputs | MOMENTS.describe(inputs, options[1:]).outputs, named, features)
+
+    def call_class(self, call: Call) -> object:
+        return NORMALISE.call_class(call)
+
+    def precisions(self, call: Call) -> Iterable[str | None]:
+        return [compute_dtype(call.dtype)]  # each sample adds its own dtype, so the statistics are held to this
+
+    def saved(self, call: Call) -> tuple[str, ...]:
+        return (*call.inputs, "mean", "variance")
+
+    def run_backward(self, backward: Callable[..., Any], call: Call, grads: Tensors, saved: Tensors) -> Any:
+        tensors = (saved.get(name) for name in ("x", "mean", "variance", "weight", "bias"))
+        return backward(grads["y"], *tensors, call.options["epsilon"])
+
+    def gradient_specs(self, call: Call) -> Mapping[str, TensorSpec | None]:
+        return {name: call.inputs.get(name) for name in self.inputs}
+
+    def sample_forward(self, call: Call, inputs: Tensors, outputs: Tensors) -> Iterator[Sample]:
+        statistics = {name: call.outputs[name] for name in self.without_gradient}
+        yield from sampling.moments(replace(call, outputs=statistics), inputs, outputs)
+        yield from sampling.normalise(call, {**inputs, **outputs}, outputs)
+
+    def sample_backward(self, call: Call, grads: Tensors, saved: Tensors, gradients: Tensors) -> Iterable[Sample]:
+        return sampling.training_gradients(call, {**saved, "grad": grads["y"]}, gradients)
+
+
+TRAINING = Training()
