@@ -79,7 +79,13 @@ def conclude(
     rows = tuple(_row(group, trials) for group, trials in pairs)
     failures = tuple(
         Failure(
-            group.device, trial.case, trial.phase, trial.status, trial.detail, _code(backend, group, trial, imports)
+            group.device,
+            trial.case,
+            trial.phase,
+            trial.status,
+            trial.op,
+            trial.detail,
+            _code(backend, group, trial, imports),
         )
         for group, trials in pairs
         for trial in trials
@@ -88,10 +94,12 @@ def conclude(
     cases_run = sum(row.passed + row.failed for row in rows)
     declared = _declarations(machine, backend)
     notes = [f"{it.name}: {problem}" for it in declared for problem in it.problems]
+    notes += [f"{it.name} says that it has run on {it.tested_on}." for it in declared if it.tested_on]
     if not groups and (offers := [offer for it in declared for offer in it.offers]):
         devices, ops, dtypes = (", ".join(sorted(set(column))) for column in zip(*offers, strict=True))
         notes.append(f"It offers {ops} in {dtypes} on {devices}. The devices here are {', '.join(machine.devices)}.")
-    return Check(backend, bool(cases_run) and not failures, cases_run, rows, failures, tuple(notes), machine)
+    passed = bool(cases_run) and not failures and not any(it.skipped_kernels for it in declared)
+    return Check(backend, passed, cases_run, rows, failures, tuple(notes), machine)
 
 
 def _row(group: Group, trials: Sequence[Trial]) -> Row:

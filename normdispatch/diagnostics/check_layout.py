@@ -43,9 +43,10 @@ def lay_out_check(check: Check, in_full: bool) -> list[Block]:
     if check.passed:
         return [*blocks, Paragraph(f"PASSED: {check.backend} got all of {check.cases_run} cases right.", GOOD)]
     failed = sum(row.failed for row in check.rows)
-    cause = (
-        f"{check.backend} failed {failed} of {check.cases_run} cases" if failed else f"no case ran on {check.backend}"
-    )
+    if failed:
+        cause = f"{check.backend} failed {failed} of {check.cases_run} cases"
+    else:
+        cause = f"a kernel of {check.backend} was skipped" if check.cases_run else f"no case ran on {check.backend}"
     return [*blocks, Paragraph(f"FAILED: {cause}.", BAD)]
 
 
@@ -81,12 +82,17 @@ def _failures(failures: Sequence[Failure]) -> Iterator[Block]:
     shown = [failure for failure in failures if failure in kinds.values()][:_MOST_REPRODUCED]
     for failure in shown:
         yield Heading(f"{failure.status.upper()}: {failure.case}, {failure.phase}, on {failure.device}", 1)
-        yield Paragraph(failure.detail, BAD)
+        yield Paragraph(_detail(failure), BAD)
         yield Code(failure.reproduction)
     if others := [failure for failure in failures if failure not in shown]:
         yield Heading(f"{len(others)} more", 1)
         yield Entries(
-            [(Span(it.status.upper(), BAD), f"{it.case}, {it.phase}: {it.detail}") for it in others[:_MOST_LISTED]]
+            [(Span(it.status.upper(), BAD), f"{it.case}, {it.phase}: {_detail(it)}") for it in others[:_MOST_LISTED]]
         )
         if len(others) > _MOST_LISTED:
             yield Paragraph("--json lists them all.", QUIET)
+
+
+def _detail(failure: Failure) -> str:
+    is_a_step = failure.op is not None and failure.op.partition(".")[0] == failure.case.partition("/")[0] != failure.op
+    return f"in {failure.op}: {failure.detail}" if is_a_step else failure.detail

@@ -53,6 +53,7 @@ class Children:
     time_limit: float = DEFAULT_TIME_LIMIT  # for a job, and renewed by each of its notes
     on_start: Callable[[str, int], None] = lambda title, jobs: None
     on_done: Callable[[], None] = lambda: None
+    fatal_plugins: dict[str, str] = field(default_factory=dict)  # with the cause; filled in as children die of them
 
     def with_environment(self, variables: Mapping[str, str]) -> Children:
         return replace(self, environment={**self.environment, **variables})
@@ -95,7 +96,8 @@ class _Pool:
 
     def _feed(self, child: _Child) -> None:
         """Until the jobs run out, or the child may have been damaged."""
-        child.wait_until_ready()
+        if not child.wait_until_ready():
+            return
         is_fresh = True
         while True:
             try:
@@ -119,9 +121,13 @@ class _Pool:
 
 class _Child:
     def __init__(self, children: Children) -> None:
-        self._time_limit = children.time_limit
+        self._time_limit, self._fatal_plugins = children.time_limit, children.fatal_plugins
         self._noise = tempfile.TemporaryFile()  # noqa: SIM115
-        setup = {"path": [os.path.abspath(entry) for entry in sys.path], "imports": list(children.imports)}
+        setup = {
+            "path": [os.path.abspath(entry) for entry in sys.path],
+            "imports": list(children.imports),
+            "fatal_plugins": dict(children.fatal_plugins),
+        }
         self._process = subprocess.Popen(
             [sys.executable, _WORKER, json.dumps(setup)],
             stdin=subprocess.PIPE,
@@ -151,15 +157,19 @@ class _Child:
             return HANG, f"did not finish in {seconds:g} s"
         return kind, self._cause_of_death() if kind == CRASH else content
 
-    def wait_until_ready(self) -> None:
-        stage = "starting Python"
-        while (message := self._receive(max(_SECONDS_TO_START, self._time_limit)))[0] == "note":
-            stage = message[1]
+    def wait_until_ready(self) -> bool:
+        """False if a plugin killed it, which the next child will skip."""
+        stage = "note", "starting Python"
+        while (message := self._receive(max(_SECONDS_TO_START, self._time_limit)))[0] in ("note", "plugin"):
+            stage = message
         kind, detail = message
         if kind == ERROR:
-            raise StartError(detail)
+            raise StartError(printable(detail))
+        if kind != "ready" and stage[0] == "note":
+            raise StartError(f"a child process {detail} while {printable(stage[1])}{self._last_words()}")
         if kind != "ready":
-            raise StartError(f"a child process {detail} while {printable(stage)}{self._last_words()}")
+            self._fatal_plugins[stage[1]] = detail
+        return kind == "ready"
 
     def run(self, job: Job) -> tuple[Outcome, bool]:
         """The outcome, and whether this child must take no further job."""

@@ -100,5 +100,6 @@ class Failure:
     case: str
     phase: str
     status: str
+    op: str | None  # of the kernel at fault, which for batch norm is a step
     detail: str
     reproduction: str  # lines of Python

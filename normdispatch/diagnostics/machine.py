@@ -28,6 +28,7 @@ class Backend:
     offers: tuple[tuple[str, str, str], ...]  # device type, op, dtype
     tested_on: str
     problems: tuple[str, ...]
+    skipped_kernels: int = 0
 
     def declares(self, device: str, op: str | None = None, dtype: str | None = None) -> bool:
         return any(
@@ -58,7 +59,8 @@ def device_type(device: str) -> str:
 
 
 def choose_ops(names: Names) -> list[str]:
-    return _choose(names, list(SUITES), "op")
+    of_family = {family(op): op for op in SUITES}
+    return _choose(None if names is None else [of_family.get(name, name) for name in _split(names)], list(SUITES), "op")
 
 
 def choose_dtypes(names: Names) -> list[str]:
@@ -85,7 +87,9 @@ def survey_machine(children: Children) -> Machine:
         raise StartError(f"could not list the devices and plugins: {outcome.detail}")
     found = outcome.value
     backends = (
-        Backend(it["name"], tuple(map(tuple, it["offers"])), it["tested_on"], tuple(it["problems"]))
+        Backend(
+            it["name"], tuple(map(tuple, it["offers"])), it["tested_on"], tuple(it["problems"]), it["skipped_kernels"]
+        )
         for it in found["backends"]
     )
     plugins = tuple(Plugin(**it) for it in found["plugins"])

@@ -16,6 +16,7 @@ from normdispatch.diagnostics.machine import Machine, Names, choose_dtypes, choo
 from normdispatch.diagnostics.report_layout import lay_out_report
 from normdispatch.diagnostics.trials import BACKWARD, FORWARD, Group, Trial, run_groups
 from normdispatch.dispatch.dtypes import FLOATS
+from normdispatch.dispatch.errors import SettingError
 from normdispatch.ops.suites import CASES, SUITES
 
 
@@ -31,8 +32,10 @@ class Report(Printable):
 
 def make_report(children: Children, device: Names, op: Names, dtype: Names, bench: bool) -> Report:
     ops, dtypes = choose_ops(op), choose_dtypes(dtype)
-    machine = survey_machine(children)
     wanted = [(op, dtype) for op in ops for dtype in dtypes if _case_names(op, dtype)]
+    if not wanted:
+        raise SettingError(f"{', '.join(ops)} is never called in {', '.join(dtypes)}")
+    machine = survey_machine(children)
     devices = [_report_on(children, device, wanted, bench) for device in machine.choose_devices(device)]
     return Report(machine, tuple(devices))
 

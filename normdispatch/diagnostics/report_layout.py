@@ -75,7 +75,9 @@ def _cell(cell: Cell | None) -> Span:
     if cell.status != OK:
         return Span(f"{cell.status.upper()} {cell.backend or ''}".strip(), BAD)
     is_fallback = "host" in cell.calls or any(loss.kind == "failed" for loss in cell.losses)
-    text = f"{cell.backend}{'+' if len(cell.calls) > 1 else ''} {format_error(cell.error)}"
+    name = str(cell.backend)
+    short = name.replace("composed", "comp") if "." in name else name  # four columns must fit in 80
+    text = f"{short}{'+' if len(cell.calls) > 1 else ''} {format_error(cell.error)}"
     return Span(text, NOTABLE if is_fallback else GOOD)
 
 

@@ -55,7 +55,7 @@ def _renderable(block: Block) -> RenderableType:
     if isinstance(block, Paragraph):
         return Text(block.text, block.style)
     if isinstance(block, Code):
-        return Text("\n".join(f"  {line}" for line in block.text.splitlines()), "cyan")
+        return Text(block.text, "cyan")
     grid = table.Table.grid(padding=(0, 2 if isinstance(block, Entries) else 1))
     if isinstance(block, Entries):
         grid.add_column(overflow="fold", max_width=_WIDEST_LABEL)

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import ctypes
 import importlib
 import json
 import os
+import signal
 import sys
 import warnings
 from typing import Any, TextIO
+
+_PR_SET_PDEATHSIG = 1
 
 _pipe: TextIO | None = None
 _is_spoilt = False
@@ -30,11 +34,17 @@ def _send(kind: str, content: Any) -> None:
         _pipe.flush()
 
 
-def _start(imports: list[str]) -> None:
+def _start(imports: list[str], fatal_plugins: dict[str, str]) -> None:
     note("importing Paddle")
     from normdispatch.dispatch.registry import inventory, load_plugin
 
-    inventory(announce=lambda name: note(f"loading the plugin {name!r}"))
+    def announce(name: str) -> None:
+        if name in fatal_plugins:
+            raise ImportError(f"loading it is fatal: the process {fatal_plugins[name]}. Uninstall it")
+        _send("plugin", name)
+
+    inventory(announce)
+    note("finishing its start")
     for name in imports:
         note(f"importing {name}")
         load_plugin(name)
@@ -62,11 +72,13 @@ def _main(setup: dict[str, Any]) -> None:
         import resource
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # crashes are expected here, and Paddle's dumps are huge
+    if sys.platform == "linux":  # a hung kernel must not outlive a parent that was killed
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     sys.path[:] = setup["path"]
     sys.modules["normdispatch.diagnostics.worker"] = sys.modules[__name__]  # so that probes reach this pipe
     warnings.simplefilter("ignore")
     try:
-        _start(setup["imports"])
+        _start(setup["imports"], setup["fatal_plugins"])
     except Exception as error:
         _send("error", f"{type(error).__name__}: {' '.join(str(error).split())}")
         return

@@ -76,20 +76,20 @@ def _check_tensor(name: str, value: object, spec: TensorSpec, device: Device) ->
 
 
 @contextlib.contextmanager
-def inputs_unchanged(inputs: Mapping[str, Tensor]) -> Iterator[None]:
+def inputs_unchanged(inputs: Mapping[str, Tensor], wholly: bool) -> Iterator[None]:
     """Watch both ends of each input while a kernel runs. A fallback would start from what the kernel left there."""
-    before = {name: _ends(tensor) for name, tensor in inputs.items()}
+    before = {name: _ends(tensor, wholly) for name, tensor in inputs.items()}
     try:
         yield
     finally:
         for name, tensor in inputs.items():
-            if not is_allocated(tensor) or _ends(tensor) != before[name]:
+            if not is_allocated(tensor) or _ends(tensor, wholly) != before[name]:
                 raise ChangedInputError("changed input", f"changed {name}, which is an input")
 
 
-def _ends(tensor: Tensor) -> list[bytes]:
+def _ends(tensor: Tensor, wholly: bool) -> list[bytes]:
     size = math.prod(tensor.shape)
-    count = min(size, _WATCHED_ELEMENTS)
+    count = size if wholly else min(size, _WATCHED_ELEMENTS)
     return [read_elements(tensor, start, start + count).tobytes() for start in {0, size - count}]
 
 

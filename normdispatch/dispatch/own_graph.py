@@ -11,9 +11,9 @@ from normdispatch.dispatch import paddle_private as private
 from normdispatch.dispatch.contract import Kernel
 from normdispatch.dispatch.copies import make_contiguous
 from normdispatch.dispatch.guard import BadResultError, check_structure
-from normdispatch.dispatch.health import BACKWARD
+from normdispatch.dispatch.health import BACKWARD, FORWARD
 from normdispatch.dispatch.op import Tensors
-from normdispatch.dispatch.referee import Referee
+from normdispatch.dispatch.referee import Referee, observer
 from normdispatch.dispatch.tensors import from_values
 
 
@@ -31,12 +31,16 @@ def may_keep_own_graph(
     for name, spec in referee.call.inputs.items():
         copies[name].stop_gradient = not spec.needs_grad
     outputs = forward(copies)
+    watching = observer.get()
+    if watching is not None:
+        watching.admits(referee, kernel, BACKWARD)
     try:
         _try_backward(referee, kernel, copies, outputs)
     except Exception as error:
         referee.fail(kernel, BACKWARD, error)
-        return False
-    return True
+    if watching is not None:
+        watching.admits(referee, kernel, FORWARD)
+    return referee.failure(kernel, BACKWARD) is None
 
 
 def _try_backward(referee: Referee, kernel: Kernel, inputs: Tensors, outputs: Tensors) -> None:

@@ -20,7 +20,7 @@ from normdispatch.dispatch.guard import BadResultError, check_no_alias, check_st
 from normdispatch.dispatch.health import BACKWARD, FORWARD
 from normdispatch.dispatch.op import STATE, Tensors
 from normdispatch.dispatch.own_graph import may_keep_own_graph
-from normdispatch.dispatch.referee import Referee
+from normdispatch.dispatch.referee import Referee, is_observed
 from normdispatch.dispatch.shortcut import Shortcut
 
 _UNWATCHED = contextlib.nullcontext()
@@ -90,7 +90,7 @@ class Plan:
             if kernel not in self._forwards:
                 self._forwards[kernel] = bind_forward(self.op, kernel, self.call)
             inputs = {name: make_contiguous(tensor) for name, tensor in inputs.items()}
-            with inputs_unchanged(inputs) if checking else _UNWATCHED:
+            with inputs_unchanged(inputs, is_observed()) if checking else _UNWATCHED:
                 result, state = self._forwards[kernel].run(tuple(map(inputs.get, self.op.inputs))), None
             if STATE in kernel.features:
                 if not isinstance(result, (tuple, list)) or len(result) != 2:
@@ -131,7 +131,7 @@ class Plan:
             backward = functools.partial(backward, state=state)
         checking = self.referee.wants_values_checked(kernel, BACKWARD)
         watched = {**saved, **{f"the gradient of {name}": grad for name, grad in grads.items()}} if checking else {}
-        with inputs_unchanged(watched) if checking else _UNWATCHED:
+        with inputs_unchanged(watched, is_observed()) if checking else _UNWATCHED:
             result = self.op.run_backward(backward, self.call, grads, saved)
         gradients = check_structure(result, self._gradient_specs, self.device)
         if checking:

@@ -35,6 +35,11 @@ class Observer(Protocol):
 observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
 
 
+def is_observed() -> bool:
+    """The diagnostics have time for checks that a user's call has not."""
+    return observer.get() is not None
+
+
 class Referee:
     def __init__(self, op: Op, call: Call, device: Device, candidates: list[Candidate], settings: Settings) -> None:
         self.op, self.call, self.device, self.candidates, self.settings = op, call, device, candidates, settings

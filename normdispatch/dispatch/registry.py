@@ -50,7 +50,7 @@ _loaded = False
 
 
 def inventory(announce: Callable[[str], None] = lambda name: None) -> Inventory:
-    """The first call loads the plugins, and gives `announce` the name of each before it does."""
+    """The first call loads the plugins, and gives `announce` the name of each. If that raises, it is skipped."""
     global _loading_began, _loaded
     if not _loaded:
         with _lock:
@@ -103,8 +103,8 @@ def _load_plugins(announce: Callable[[str], None]) -> None:
     for entry in sorted(entry_points, key=lambda e: (e.dist is None or e.dist.name != PROJECT, e.name, e.value)):
         if (entry.name, entry.value) in _tried:
             continue
-        announce(entry.name)
         try:
+            announce(entry.name)
             _add_plugin(entry.load())
         except SettingError:
             raise
@@ -119,7 +119,8 @@ def load_plugin(module: str) -> None:
     with _lock:
         inventory()
         plugin = importlib.import_module(module)
-        if hasattr(plugin, "normdispatch_kernels") and module not in {value for _, value in _tried}:
+        has_registered = bool(_inventory.registered) and not hasattr(plugin, "normdispatch_kernels")
+        if not has_registered and module not in {value for _, value in _tried}:
             _add_plugin(plugin)
             _tried.add((module, module))
 

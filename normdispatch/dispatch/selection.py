@@ -12,6 +12,8 @@ from normdispatch.dispatch.notices import warn_once
 from normdispatch.dispatch.op import Op
 from normdispatch.dispatch.registry import inventory
 
+SUPPORTS_FAILED = "its supports() failed: "
+
 
 class Candidate(NamedTuple):
     backend: str
@@ -87,6 +89,6 @@ def _refused(kernel: Kernel, call: Call) -> str | None:
             return printable(answer.reason) or "refused the call"
         raise TypeError(f"it must return None or a Refusal, not {answer!r}")
     except Exception as error:
-        reason = f"its supports() failed: {describe_exception(error)}"
+        reason = f"{SUPPORTS_FAILED}{describe_exception(error)}"
         warn_once(("supports", kernel.backend, kernel.op), f"passed over {kernel.backend} {kernel.op}: {reason}", error)
         return reason

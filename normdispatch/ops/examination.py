@@ -19,11 +19,12 @@ from normdispatch.ops.suites import SUITES
 class Examination:
     """Each direction returns its largest relative error, or raises MismatchError."""
 
-    def __init__(self, case: AnyCase, place: Any = None) -> None:
-        self._case, self._place = case, place
+    def __init__(self, case: AnyCase, place: Any = None, flipped: bool = False) -> None:
+        """`flipped` reverses every axis of every input, which gives the same call on other values."""
+        self._case, self._place, self._flipped = case, place, flipped
         self._function = pkgutil.resolve_name(SUITES[case.op].function)
         self._watched: dict[str, tuple[Tensor, bytes]] = {}
-        self._arrays = case.arrays()
+        self._arrays = self._arranged(case.arrays())
         self.inputs = {name: self._tensor(name, array, case.dtypes[name]) for name, array in self._arrays.items()}
         for name in case.trainable:
             self.inputs[name].stop_gradient = False
@@ -48,27 +49,33 @@ class Examination:
         found = {name: self._outputs.get(name, self.inputs.get(name)) for name in expected}
         for name in expected:
             self._watched.pop(name, None)
-        self._check_unchanged()
+        self.check_unchanged()
         error = max(self._errors("{}", found, expected))
-        self._watched |= {
-            name: (tensor, _stored(tensor).tobytes()) for name, tensor in found.items() if tensor is not None
-        }
+        self._watch(found)
         return error
 
     def backward(self) -> float:
         """Only after `forward`, and for a case with a trainable input."""
-        grads = incoming_gradients(self._expected)
+        grads = self._arranged(incoming_gradients(self._expected))
         incoming = [self._tensor(f"the gradient of {name}", g, self._expected[name].dtype) for name, g in grads.items()]
         outputs = {name: widen(_stored(output)) for name, output in self._outputs.items()}
         paddle.autograd.backward(list(self._outputs.values()), incoming)
-        self._check_unchanged()
+        self.check_unchanged()
         for name, tensor in self.inputs.items():
             if name not in self._case.trainable and tensor.grad is not None:
                 raise MismatchError(f"{name} is frozen, but got a gradient")
         with np.errstate(all="ignore"):
             expected = self._case.expected_backward(self._arrays, outputs, grads)
         found = {name: self.inputs[name].grad for name in self._case.trainable}
-        return max(self._errors("the gradient of {}", found, expected))
+        error = max(self._errors("the gradient of {}", found, expected))
+        self._watch({f"the gradient of {name}": grad for name, grad in found.items()})
+        return error
+
+    def _watch(self, results: Mapping[str, Any]) -> None:
+        self._watched |= {name: (tensor, _stored(tensor).tobytes()) for name, tensor in results.items()}
+
+    def _arranged(self, arrays: dict[str, Array]) -> dict[str, Array]:
+        return {name: np.array(np.flip(array)) for name, array in arrays.items()} if self._flipped else arrays
 
     def _tensor(self, name: str, values: Array, dtype: str) -> Tensor:
         stored = narrow(np.asarray(values), dtype)
@@ -80,10 +87,10 @@ class Examination:
         self._watched[name] = tensor, stored.tobytes()
         return tensor
 
-    def _check_unchanged(self) -> None:
+    def check_unchanged(self, message: str = "the kernel changed {}, which is an input") -> None:
         for name, (tensor, before) in self._watched.items():
             if not is_allocated(tensor) or _stored(tensor).tobytes() != before:
-                raise MismatchError(f"the kernel changed {name}, which is an input")
+                raise MismatchError(message.format(name))
 
     def _errors(self, label: str, found: Mapping[str, Any], expected: Mapping[str, Expected]) -> Iterator[float]:
         place = next(iter(self.inputs.values())).place

@@ -127,6 +127,11 @@ def _reads_channels_first(right, *arguments, channels_last=False):
     return result if isinstance(result, tuple) else result.reshape(shape)
 
 
+def _trains_channels_first(right, x, *arguments, channels_last=False):
+    y, *statistics = right(x.reshape([x.shape[0], x.shape[-1], -1]) if channels_last else x, *arguments)
+    return y.reshape(x.shape), *statistics
+
+
 _MASK_FAULTS = {
     "no_mask": (_dereferences(1), "forward"),
     "select_mask": (_adds_any_mask, "forward"),
@@ -165,6 +170,12 @@ IGNORED_FEATURES = {
         "global_stats": (_dereferences(5), "forward"),
     },
     "batch_norm.running": _MIXED_DTYPES,
+    "batch_norm.training": {
+        "channels_last": (_trains_channels_first, "forward"),
+        **_MIXED_DTYPES,
+        "no_weight": (_dereferences(1), "forward"),
+        "no_bias": (_dereferences(2), "forward"),
+    },
 }
 
 # (op, feature, fault) for a feature that the forward honours and the backward forgets.

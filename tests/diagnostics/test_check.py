@@ -72,7 +72,7 @@ SOMETIMES_WRONG = {
 
 # What shows which feature was ignored, where the failing case is not named after it.
 SIGNS = {
-    "mixed_dtypes": "other_dtype|_parameters",
+    "mixed_dtypes": "other_dtype|_parameters|_running_var",
     "select_mask": "bool_mask",
     "mask_grad": "gradient of mask",
     "broadcast_mask": "/broadcast",

@@ -147,7 +147,10 @@ def test_explain_gives_every_candidate_a_reason_and_runs_nothing(register):
     register(kernels.forward, backend="remote", devices=[" NPU "])
     explanation = nd.explain(nd.rms_norm, tensor(X, trainable=True), tensor([1, 1]))
     assert (explanation.backend, explanation.backward_backend, explanation.device) == ("acme", "cpu", "cpu")
+    off = [verdict for verdict in explanation.candidates if str(verdict.reason).startswith("unavailable: ")]
+    assert ("vendor", "unavailable: this Paddle has no accelerator") in off
     assert explanation.candidates == (
+        *off,
         ("acme", None),
         ("halves", "takes float16, not float32"),
         ("remote", "runs on npu, not on cpu"),

@@ -41,8 +41,8 @@ def test_empty_variables_mean_the_defaults(environment):
 
 
 MISSPELT = [
-    ("backends", "cpuu", "cpu, composed, host"),
-    ("disable", "cpuu", "cpu, composed, host"),
+    ("backends", "cpuu", "cpu, .*composed, host"),
+    ("disable", "cpuu", "cpu, .*composed, host"),
     ("disable", "cpu:rmsnorm", "rms_norm"),
     ("strict", "maybe", "true"),
     ("verify", "sometimes", "first, always, off"),

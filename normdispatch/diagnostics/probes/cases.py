@@ -22,11 +22,12 @@ from normdispatch.dispatch.errors import DispatchWarning, describe_exception
 from normdispatch.dispatch.guard import BadResultError
 from normdispatch.dispatch.health import forget_health
 from normdispatch.dispatch.op import OPS
-from normdispatch.dispatch.referee import observer
+from normdispatch.dispatch.referee import Referee, observer
 from normdispatch.dispatch.registry import HOST
+from normdispatch.dispatch.selection import SUPPORTS_FAILED
 from normdispatch.ops.case import MismatchError
 from normdispatch.ops.examination import Examination
-from normdispatch.ops.suites import CASES
+from normdispatch.ops.suites import CASES, SUITES
 
 
 def run_cases(device: str, names: Sequence[str], backend: str | None) -> None:
@@ -43,16 +44,17 @@ def run_cases(device: str, names: Sequence[str], backend: str | None) -> None:
 def trials_of_backend(backend: str, name: str, place: Any) -> Iterator[Trial]:
     """Each of the backend's kernels that takes the case is tried, also one that another would hide."""
     tried: set[Kernel] = set()
+    twice = CASES[name].name in SUITES[CASES[name].op].in_report
     with _only(backend):
         while True:
             trace, hidden = Trace(name, frozenset(tried)), set()
-            for trial in _trials(trace, place):
+            for trial in _trials(trace, place, twice):
                 steps = trace.served()
                 own = {step.kernel for step in steps if _belongs(step.kernel, backend)}
                 willing = [k for step in steps for _, k, refusal in step.referee.candidates if k and not refusal]
                 hidden |= {kernel for kernel in willing if _belongs(kernel, backend)}
                 tried |= own
-                yield trial if own or trial.has_failed else _refusal(trial, backend)
+                yield _verdict(trial, backend, bool(own), [step.referee for step in steps])
             hides_steps = any(OPS[kernel.op].is_optional for kernel in tried - set(trace.barred))
             if tried == trace.barred or (hidden <= tried and not hides_steps):
                 return
@@ -62,8 +64,14 @@ def _belongs(kernel: Kernel, backend: str) -> bool:
     return backend in (kernel.backend, family(kernel.backend))
 
 
-def _refusal(trial: Trial, backend: str) -> Trial:
-    reasons = [loss.reason for loss in trial.losses if backend in (loss.backend, family(loss.backend))]
+def _verdict(trial: Trial, backend: str, has_served: bool, referees: Sequence[Referee]) -> Trial:
+    for _, kernel, refusal in (candidate for referee in referees for candidate in referee.candidates):
+        if kernel and refusal and refusal.startswith(SUPPORTS_FAILED) and _belongs(kernel, backend):
+            return replace(trial, status=RAISES, detail=refusal, error=None, backend=kernel.backend, op=kernel.op)
+    if has_served or trial.has_failed:
+        return trial
+    own = [loss for loss in trial.losses if backend in (loss.backend, family(loss.backend))]
+    reasons = [loss.reason for loss in sorted(own, key=lambda loss: loss.kind != "refused")]
     return replace(trial, status=REFUSED, detail=next(iter(reasons), ""), error=None)
 
 
@@ -78,19 +86,35 @@ def _only(backend: str) -> Iterator[None]:
         configure(previous)
 
 
-def _trials(trace: Trace, place: Any) -> Iterator[Trial]:
-    case, examination = CASES[trace.case], None
+def _trials(trace: Trace, place: Any, twice: bool = False, may_rerun: bool = True) -> Iterator[Trial]:
+    """`twice` adds a second call on other values, while the first one's results and saved state are held."""
+    case = CASES[trace.case]
+    examinations: list[Examination] = []
     forget_health()  # so that each case is a first call, whatever ran before it
     for phase in (FORWARD, BACKWARD) if case.trainable else (FORWARD,):
         trace.begin(phase)
         try:
             with _observed(trace):
-                examination = examination or Examination(case, place)
-                error = examination.forward() if phase == FORWARD else examination.backward()
+                examinations = examinations or [Examination(case, place, again) for again in (False, True)[: 1 + twice]]
+                error = max(it.forward() if phase == FORWARD else it.backward() for it in examinations)
+                if twice:
+                    examinations[0].check_unchanged("a second call changed {}, which the first had returned")
         except Exception as failure:
-            yield _failed(trace, failure)
+            trial = _failed(trace, failure)
+            culprit = trace.running or (_culprit(trace, place, twice) if may_rerun else None)
+            yield replace(trial, backend=culprit.backend, op=culprit.op) if culprit else trial
             return
         yield Trial(trace.case, phase, OK, "", error, trace.calls(), trace.losses())
+
+
+def _culprit(trace: Trace, place: Any, twice: bool) -> Kernel | None:
+    """Of the kernels behind a wrong result, the one without which it is right."""
+    suspects = [kernel for kernel in trace.kernels() if kernel.backend != HOST]
+    for kernel in suspects if len(suspects) > 1 else ():
+        without = Trace(trace.case, {*trace.barred, kernel})
+        if not any(trial.has_failed for trial in _trials(without, place, twice, may_rerun=False)):
+            return kernel
+    return next(iter(suspects or trace.kernels()), None)
 
 
 @contextlib.contextmanager
@@ -105,18 +129,12 @@ def _observed(trace: Trace) -> Iterator[None]:
 
 
 def _failed(trace: Trace, error: Exception) -> Trial:
-    suspects = [step.kernel for step in trace.served()]
-    # Of several steps, blame the one whose kernel is not ours to vouch for.
-    kernel = trace.running or next((k for k in suspects if family(k.backend) not in ("composed", HOST)), None)
-    kernel = kernel or next(iter(suspects), None)
     if trace.running is not None and trace.failure is not None:  # Paddle's engine has rewrapped the error
         error = trace.failure
     is_wrong = isinstance(error, (MismatchError, BadResultError))
     detail = str(error) if is_wrong else describe_exception(error)
-    blame = (kernel.backend, kernel.op) if kernel else (None, None)
-    return Trial(
-        trace.case, trace.phase, WRONG if is_wrong else RAISES, detail, None, trace.calls(), trace.losses(), *blame
-    )
+    status = WRONG if is_wrong else RAISES
+    return Trial(trace.case, trace.running_phase, status, detail, None, trace.calls(), trace.losses())
 
 
 def _still_works(place: Any) -> bool:

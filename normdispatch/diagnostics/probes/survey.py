@@ -77,7 +77,8 @@ def _backends() -> tuple[Backend, ...]:
         offers = {(device, k.op, dtype) for k in kernels for device in k.devices for dtype in k.dtypes}
         tested_on = "; ".join(dict.fromkeys(kernel.tested_on for kernel in kernels if kernel.tested_on))
         own_problems = tuple(dict.fromkeys(problem for backend, problem in problems if backend == name))
-        backends.append(Backend(name, tuple(sorted(offers)), tested_on, own_problems))
+        skipped = sum(kernel.backend == name for kernel, _ in known.skipped_kernels)
+        backends.append(Backend(name, tuple(sorted(offers)), tested_on, own_problems, skipped))
     return tuple(backends)
 
 

@@ -29,7 +29,7 @@ class Trace:
 
     def begin(self, phase: str) -> None:
         """The direction of the case. Batch norm's backward is made of steps that run forward."""
-        self.phase = phase
+        self.phase = self.running_phase = phase
         self.running: Kernel | None = None
         self.failure: Exception | None = None  # of the kernel that is running
         self._announce()
@@ -38,6 +38,7 @@ class Trace:
         if kernel in self.barred:
             return False
         self.running, self.failure = kernel, None
+        self.running_phase = BACKWARD if phase == BACKWARD else self.phase  # an own graph is tried within the forward
         self._announce()
         return True
 
@@ -54,7 +55,7 @@ class Trace:
 
     def _announce(self) -> None:
         kernel = {"backend": self.running.backend, "op": self.running.op} if self.running else {}
-        note(("running", {"case": self.case, "phase": self.phase, **kernel}))
+        note(("running", {"case": self.case, "phase": self.running_phase, **kernel}))
 
     def served(self) -> list[Step]:
         steps = self._served[self.phase]
@@ -62,6 +63,10 @@ class Trace:
             return steps
         # Paddle's engine ran the kernel's own graph, unseen by the dispatcher.
         return [step._replace(phase=BACKWARD) for step in self._served[FORWARD] if step.kernel.differentiable]
+
+    def kernels(self) -> list[Kernel]:
+        """All that have served, the latest first."""
+        return list(dict.fromkeys(step.kernel for steps in reversed(self._served.values()) for step in steps))
 
     def calls(self) -> dict[str, int]:
         return dict(collections.Counter(step.kernel.backend for step in self.served()))

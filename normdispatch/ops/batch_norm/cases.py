@@ -25,6 +25,7 @@ class Case:
     absent: tuple[str, ...] = ()
     frozen: tuple[str, ...] = ()
     parameter_dtype: str | None = None  # also of the running statistics; by default float32 or float64
+    running_var_dtype: str | None = None
     centre: float = 0.5
     spread: float = 2.0
     epsilon: float = _EPSILON
@@ -50,7 +51,8 @@ class Case:
     @property
     def dtypes(self) -> dict[str, str]:
         names = [name for name in ("running_mean", "running_var", "weight", "bias") if name not in self.absent]
-        return {"x": self.dtype, **dict.fromkeys(names, self.parameter_dtype or compute_dtype(self.dtype))}
+        dtypes = {"x": self.dtype, **dict.fromkeys(names, self.parameter_dtype or compute_dtype(self.dtype))}
+        return dtypes | {"running_var": self.running_var_dtype or dtypes["running_var"]}
 
     def arrays(self) -> dict[str, Array]:
         random, channels = np.random.default_rng(0), self.shape[1]
@@ -127,6 +129,7 @@ def _cases(dtype: str, channels_last: bool) -> list[Case]:
             cases.append(Case(mode + suffix, small, dtype, channels_last, mode == "train", absent, frozen))
     if dtype != "float64":
         cases.append(Case("bfloat16_parameters", small, dtype, channels_last, parameter_dtype="bfloat16"))
+        cases.append(Case("bfloat16_running_var", small, dtype, channels_last, running_var_dtype="bfloat16"))
         cases.append(Case("eval_float16_parameters", small, dtype, channels_last, False, parameter_dtype="float16"))
     if dtype in ("float32", "float64"):
         cases.append(Case("large_mean", (16, 3, 64, 64), dtype, channels_last, centre=1e4, spread=1.0))

@@ -52,8 +52,7 @@ class Case:
         h, factor, epsilon, round_to = self._operands(arrays)
         bias = arrays.get("bias", np.zeros(1))
         y = reference.forward(h, factor, bias, epsilon, round_to)
-        is_narrowed = round_to not in (None, self._wide, "float64")
-        unrounded = reference.forward(h, factor, bias, epsilon, None).value if is_narrowed else None
+        unrounded = reference.forward(h, factor, bias, epsilon, None).value if self._is_narrowed else None
         expected = {"y": Expected(*y, self.options.get("out_dtype", self.dtype), round_to or self._wide, unrounded)}
         if "residual" in arrays:
             expected["total"] = Expected(h, np.abs(h), self._total_dtype, self._wide)
@@ -68,10 +67,15 @@ class Case:
         dbias.add(grad)
         estimates = {"x": dx, "residual": dx, "weight": dweight.estimate(), "bias": dbias.estimate()}
         rounded_to = {name: round_to if name == "weight" and round_to else self._wide for name in self.dtypes}
-        return {
-            name: Expected(*estimates[name], dtype, rounded_to[name]).shaped(arrays[name].shape)
-            for name, dtype in self.dtypes.items()
-        }
+        expected = {name: Expected(*estimates[name], dtype, rounded_to[name]) for name, dtype in self.dtypes.items()}
+        if self._is_narrowed and self.dtypes.get("weight") == self._wide:
+            unrounded = (grad * h * reference.inverse_rms(h, epsilon)).sum(0)
+            expected["weight"] = expected["weight"]._replace(unrounded=unrounded)
+        return {name: it.shaped(arrays[name].shape) for name, it in expected.items()}
+
+    @property
+    def _is_narrowed(self) -> bool:
+        return self.options.get("round_to") not in (None, self._wide, "float64")
 
     def _operands(self, arrays: Arrays) -> tuple[Array, Array, float, str | None]:
         h = arrays["x"]
