@@ -36,6 +36,10 @@ def first_input(call: nd.Call) -> nd.TensorSpec:
     return next(iter(call.inputs.values()))
 
 
+def rank_of(call: nd.Call) -> int:
+    return len(first_input(call).shape)
+
+
 def never(reason: str) -> Limit:
     return Limit(reason, lambda call, system: True)
 
@@ -63,6 +67,9 @@ def overflows_32_bits(what: str, before: Release | None = None) -> Limit:
         lambda call, system: first_input(call).size > INT32_MAX,
         before,
     )
+
+
+UNTESTED_SIZE = Limit("it is untested past 2^31 - 1 elements", lambda call, system: first_input(call).size > INT32_MAX)
 
 
 def needs_kernel(name: Callable[[], str], in_backward: bool = False) -> Limit:

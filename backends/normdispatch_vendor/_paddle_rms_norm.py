@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import paddle
 from paddle import Tensor
 
-from ._entry import NARROW, Entry, MissingError
+from ._entry import NARROW, Entry
 from ._limits import INT32_MAX, Limit, first_input, frozen, needs_kernel, never, no_gradient_with, overflows_32_bits
 from ._system import has_operator
 
-NULL_GRADIENT = "its backward writes to a null pointer"
+NULL_GRADIENT = "its backward fails on a null pointer"
 LARGE_TENSOR_FIX = (3, 1, 1)
 
 # A row needs 4 bytes a column of shared memory, and the kernel a little over 1 KiB besides.
@@ -20,9 +20,13 @@ _COLUMNS_ON_ANY_GPU = 12_000
 _SPARE_KIB = 1.125
 
 
-def _kernel_name() -> str:
+def _is_renamed() -> bool:
     """From Paddle 3.3, "rms_norm" is another op, and a plug-in's old kernel of that name serves neither."""
-    return "fused_rms_norm_quant" if has_operator("fused_rms_norm_quant") else "rms_norm"
+    return has_operator("fused_rms_norm_quant")
+
+
+def _kernel_name() -> str:
+    return "fused_rms_norm_quant" if _is_renamed() else "rms_norm"
 
 
 def _fused(
@@ -83,18 +87,30 @@ def cuda_limits(knows_shared_memory: bool) -> list[Limit]:
     ]
 
 
-def load_functional() -> Callable[..., Any]:
-    if not hasattr(paddle.nn.functional, "rms_norm"):
-        raise MissingError("it came with Paddle 3.3")
-
-    def forward(x: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:
-        result = paddle.nn.functional.rms_norm(x, x.shape[-1:], weight, epsilon)
-        return result if isinstance(result, Tensor) else result[0]
-
-    return forward
+def _functional(x: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:
+    result = paddle.nn.functional.rms_norm(x, x.shape[-1:], weight, epsilon)
+    return result if isinstance(result, Tensor) else result[0]
 
 
-def load_ext() -> Callable[..., Any]:
-    if not hasattr(paddle.incubate.nn.functional, "fused_rms_norm_ext"):
-        raise MissingError("it came with Paddle 3.1")
-    return lambda x, weight, epsilon: paddle.incubate.nn.functional.fused_rms_norm_ext(x, weight, epsilon)[0]
+# A function that an older Paddle lacks is a refusal. As a MissingError it would be a problem in every report.
+FUNCTIONAL = Entry(
+    "rms_norm",
+    "F.rms_norm",
+    lambda: _functional,
+    dtypes=NARROW,
+    features=["no_weight"],
+    limits=[
+        Limit("it came with Paddle 3.3", lambda call, system: not _is_renamed()),
+        needs_kernel(lambda: "rms_norm"),
+        needs_kernel(lambda: "rms_norm", in_backward=True),
+    ],
+)
+
+
+def _ext(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    return paddle.incubate.nn.functional.fused_rms_norm_ext(x, weight, epsilon)[0]
+
+
+def fused_rms_norm_ext(dtypes: Sequence[str], limits: Sequence[Limit]) -> Entry:
+    present = [needs_kernel(lambda: "fused_rms_norm_ext", in_backward) for in_backward in (False, True)]
+    return Entry("rms_norm", "fused_rms_norm_ext", lambda: _ext, dtypes=dtypes, limits=[*limits, *present])

@@ -7,10 +7,16 @@ from typing import Any
 
 from .._batch_norm import batch_norm
 from .._entry import FLOAT16, FLOAT32, STAND_IN, Entry, Vendor, custom_op
-from .._limits import Limit
+from .._limits import UNTESTED_SIZE, Limit, rank_of
 from .._paddle_rms_norm import stub
 
 _DTYPES = (FLOAT32, FLOAT16)  # its batch norm takes float64 too, but computes in float32
+
+# Both are of the precompiled kernels, which are the default.
+_CHANNELS_LAST = Limit(
+    "it ignores channels last", lambda call, system: call.options["channels_last"] and rank_of(call) > 2
+)
+_NO_BACKWARD = Limit("its backward is registered, but raises", lambda call, system: call.needs_grad)
 
 
 def _load() -> Callable[..., Any]:
@@ -27,7 +33,7 @@ VENDOR = Vendor(
     "gcu",
     "Enflame",
     [
-        Entry("rms_norm", "rms_norm_gcu", _load, dtypes=_DTYPES, has_gradient=False),
+        Entry("rms_norm", "rms_norm_gcu", _load, dtypes=_DTYPES, has_gradient=False, limits=[UNTESTED_SIZE]),
         Entry(
             "rms_norm",
             "fused_add_rms_norm_op",
@@ -35,10 +41,10 @@ VENDOR = Vendor(
             dtypes=_DTYPES,
             has_gradient=False,
             features=["residual"],
-            limits=[Limit("it needs a residual", lambda call, system: "residual" not in call.features)],
+            limits=[Limit("it needs a residual", lambda call, system: "residual" not in call.features), UNTESTED_SIZE],
         ),
         stub("it is a stub that returns uninitialised memory"),
-        *batch_norm(_DTYPES),
+        *batch_norm(_DTYPES, [_CHANNELS_LAST], backward_limits=[_NO_BACKWARD]),
     ],
     STAND_IN,
 )

@@ -2,42 +2,74 @@
 
 from __future__ import annotations
 
+import math
+from dataclasses import replace
+
+import normdispatch as nd
+
 from .. import _softmax
 from .._batch_norm import batch_norm
-from .._entry import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, NARROW, SIGNATURES, Entry, Vendor
-from .._limits import Limit, first_input, needs_kernel
-from .._paddle_rms_norm import cuda_limits, fused_rms_norm, load_functional
+from .._entry import FLOAT16, FLOAT32, NARROW, SIGNATURES, Vendor
+from .._limits import Limit, first_input, frozen, never, rank_of
+from .._paddle_rms_norm import FUNCTIONAL, cuda_limits, fused_rms_norm
 
 _RAW_SQUARES = "Paddle's own kernel sums raw squares, which a large mean ruins"
 _FIRST_BATCH_WITHOUT_CUDNN = {2: 10_240, 3: 880_801}  # by rank
 
+
+def _batch(call: nd.Call) -> int:
+    return first_input(call).shape[0]
+
+
+def _plane(call: nd.Call) -> tuple[int, ...]:
+    shape = first_input(call).shape
+    return shape[1:-1] if call.options["channels_last"] else shape[2:]
+
+
+def _matrices(call: nd.Call) -> int:
+    return math.prod(first_input(call).shape[:2])
+
+
+# Paddle picks the library's per-activation mode from the plane's first two axes alone.
+_THIN_VOLUME = Limit(
+    "it takes a volume of 1 x 1 x n for n channels",
+    lambda call, system: _plane(call)[:2] == (1, 1) and math.prod(_plane(call)) > 1,
+)
+# Paddle steers only rank 2 and sequences away from cuDNN's limits on the batch.
+_CUDNN_BATCH = Limit(
+    "from a batch of 65,535, cuDNN may reject ranks 4 and 5, and a length of 1",
+    lambda call, system: _batch(call) >= 65_535 and (rank_of(call) > 3 or _plane(call) == (1,)),
+)
+CUDNN_LIMITS = [_THIN_VOLUME, _CUDNN_BATCH]
 LARGE_BATCH = Limit(
     f"from a batch of 10,240 at rank 2, or 880,801 at rank 3, {_RAW_SQUARES}",
-    lambda call, system: (
-        first_input(call).shape[0] >= _FIRST_BATCH_WITHOUT_CUDNN.get(len(first_input(call).shape), float("inf"))
+    lambda call, system: _batch(call) >= _FIRST_BATCH_WITHOUT_CUDNN.get(rank_of(call), math.inf),
+)
+# That branch of the kernel takes the saved inverse deviation for a variance. Under global statistics it is one.
+FROZEN_X = frozen("x", "the weight's gradient is wrong")
+SMALL_EPSILON = Limit(
+    "an epsilon below 1e-5 may be raised to that", lambda call, system: call.options.get("epsilon", math.inf) < 1e-5
+)
+
+_CAUSAL_LIMITS = [
+    # A warp then takes two matrices, and tests for the second by counting rows.
+    Limit(
+        "up to 128 keys, batch x heads must be even, or it writes past its output",
+        lambda call, system: first_input(call).shape[3] <= 128 and _matrices(call) % 2,
     ),
-)
-_WITHOUT_MIOPEN = Limit(
-    f"unless FLAGS_batch_norm_use_miopen is set, {_RAW_SQUARES}",
-    lambda call, system: not system.flag("FLAGS_batch_norm_use_miopen"),
-)
+    Limit("batch x heads must be below 262,140 to fit its grid", lambda call, system: _matrices(call) >= 262_140),
+]
 
 CUDA = Vendor(
     "gpu",
     "NVIDIA (CUDA)",
     [
-        Entry(
-            "rms_norm",
-            "F.rms_norm",
-            load_functional,
-            dtypes=NARROW,
-            features=["no_weight"],
-            limits=[needs_kernel(lambda: "rms_norm"), needs_kernel(lambda: "rms_norm", in_backward=True)],
-        ),
+        FUNCTIONAL,
         fused_rms_norm(NARROW, cuda_limits(knows_shared_memory=True)),
         _softmax.fused_softmax_mask([FLOAT32, FLOAT16], _softmax.CUDA_LIMITS),
-        _softmax.CAUSAL,
-        *batch_norm([FLOAT32, FLOAT64, FLOAT16, BFLOAT16], statistics_limits=[LARGE_BATCH], has_sums=True),
+        replace(_softmax.CAUSAL, limits=[*_softmax.CAUSAL.limits, *_CAUSAL_LIMITS]),
+        # Not float64: the kernel's epsilon is a float32.
+        *batch_norm(NARROW, CUDNN_LIMITS, statistics_limits=[LARGE_BATCH], backward_limits=[FROZEN_X], has_sums=True),
     ],
     SIGNATURES,
 )
@@ -48,7 +80,12 @@ ROCM = Vendor(
     [
         fused_rms_norm([FLOAT32, FLOAT16], cuda_limits(knows_shared_memory=False)),
         _softmax.fused_softmax_mask([FLOAT32, FLOAT16], _softmax.CUDA_LIMITS),
-        *batch_norm(NARROW, statistics_limits=[_WITHOUT_MIOPEN], has_sums=True),
+        *batch_norm(
+            NARROW,
+            [_THIN_VOLUME, SMALL_EPSILON],
+            statistics_limits=[never(f"{_RAW_SQUARES}, and MIOpen is given the momentum reversed")],
+            has_sums=True,
+        ),
     ],
     SIGNATURES,
     is_rocm=True,

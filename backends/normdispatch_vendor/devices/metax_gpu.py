@@ -6,7 +6,7 @@ from .. import _softmax
 from .._batch_norm import batch_norm
 from .._entry import FLOAT16, FLOAT32, NARROW, STAND_IN, Vendor
 from .._paddle_rms_norm import cuda_limits, fused_rms_norm
-from .gpu import LARGE_BATCH
+from .gpu import CUDNN_LIMITS, FROZEN_X, LARGE_BATCH, SMALL_EPSILON
 
 VENDOR = Vendor(
     "metax_gpu",
@@ -14,7 +14,13 @@ VENDOR = Vendor(
     [
         fused_rms_norm(NARROW, cuda_limits(knows_shared_memory=False)),
         _softmax.fused_softmax_mask([FLOAT32, FLOAT16], _softmax.CUDA_LIMITS),
-        *batch_norm([FLOAT32, FLOAT16], statistics_limits=[LARGE_BATCH], has_sums=True),
+        *batch_norm(
+            [FLOAT32, FLOAT16],
+            [*CUDNN_LIMITS, SMALL_EPSILON],
+            statistics_limits=[LARGE_BATCH],
+            backward_limits=[FROZEN_X],
+            has_sums=True,
+        ),
     ],
     STAND_IN,
 )

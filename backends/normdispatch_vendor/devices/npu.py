@@ -9,13 +9,21 @@ import paddle
 from paddle import Tensor
 
 from .._batch_norm import batch_norm
-from .._entry import FLOAT16, FLOAT32, FLOAT64, NARROW, STAND_IN, Entry, Vendor, custom_op
-from .._limits import Limit
+from .._entry import FLOAT16, FLOAT32, NARROW, STAND_IN, Entry, Vendor, custom_op
+from .._limits import UNTESTED_SIZE, Limit
 from .._paddle_rms_norm import stub
 
 _STORAGE_FORMAT = Limit(
-    "with FLAGS_npu_storage_format it raises for channels last",
-    lambda call, system: call.options["channels_last"] and system.flag("FLAGS_npu_storage_format"),
+    "with FLAGS_npu_storage_format it raises for channels last, and gives results in a private layout",
+    lambda call, system: system.flag("FLAGS_npu_storage_format"),
+)
+# The sums are a backward with a frozen x.
+_UNTRANSPOSED = Limit(
+    "with channels last and a frozen x, its backward is given a buffer of the wrong shape",
+    lambda call, system: (
+        call.options["channels_last"]
+        and (call.op == "batch_norm.sums" or (call.needs_grad and not call.inputs["x"].needs_grad))
+    ),
 )
 
 
@@ -35,9 +43,10 @@ VENDOR = Vendor(
     "npu",
     "Huawei Ascend",
     [
-        Entry("rms_norm", "rms_norm_npu", _load, dtypes=NARROW),
+        Entry("rms_norm", "rms_norm_npu", _load, dtypes=NARROW, limits=[UNTESTED_SIZE]),
         stub("it is registered only for export, and raises"),
-        *batch_norm([FLOAT32, FLOAT64, FLOAT16], [_STORAGE_FORMAT]),
+        # It is registered for float64 too, but keeps its statistics in float32.
+        *batch_norm([FLOAT32, FLOAT16], [_STORAGE_FORMAT, _UNTRANSPOSED], has_sums=True),
     ],
     STAND_IN,
 )

@@ -7,11 +7,11 @@ from typing import Any
 
 from .._batch_norm import batch_norm
 from .._entry import FLOAT16, FLOAT32, STAND_IN, Entry, Vendor, from_package
-from .._limits import Limit, first_input, frozen
+from .._limits import Limit, frozen, overflows_32_bits, rank_of
 
-_BACKWARD_LIMITS = [
-    frozen("x", "its backward fails"),
-    Limit("its backward takes ranks 2 to 4", lambda call, system: call.needs_grad and len(first_input(call).shape) > 4),
+_BATCH_NORM_LIMITS = [
+    Limit("it takes ranks 2 to 4", lambda call, system: rank_of(call) > 4),
+    Limit("it needs an epsilon above 0", lambda call, system: call.options.get("epsilon") == 0),
 ]
 
 
@@ -24,8 +24,8 @@ VENDOR = Vendor(
     "sdaa",
     "Tecorigin",
     [
-        Entry("rms_norm", "custom_fused_rms_norm", _load, dtypes=[FLOAT32]),
-        *batch_norm([FLOAT32, FLOAT16], backward_limits=_BACKWARD_LIMITS),
+        Entry("rms_norm", "custom_fused_rms_norm", _load, dtypes=[FLOAT32], limits=[overflows_32_bits("counts")]),
+        *batch_norm([FLOAT32, FLOAT16], _BATCH_NORM_LIMITS, backward_limits=[frozen("x", "its backward fails")]),
     ],
     STAND_IN,
 )

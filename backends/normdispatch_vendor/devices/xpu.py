@@ -7,8 +7,8 @@ from typing import Any
 
 from .._batch_norm import batch_norm
 from .._entry import FLOAT16, FLOAT32, NARROW, SIGNATURES, Entry, Vendor, from_package
-from .._limits import Limit, frozen, needs_kernel, no_gradient_with, overflows_32_bits
-from .._paddle_rms_norm import NULL_GRADIENT, fused_rms_norm, load_ext
+from .._limits import UNTESTED_SIZE, Limit, frozen, no_gradient_with, overflows_32_bits, rank_of
+from .._paddle_rms_norm import NULL_GRADIENT, fused_rms_norm, fused_rms_norm_ext
 from .._softmax import fused_softmax_mask
 
 _COMMON = [frozen("x", NULL_GRADIENT), overflows_32_bits("counts")]
@@ -25,6 +25,9 @@ _INFERENCE_ONLY = Limit(
     "XPU_RMS_NORM_INFER_OPT drops the statistic that its backward needs",
     lambda call, system: call.needs_grad and system.is_set("XPU_RMS_NORM_INFER_OPT"),
 )
+_NO_DEPTH = Limit(
+    "its backward may ignore the last axis of a volume", lambda call, system: call.needs_grad and rank_of(call) == 5
+)
 
 
 def _load_package() -> Callable[..., Any]:
@@ -37,16 +40,8 @@ VENDOR = Vendor(
     "Kunlunxin",
     [
         fused_rms_norm(NARROW, [*_COMMON, no_gradient_with("residual"), _INFERENCE_ONLY, _MAY_REACH_THE_CPU]),
-        Entry(
-            "rms_norm",
-            "fused_rms_norm_ext",
-            load_ext,
-            dtypes=NARROW,
-            limits=[
-                *_COMMON,
-                *(needs_kernel(lambda: "fused_rms_norm_ext", in_backward) for in_backward in (False, True)),
-            ],
-        ),
+        fused_rms_norm_ext(NARROW, _COMMON),
+        # Its source is closed. It comes last, and gets only what PaddleNLP gives it: rank 3, in the model's dtype.
         Entry(
             "rms_norm",
             "xpu_rms_norm",
@@ -54,12 +49,12 @@ VENDOR = Vendor(
             dtypes=NARROW,
             limits=[
                 *(frozen(name, "its backward is untested") for name in ("x", "weight")),
-                overflows_32_bits("counts"),
+                UNTESTED_SIZE,
             ],
             rank=3,
         ),
-        fused_softmax_mask([FLOAT32], [overflows_32_bits("counts")]),
-        *batch_norm([FLOAT32, FLOAT16]),
+        fused_softmax_mask([FLOAT32], [UNTESTED_SIZE]),
+        *batch_norm([FLOAT32, FLOAT16], backward_limits=[_NO_DEPTH]),
     ],
     SIGNATURES,
 )
