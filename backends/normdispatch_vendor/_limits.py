@@ -18,6 +18,7 @@ class Limit:
     is_exceeded: Callable[[nd.Call, System], object]
     before: Release | None = None  # the first release without it
     since: Release | None = None
+    refuses_all: bool = False
 
     def refuses(self, call: nd.Call, system: System) -> bool:
         is_current = (self.since or ()) <= system.release and (self.before is None or system.release < self.before)
@@ -41,7 +42,7 @@ def rank_of(call: nd.Call) -> int:
 
 
 def never(reason: str) -> Limit:
-    return Limit(reason, lambda call, system: True)
+    return Limit(reason, lambda call, system: True, refuses_all=True)
 
 
 def frozen(name: str, consequence: str) -> Limit:

@@ -32,7 +32,7 @@ def _matrices(call: nd.Call) -> int:
 
 # Paddle picks the library's per-activation mode from the plane's first two axes alone.
 _THIN_VOLUME = Limit(
-    "it takes a volume of 1 x 1 x n for n channels",
+    "in a volume of 1 x 1 x n it treats each position as a channel",
     lambda call, system: _plane(call)[:2] == (1, 1) and math.prod(_plane(call)) > 1,
 )
 # Paddle steers only rank 2 and sequences away from cuDNN's limits on the batch.
@@ -48,7 +48,7 @@ LARGE_BATCH = Limit(
 # That branch of the kernel takes the saved inverse deviation for a variance. Under global statistics it is one.
 FROZEN_X = frozen("x", "the weight's gradient is wrong")
 SMALL_EPSILON = Limit(
-    "an epsilon below 1e-5 may be raised to that", lambda call, system: call.options.get("epsilon", math.inf) < 1e-5
+    "an epsilon below 1e-5 may silently become 1e-5", lambda call, system: call.options.get("epsilon", math.inf) < 1e-5
 )
 
 _CAUSAL_LIMITS = [
