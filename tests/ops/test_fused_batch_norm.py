@@ -18,7 +18,7 @@ FORMS = {
 
 
 def served():
-    return {op: backend for op, backend in nd.stats().calls}
+    return dict(nd.stats().calls.keys())
 
 
 @pytest.mark.parametrize("form", FORMS)
