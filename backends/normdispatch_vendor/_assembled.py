@@ -1,7 +1,7 @@
 """`vendor.composed`: RMSNorm with any option, from a fused normalisation and a few of Paddle's elementwise ops.
 
-No vendor's kernel rounds before the weight, as Llama does in half precision. Given a weight of ones it need not, and
-that weight can be made trainable, which keeps clear of the gradient kernels that fail on a frozen one.
+No vendor's kernel rounds before the weight, as Llama does in half precision. Given a weight of ones it need not.
+A frozen weight can be made to look trainable, which keeps clear of the gradient kernels that fail on one.
 """
 
 from __future__ import annotations
@@ -16,7 +16,8 @@ from paddle import Tensor
 import normdispatch as nd
 
 from ._entry import FLOAT32, FLOAT64, NARROW, Entry
-from ._system import System, filled
+from ._layout import thawed
+from ._system import System, constant, view
 
 DTYPES = NARROW
 FEATURES = ("bias", "residual", "no_weight", "mixed_dtypes", "weight_offset", "round_to", "out_dtype")
@@ -29,6 +30,7 @@ class _Core(NamedTuple):
     norm: Callable[..., Any]
     dtype: str
     applies_weight: bool
+    thaws_weight: bool = False  # it gets a trainable alias of a frozen weight, whose gradient is thrown away
 
 
 class Assembler:
@@ -44,59 +46,90 @@ class Assembler:
 
     def prepare(self, call: nd.Call) -> Callable[..., Any]:
         core = next(core for core, refusal in self._cores(call) if refusal is None)
-        finish = _finisher(call, core)
-        total = call.outputs.get("total")
+        finish = _finisher(call, core, self._arithmetic_dtype("multiply", call, core.dtype))
+        offset, total = call.options["weight_offset"], call.outputs.get("total")
+        sum_dtype = self._arithmetic_dtype("add", call, total.dtype) if total else FLOAT32
 
         def forward(
             x: Tensor, weight: Tensor | None, epsilon: float, bias: Tensor | None = None, residual: Tensor | None = None
         ) -> Any:
             if total is not None:
-                x = _cast(x, total.dtype) + _cast(residual, total.dtype)
+                x, returned = _two_branches(_cast(x, sum_dtype) + _cast(residual, sum_dtype), total.dtype)
             h = _cast(x, core.dtype)
-            y = finish(core.norm(h, weight if core.applies_weight else _ones(h, core), epsilon), weight, bias)
-            return y if total is None else (y, x)
+            factor = _factor(weight, offset, core.dtype) if core.applies_weight else _ones(h, core)
+            y = finish(core.norm(h, thawed(factor) if core.thaws_weight else factor, epsilon), weight, bias)
+            return y if total is None else (y, returned)
 
         return forward
+
+    def _arithmetic_dtype(self, kernel: str, call: nd.Call, dtype: str) -> str:
+        """Where the device lacks a half-precision kernel, so does the CPU that Paddle falls back to."""
+        return dtype if self._system.has_kernel(kernel, call.device, dtype) else FLOAT32
 
     def _cores(self, call: nd.Call) -> Iterator[tuple[_Core, nd.Refusal | None]]:
         """The cheapest first."""
         source = call.outputs.get("total", call.inputs["x"])
         trains = any(call.inputs[name].needs_grad for name in ("x", "residual") if name in call.inputs)
-        forms = [(source.dtype, True)] if call.features <= {"residual"} else []
-        if call.options["round_to"] == source.dtype or call.features - {"residual"} == {"no_weight"}:
-            forms.append((source.dtype, False))
-        for dtype, applies_weight in [*forms, (FLOAT32, False)]:
+        for dtype, applies_weight in _forms(call, source.dtype):
             x = nd.TensorSpec(source.shape, dtype, trains)
-            weight = call.inputs["weight"] if applies_weight else x._replace(shape=x.shape[-1:])
-            inner = replace(call, inputs={"x": x, "weight": weight}, features=frozenset())
+            weight = nd.TensorSpec(x.shape[-1:], dtype, applies_weight and call.inputs["weight"].needs_grad)
             for entry, norm in self._norms:
                 if dtype in entry.dtypes and (entry.has_gradient or not (self.has_gradient and call.needs_grad)):
-                    yield _Core(entry, norm, dtype, applies_weight), entry.refusal(inner, self._system)
+                    core, refusal = _Core(entry, norm, dtype, applies_weight), self._ask(entry, call, x, weight)
+                    if refusal is not None and trains and not weight.needs_grad:
+                        core = core._replace(thaws_weight=True)
+                        refusal = self._ask(entry, call, x, weight._replace(needs_grad=True))
+                    yield core, refusal
+
+    def _ask(self, entry: Entry, call: nd.Call, x: nd.TensorSpec, weight: nd.TensorSpec) -> nd.Refusal | None:
+        return entry.refusal(replace(call, inputs={"x": x, "weight": weight}, features=frozenset()), self._system)
+
+
+def _forms(call: nd.Call, dtype: str) -> Iterator[tuple[str, bool]]:
+    """The dtypes that the fused call may have, and whether it applies the weight, with no rounding too many."""
+    features = call.features - {"residual"}
+    if not features:
+        yield dtype, True
+    if call.options["round_to"] == dtype or features == {"no_weight"}:
+        yield dtype, False
+    if features.isdisjoint({"round_to", "no_weight"}):
+        yield FLOAT32, True
+    yield FLOAT32, False
+
+
+def _two_branches(total: Tensor, dtype: str) -> tuple[Tensor, Tensor]:
+    """The sum to normalise, and the one to return. Their gradients meet in a dtype that the device can add.
+
+    Paddle 3.0 also fails on a backward from two results, if one is computed from the other.
+    """
+    first = _cast(total, dtype)
+    if total.stop_gradient:
+        return first, first
+    return first, view(total) if first is total else _cast(total, dtype)
+
+
+def _factor(weight: Tensor | None, offset: float, dtype: str) -> Tensor:
+    return _cast(weight, dtype) + offset if offset else _cast(weight, dtype)
 
 
 def _ones(h: Tensor, core: _Core) -> Tensor | None:
-    if "no_weight" in core.entry.features:
+    if "no_weight" in core.entry.features and not core.thaws_weight:
         return None
-    ones = filled(h.shape[-1], 1.0, core.dtype, h.place)
-    ones.stop_gradient = h.stop_gradient
-    return ones
+    return constant(h.shape[-1], 1.0, core.dtype, h.place)
 
 
-def _finisher(call: nd.Call, core: _Core) -> Callable[[Tensor, Any, Any], Tensor]:
-    """From the normalised value to the result, rounded once."""
-    if core.applies_weight:
-        return lambda n, weight, bias: n
+def _finisher(call: nd.Call, core: _Core, product_dtype: str) -> Callable[[Tensor, Any, Any], Tensor]:
+    """From what the fused call returned to the result, rounded once."""
     round_to, offset, out_dtype = call.options["round_to"], call.options["weight_offset"], call.outputs["y"].dtype
+    has_product = not core.applies_weight and "weight" in call.inputs
     # One product in a half type rounds once as well.
     is_one_product = call.features.isdisjoint({"bias", "weight_offset", "mixed_dtypes"}) and out_dtype == core.dtype
-    dtype = core.dtype if is_one_product else FLOAT32
+    dtype = (product_dtype if has_product else core.dtype) if is_one_product else FLOAT32
 
     def finish(n: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
         if round_to not in (None, core.dtype):
             n = _rounded(n, round_to)
-        y = _cast(n, dtype)
-        if weight is not None:
-            y = y * (_cast(weight, dtype) + offset if offset else _cast(weight, dtype))
+        y = _cast(n, dtype) * _factor(weight, offset, dtype) if has_product else _cast(n, dtype)
         return _cast(y if bias is None else y + _cast(bias, dtype), out_dtype)
 
     return finish

@@ -5,8 +5,8 @@ It only ever sees scratch running statistics. The core writes the real ones, onc
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,9 +16,9 @@ from paddle import Tensor
 import normdispatch as nd
 
 from ._entry import FLOAT32, FLOAT64, Entry
-from ._layout import aligned
+from ._layout import aligned, thawed
 from ._limits import Limit, needs_kernel, overflows_32_bits
-from ._system import filled, is_capturing_graph
+from ._system import constant, filled, is_capturing_graph
 
 _is_unbiased: dict[tuple[str, Any, int, bool], bool] = {}
 
@@ -36,16 +36,21 @@ def _native(x: Tensor, vectors: Sequence[Any], epsilon: float, channels_last: bo
     )
 
 
-def _per_channel(x: Tensor, channels_last: bool, value: float) -> Tensor:
-    return filled(
-        x.shape[-1 if channels_last else 1], value, FLOAT64 if x.dtype == paddle.float64 else FLOAT32, x.place
-    )
+def _per_channel(x: Tensor, channels_last: bool, value: float, make: Callable[..., Tensor] = constant) -> Tensor:
+    return make(x.shape[-1 if channels_last else 1], value, FLOAT64 if x.dtype == paddle.float64 else FLOAT32, x.place)
+
+
+def _parameters(x: Tensor, weight: Tensor | None, bias: Tensor | None, channels_last: bool) -> list[Tensor]:
+    return [
+        _per_channel(x, channels_last, 1.0) if weight is None else weight,
+        _per_channel(x, channels_last, 0.0) if bias is None else bias,
+    ]
 
 
 def _train(x: Tensor, weight: Tensor | None, bias: Tensor | None, epsilon: float, channels_last: bool) -> list[Tensor]:
-    fill = functools.partial(_per_channel, x, channels_last)
-    vectors = [fill(0.0), fill(0.0), fill(1.0) if weight is None else weight, fill(0.0) if bias is None else bias]
-    return [_native(x, vectors, epsilon, channels_last, training=True), *vectors[:2]]
+    scratch = [_per_channel(x, channels_last, 0.0, filled) for _ in range(2)]
+    vectors = [*scratch, *_parameters(x, weight, bias, channels_last)]
+    return [_native(x, vectors, epsilon, channels_last, training=True), *scratch]
 
 
 def _tracks_unbiased_variance(x: Tensor, channels_last: bool) -> bool:
@@ -67,7 +72,7 @@ def _training(
     y, mean, variance = _train(x, weight, bias, epsilon, channels_last)
     mean, variance = mean.detach(), variance.detach()
     if _tracks_unbiased_variance(x, channels_last):
-        variance = variance * (1 - mean.shape[0] / int(np.prod(x.shape)))
+        variance = variance * (1 - mean.shape[0] / math.prod(x.shape))
     return y, mean, variance
 
 
@@ -84,17 +89,12 @@ def _normalise(
     epsilon: float,
     channels_last: bool = False,
 ) -> Tensor:
-    weight = paddle.ones_like(mean) if weight is None else weight
-    return _native(
-        x, [mean, variance, weight, paddle.zeros_like(mean) if bias is None else bias], epsilon, channels_last
-    )
+    return _native(x, [mean, variance, *_parameters(x, weight, bias, channels_last)], epsilon, channels_last)
 
 
 def _sums(x: Tensor, grad: Tensor, mean: Tensor, variance: Tensor, epsilon: float, channels_last: bool = False) -> Any:
     """The parameters' gradients under global statistics are just these sums."""
-    parameters = [paddle.ones_like(mean), paddle.zeros_like(mean)]
-    for parameter in parameters:
-        parameter.stop_gradient = False
+    parameters = [thawed(vector) for vector in _parameters(x, None, None, channels_last)]
     with paddle.enable_grad():
         y = _native(x.detach(), [mean.detach(), variance.detach(), *parameters], epsilon, channels_last)
     return paddle.grad(y, parameters, grad)

@@ -15,6 +15,13 @@ def aligned(tensor: Tensor | None) -> Tensor | None:
     return tensor if tensor is None or tensor.data_ptr() % _VECTOR_BYTES == 0 else tensor.clone()
 
 
+def thawed(tensor: Tensor) -> Tensor:
+    """A trainable leaf over the same memory."""
+    alias = tensor.detach()
+    alias.stop_gradient = False
+    return alias
+
+
 def at_rank(norm: Callable[..., Any], rank: int) -> Callable[..., Any]:
     def forward(x: Tensor, weight: Tensor | None, epsilon: float, **tensors: Tensor) -> Any:
         shape = x.shape

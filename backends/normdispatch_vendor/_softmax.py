@@ -5,7 +5,6 @@ They have no backward here: the fused one would turn such a row's NaN into a NaN
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 import paddle
@@ -48,23 +47,32 @@ def _with_mask(scores: Tensor, mask: Tensor, scale: float) -> Tensor:
     batch, _, queries, keys = scores.shape
     whole = mask if mask.shape == [batch, 1, queries, keys] else mask.expand([batch, 1, queries, keys]).contiguous()
     weights = paddle.incubate.softmax_mask_fuse(aligned(scores), aligned(whole))
-    return _zero_empty_rows(weights, _row_sums(scores) + _row_sums(mask))
+    mask_means = _row_means(mask)
+    mask_means = mask_means if mask.dtype == scores.dtype else mask_means.astype(scores.dtype)
+    return _zero_empty_rows(weights, _row_means(scores) + mask_means)
 
 
 def _causal(scores: Tensor, mask: None, scale: float, causal: bool) -> Tensor:
     scores = scores if scale == 1 else scores * scale
     weights = paddle.incubate.softmax_mask_fuse_upper_triangle(aligned(scores))
-    return _zero_empty_rows(weights, _row_sums(paddle.tril(scores)))
+    return _zero_empty_rows(weights, _row_means(paddle.tril(scores)))
 
 
-def _row_sums(values: Tensor) -> Tensor:
-    return values.sum(-1, FLOAT32, keepdim=True)
+def _row_means(values: Tensor) -> Tensor:
+    """A sum would overflow float16."""
+    return values.mean(-1, keepdim=True)
 
 
-def _zero_empty_rows(weights: Tensor, row_sums: Tensor) -> Tensor:
-    """A row of -inf comes out as NaN. So does one that held NaN or +inf, which must stay so: its sum tells."""
-    is_empty = paddle.logical_and(weights.isnan(), (row_sums == -math.inf).expand(weights.shape))
-    return paddle.where(is_empty, paddle.zeros_like(weights), weights)
+def _zero_empty_rows(weights: Tensor, row_means: Tensor) -> Tensor:
+    """A row of -inf comes out as NaN. So does one that held NaN or +inf, which must stay so: its mean tells."""
+    powers = row_means.exp()
+    floor = powers - powers  # NaN for such a row, 0 for an empty one, and either for a sound one
+    return _where_nan(weights, floor) if weights.place.is_xpu_place() else paddle.fmax(weights, floor)
+
+
+def _where_nan(weights: Tensor, floor: Tensor) -> Tensor:
+    """In three passes, since XPU is not known to have fmax."""
+    return paddle.where(weights.isnan(), floor.expand(weights.shape), weights)
 
 
 def fused_softmax_mask(dtypes: Sequence[str], limits: Sequence[Limit] = ()) -> Entry:

@@ -22,6 +22,9 @@ _REGISTRY_NAMES = {"gpudnn": "gpu", "kps": "gpu"}
 _SHARED_MEMORY = {(7, 0): 96, (7, 2): 96, (7, 5): 64, (8, 0): 163, (8, 6): 99, (8, 7): 163, (8, 9): 99, (9, 0): 227}
 _SHARED_MEMORY |= {(10, 0): 227, (10, 3): 227, (12, 0): 99, (12, 1): 99}
 
+_MOST_CONSTANTS = 256
+_constants: dict[tuple[int, float, str, str], Tensor] = {}
+
 run_custom_op: Callable[..., list[Tensor]] = core.eager._run_custom_op
 is_capturing_graph: Callable[[], bool] = core.is_cuda_graph_capturing
 
@@ -32,7 +35,7 @@ class System:
     is_rocm: bool
     has_avx512: bool
     registry: Mapping[str, frozenset[tuple[str, str]]]  # by kernel: its (device, dtype) pairs
-    black_list: frozenset[str]  # ops that the user sends to the CPU
+    black_list: frozenset[str]  # kernels that the user sends to the CPU
     shared_memory_kib: Callable[[int], int]  # of a CUDA card
     flag: Callable[[str], object]
     is_set: Callable[[str], bool]  # an environment variable, to any value
@@ -43,12 +46,13 @@ class System:
     @staticmethod
     def of_this_process() -> System:
         lists = ",".join(os.environ.get(name, "") for name in ("CUSTOM_DEVICE_BLACK_LIST", "XPU_BLACK_LIST"))
+        listed = [name.strip() for name in lists.split(",")]  # by legacy names: multiply is elementwise_mul
         return System(
             tuple(map(int, re.findall(r"\d+", paddle.__version__)[:3])),
             bool(paddle.is_compiled_with_rocm()),
             bool(core.supports_avx512f()),
             {name: frozenset(map(_pair, keys)) for name, keys in core._get_registered_phi_kernels("function").items()},
-            frozenset(name.strip() for name in lists.split(",")),
+            frozenset({*listed, *map(core._get_phi_kernel_name, listed)}),
             _shared_memory_kib,
             _flag,
             os.environ.__contains__,
@@ -104,6 +108,24 @@ def load_custom_op_libraries() -> tuple[str, ...]:
             except Exception as error:
                 failures.append(f"{name} did not load: {error}")
     return tuple(failures)
+
+
+def view(tensor: Tensor) -> Tensor:
+    """A new node of the graph over the same memory. paddle.reshape may return the tensor itself."""
+    return core.eager.ops.reshape(tensor, tensor.shape)
+
+
+def constant(length: int, value: float, dtype: str, place: Any) -> Tensor:
+    """A shared vector that nothing may write to. A captured graph gets its own, which it fills on each replay."""
+    if is_capturing_graph():
+        return filled(length, value, dtype, place)
+    key = length, value, dtype, str(place)
+    vector = _constants.get(key)
+    if vector is None:
+        if len(_constants) >= _MOST_CONSTANTS:
+            _constants.clear()
+        vector = _constants[key] = filled(length, value, dtype, place)
+    return vector
 
 
 def filled(length: int, value: float, dtype: str, place: Any) -> Tensor:
