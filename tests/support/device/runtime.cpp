@@ -7,6 +7,9 @@
 
 #define QUOTED(name) #name
 #define NAME_OF(macro) QUOTED(macro)
+#ifndef DEVICE_NAME_AT_LOAD
+#define DEVICE_NAME_AT_LOAD NAME_OF(DEVICE_NAME)
+#endif
 
 namespace {
 
@@ -76,7 +79,7 @@ void describe_streams(C_DeviceInterface& device) {
 
 void InitPlugin(CustomRuntimeParams* params) {
     PADDLE_CUSTOM_RUNTIME_CHECK_VERSION(params);
-    params->device_type = const_cast<char*>(NAME_OF(DEVICE_NAME));
+    params->device_type = const_cast<char*>(DEVICE_NAME_AT_LOAD);
     params->sub_device_type = const_cast<char*>("test");
     C_DeviceInterface& device = *params->interface;
     device = {};

@@ -1,0 +1,55 @@
+"""Stand-ins for the vendors' plug-ins, built from vendor_device/. Several can be loaded side by side."""
+
+import collections
+import ctypes
+import hashlib
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import paddle
+
+import normdispatch as nd
+from support.devices import BUILDS, PADDLE, SOURCES, build_device
+
+VENDOR_SOURCES = Path(__file__).parent / "vendor_device"
+PACKAGES = VENDOR_SOURCES / "packages"  # for the Python path
+VENDORS = ("npu", "mlu", "gcu", "sdaa", "intel_hpu", "metax_gpu", "iluvatar_gpu")
+FUSED_RMS_NORM = "fused_rms_norm_quant" if hasattr(paddle._C_ops, "fused_rms_norm_quant") else "rms_norm"
+
+
+def _build_library():
+    command = [os.environ.get("CXX", "c++"), "-std=c++17", "-O1", "-shared", "-fPIC", f"-I{PADDLE}/include"]
+    command += ["-DOPAQUE", "-DPADDLE_WITH_CUSTOM_DEVICE", f'-DFUSED_RMS_NORM="{FUSED_RMS_NORM}"']
+    command += [str(VENDOR_SOURCES / "plugin.cpp"), f"-L{PADDLE}/base", "-l:libpaddle.so", "-ldl"]
+    sources = sorted([*SOURCES.iterdir(), *VENDOR_SOURCES.glob("*.*")])
+    recipe = [*command, paddle.__version__, *(path.read_text() for path in sources)]
+    library = BUILDS / f"vendor-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:12]}.so"
+    if not library.exists():
+        BUILDS.mkdir(parents=True, exist_ok=True)
+        unfinished = BUILDS / f"unfinished-{os.getpid()}"
+        subprocess.run([*command, "-o", unfinished], check=True, timeout=300)
+        unfinished.replace(library)
+    return library
+
+
+def install_stand_ins(folder, vendors=VENDORS, bare=()):
+    """The environment that loads them from `folder`. A `bare` device has no kernel and no custom op."""
+    libraries = dict.fromkeys(vendors, _build_library())
+    libraries |= {name: build_device(name, opaque=True) / "device.so" for name in bare}
+    for name, library in libraries.items():
+        shutil.copy(library, folder / f"{name}.so")
+    return {"CUSTOM_DEVICE_ROOT": str(folder)}
+
+
+def launches(vendor):
+    """How often each fused kernel of a stand-in has run in this process, by the stand-in's own count."""
+    counts = ctypes.CDLL(os.path.join(os.environ["CUSTOM_DEVICE_ROOT"], f"{vendor}.so")).launched_kernels
+    counts.restype = ctypes.c_char_p
+    return collections.Counter(counts().decode().split())
+
+
+def refusals(function, *arguments, backend="vendor", **keywords):
+    candidates = nd.explain(function, *arguments, **keywords).candidates
+    return " | ".join(reason or "chosen" for name, reason in candidates if name == backend)
