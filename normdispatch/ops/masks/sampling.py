@@ -72,7 +72,9 @@ def softmax_forward(call: Call, inputs: Tensors, outputs: Tensors) -> Iterator[S
     y, fused = (reference.softmax(reference.logits(*arguments, fused)) for fused in (False, True))
     # A kernel that multiplies and adds in one step is sound too, though beside a large mask it rounds otherwise.
     leeway = np.abs(fused.value - y.value) / tolerance(wide).guard
-    yield Sample("y", rows.of(outputs, "y"), y.value, y.scale + leeway, call.dtype)
+    # In a row that holds NaN or +inf, a fused kernel gives NaN at the hidden positions too.
+    expected = np.where(np.isnan(y.value).any(-1, keepdims=True), np.nan, y.value)
+    yield Sample("y", rows.of(outputs, "y"), expected, y.scale + leeway, call.dtype)
 
 
 def softmax_backward(call: Call, grads: Tensors, saved: Tensors, gradients: Tensors) -> Iterator[Sample]:
