@@ -49,6 +49,8 @@ class Assembler:
         finish = _finisher(call, core, self._arithmetic_dtype("multiply", call, core.dtype))
         offset, total = call.options["weight_offset"], call.outputs.get("total")
         sum_dtype = self._arithmetic_dtype("add", call, total.dtype) if total else FLOAT32
+        # Every result of a call that trains must be in the graph, even the sum of two frozen tensors.
+        thaws_total = call.needs_grad and not _trains_source(call)
 
         def forward(
             x: Tensor, weight: Tensor | None, epsilon: float, bias: Tensor | None = None, residual: Tensor | None = None
@@ -58,7 +60,7 @@ class Assembler:
             h = _cast(x, core.dtype)
             factor = _factor(weight, offset, core.dtype) if core.applies_weight else _ones(h, core)
             y = finish(core.norm(h, thawed(factor) if core.thaws_weight else factor, epsilon), weight, bias)
-            return y if total is None else (y, returned)
+            return y if total is None else (y, view(thawed(returned)) if thaws_total else returned)
 
         return forward
 
@@ -69,7 +71,7 @@ class Assembler:
     def _cores(self, call: nd.Call) -> Iterator[tuple[_Core, nd.Refusal | None]]:
         """The cheapest first."""
         source = call.outputs.get("total", call.inputs["x"])
-        trains = any(call.inputs[name].needs_grad for name in ("x", "residual") if name in call.inputs)
+        trains = _trains_source(call)
         for dtype, applies_weight in _forms(call, source.dtype):
             x = nd.TensorSpec(source.shape, dtype, trains)
             weight = nd.TensorSpec(x.shape[-1:], dtype, applies_weight and call.inputs["weight"].needs_grad)
@@ -83,6 +85,10 @@ class Assembler:
 
     def _ask(self, entry: Entry, call: nd.Call, x: nd.TensorSpec, weight: nd.TensorSpec) -> nd.Refusal | None:
         return entry.refusal(replace(call, inputs={"x": x, "weight": weight}, features=frozenset()), self._system)
+
+
+def _trains_source(call: nd.Call) -> bool:
+    return any(call.inputs[name].needs_grad for name in ("x", "residual") if name in call.inputs)
 
 
 def _forms(call: nd.Call, dtype: str) -> Iterator[tuple[str, bool]]:
@@ -137,9 +143,9 @@ def _finisher(call: nd.Call, core: _Core, product_dtype: str) -> Callable[[Tenso
 
 def _rounded(values: Tensor, dtype: str) -> Tensor:
     """Casts in the graph would round the gradient too."""
-    constant = values.detach()
-    rounded = constant.astype(dtype).astype(FLOAT32)
-    return rounded if values.stop_gradient else values + (rounded - constant)
+    detached = values.detach()
+    rounded = detached.astype(dtype).astype(FLOAT32)
+    return rounded if values.stop_gradient else values + (rounded - detached)
 
 
 def _cast(tensor: Any, dtype: str) -> Tensor:

@@ -16,9 +16,9 @@ from paddle import Tensor
 import normdispatch as nd
 
 from ._entry import FLOAT32, FLOAT64, Entry
-from ._layout import aligned, thawed
+from ._layout import aligned
 from ._limits import Limit, needs_kernel, overflows_32_bits
-from ._system import constant, filled, is_capturing_graph
+from ._system import constant, filled, is_capturing_graph, operator
 
 _is_unbiased: dict[tuple[str, Any, int, bool], bool] = {}
 
@@ -28,9 +28,13 @@ def values_per_channel(call: nd.Call) -> int:
     return x.size // x.shape[-1 if call.options["channels_last"] else 1]
 
 
+def _data_format(channels_last: bool) -> str:
+    return "NHWC" if channels_last else "NCHW"
+
+
 def _native(x: Tensor, vectors: Sequence[Any], epsilon: float, channels_last: bool, training: bool = False) -> Tensor:
     """`vectors` are the mean, the variance, the weight and the bias. Training overwrites the first two."""
-    data_format = "NHWC" if channels_last else "NCHW"
+    data_format = _data_format(channels_last)
     return paddle.nn.functional.batch_norm(
         aligned(x), *map(aligned, vectors), training, 0.0, epsilon, data_format, use_global_stats=not training
     )
@@ -93,11 +97,15 @@ def _normalise(
 
 
 def _sums(x: Tensor, grad: Tensor, mean: Tensor, variance: Tensor, epsilon: float, channels_last: bool = False) -> Any:
-    """The parameters' gradients under global statistics are just these sums."""
-    parameters = [thawed(vector) for vector in _parameters(x, None, None, channels_last)]
-    with paddle.enable_grad():
-        y = _native(x.detach(), [mean.detach(), variance.detach(), *parameters], epsilon, channels_last)
-    return paddle.grad(y, parameters, grad)
+    """The parameters' gradients under global statistics are just these sums.
+
+    Not through autograd: a nested paddle.grad crashes the user's own, and any nested backward runs the final hooks
+    of the outer one early, such as AMP's master gradients.
+    """
+    saved = mean, paddle.rsqrt(variance + epsilon), None  # as by a forward, in case a kernel reads these instead
+    tensors = x, *_parameters(x, None, None, channels_last), mean, variance, *saved, grad
+    options = 0.0, epsilon, _data_format(channels_last), True, True, False  # is_test, global, trainable statistics
+    return operator("batch_norm_grad")(*map(aligned, tensors), *options)[1:]
 
 
 def _input_gradient(
@@ -133,7 +141,7 @@ def batch_norm(
     backward_limits: Sequence[Limit] = (),
     has_sums: bool = False,
 ) -> list[Entry]:
-    """`has_sums`: its backward is known to be right under global statistics, and with a frozen x."""
+    """`has_sums`: its backward is known to be right under global statistics."""
     common = [*limits, overflows_32_bits("offsets"), needs_kernel(lambda: "batch_norm")]
     one_value = Limit("with one value a channel it returns x", lambda call, system: values_per_channel(call) == 1)
     one_parameter = Limit(

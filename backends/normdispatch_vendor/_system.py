@@ -73,8 +73,8 @@ def _shared_memory_kib(card: int) -> int:
 def _flag(name: str) -> object:
     try:
         return paddle.get_flags(name)[name]
-    except ValueError:  # a plug-in's own flag, which Paddle does not know
-        return os.environ.get(name, "").lower() in ("1", "true")
+    except ValueError:  # a plug-in's own flag, which Paddle does not know. npu reads only its first letter.
+        return os.environ.get(name, "0")[:1] in ("", "t", "T", "y", "Y", "1")
 
 
 def accelerators() -> list[str]:
@@ -85,6 +85,10 @@ def accelerators() -> list[str]:
 
 def has_operator(name: str) -> bool:
     return hasattr(core.eager.ops, name)
+
+
+def operator(name: str) -> Any:
+    return getattr(core.eager.ops, name)
 
 
 def has_custom_op(name: str) -> bool:

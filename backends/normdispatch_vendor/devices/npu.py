@@ -17,13 +17,9 @@ _STORAGE_FORMAT = Limit(
     "with FLAGS_npu_storage_format it raises for channels last, and gives results in a private layout",
     lambda call, system: system.flag("FLAGS_npu_storage_format"),
 )
-# The sums are a backward with a frozen x.
 _UNTRANSPOSED = Limit(
     "with channels last and a frozen x, its backward is given a buffer of the wrong shape",
-    lambda call, system: (
-        call.options["channels_last"]
-        and (call.op == "batch_norm.sums" or (call.needs_grad and not call.inputs["x"].needs_grad))
-    ),
+    lambda call, system: call.options["channels_last"] and call.needs_grad and not call.inputs["x"].needs_grad,
 )
 
 
