@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+import functools
+import os
+import threading
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import paddle
+from paddle import Tensor
 
 from normdispatch.dispatch import paddle_private as private
 from normdispatch.dispatch.contract import Kernel
@@ -15,6 +20,9 @@ from normdispatch.dispatch.health import BACKWARD, FORWARD
 from normdispatch.dispatch.op import Tensors
 from normdispatch.dispatch.referee import Referee, observer
 from normdispatch.dispatch.tensors import from_values
+
+_STDERR = 2
+_redirecting = threading.Lock()
 
 
 def may_keep_own_graph(
@@ -54,12 +62,48 @@ def _try_backward(referee: Referee, kernel: Kernel, inputs: Tensors, outputs: Te
         for name, spec in call.outputs.items()
         if name in in_graph
     }
+    specs = {name: spec for name, spec in call.inputs.items() if spec.needs_grad}
     with device.isolated(grad=True):
-        paddle.autograd.backward(list(in_graph.values()), list(grads.values()))
+        found = _gradients_without_final_hooks(in_graph, grads, {name: inputs[name] for name in specs})
     with device.isolated():
-        specs = {name: spec for name, spec in call.inputs.items() if spec.needs_grad}
-        gradients = check_structure([inputs[name].grad for name in specs], specs, device)
+        gradients = check_structure([found.get(name) for name in specs], specs, device)
         known = {**inputs, **outputs}
         saved = {name: make_contiguous(known[name]) for name in op.saved(call)}
         samples = () if referee.settings.verify == "off" else op.sample_backward(call, grads, saved, gradients)
         referee.check_values(kernel, BACKWARD, samples)
+
+
+def _gradients_without_final_hooks(outputs: Tensors, grads: Tensors, leaves: Tensors) -> Tensors:
+    """A backward that ends would use up the hooks that wait for the user's, such as AMP's master gradients.
+
+    So this one is broken off as soon as the last gradient has arrived.
+    """
+    found: dict[str, Tensor] = {}
+    with contextlib.ExitStack() as silence:
+
+        def take(name: str, gradient: Tensor) -> None:
+            found[name] = gradient
+            if len(found) == len(leaves):
+                silence.enter_context(_without_native_log())  # Paddle logs any exception in a backward
+                raise StopIteration
+
+        for name, leaf in leaves.items():
+            private.add_grad_hook(leaf, functools.partial(take, name))
+        try:
+            paddle.autograd.backward(list(outputs.values()), list(grads.values()))
+        except Exception:
+            if len(found) < len(leaves):
+                raise
+    return found
+
+
+@contextlib.contextmanager
+def _without_native_log() -> Iterator[None]:
+    with _redirecting, open(os.devnull, "w") as nowhere:
+        kept = os.dup(_STDERR)
+        os.dup2(nowhere.fileno(), _STDERR)
+        try:
+            yield
+        finally:
+            os.dup2(kept, _STDERR)
+            os.close(kept)

@@ -261,3 +261,16 @@ def test_a_differentiable_kernel_first_met_inside_recompute(register, reentrant)
     assert_close(x.grad, DX, scale=[1, 1])
     assert_close(weight.grad, Y[0])
     assert set(nd.stats().calls) == {("rms_norm", "acme")}
+
+
+def test_the_trial_of_an_own_graph_leaves_the_final_hooks_to_the_users_backward(register, capfd):
+    register(kernels.forward, differentiable=True)
+    fired = []
+    paddle.base.core.eager._add_backward_final_hook(lambda: fired.append(True))
+    x = tensor(X, trainable=True)
+    y = nd.rms_norm(x, tensor([1, 1], trainable=True))
+    assert (fired, capfd.readouterr().err) == ([], "")
+    y.backward()
+    assert fired == [True]
+    assert_close(x.grad, DX, scale=np.ones((1, 2)))
+    assert (nd.stats().calls, nd.stats().backward_calls) == ({("rms_norm", "acme"): 1}, {})
