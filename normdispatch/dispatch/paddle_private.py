@@ -132,6 +132,44 @@ def host_place() -> Any:
     return core.eager.ops.empty([1], paddle.float32, _HOST).place
 
 
+def _plug_in_name(device: str) -> str:
+    """As Paddle spells it, which may be in upper case."""
+    return str(next(name for name in paddle.device.get_all_custom_device_type() if name.lower() == device))
+
+
+def place_of(device: str, index: int) -> Any:
+    if device == "cpu":
+        return _HOST
+    built_in = {"gpu": paddle.CUDAPlace, "xpu": paddle.XPUPlace}
+    return built_in[device](index) if device in built_in else paddle.CustomPlace(_plug_in_name(device), index)
+
+
+def allocator(shape: list[int], dtype: str, place: Any) -> Callable[[], Tensor]:
+    if not isinstance(place, paddle.CustomPlace):
+        return functools.partial(core.eager.ops.empty, shape, getattr(paddle, dtype), place)
+    code = getattr(core.VarDesc.VarType, dtype.upper().replace("BFLOAT", "BF").replace("FLOAT", "FP"))
+
+    def allocate() -> Tensor:
+        tensor = core.eager.ops.empty([1], paddle.float32, _HOST)
+        storage = tensor.get_tensor()
+        storage._clear()
+        storage._set_dims(shape)
+        storage._mutable_data(place, code)
+        return tensor
+
+    return allocate
+
+
+def stream_reader(device: str, index: int) -> Callable[[], int]:
+    """paddle.device.current_stream wraps these, slowly."""
+    if device in ("cpu", "xpu"):
+        raise ValueError(f"Paddle gives out no stream for {device}")
+    if device == "gpu":
+        return lambda: core._get_current_stream(index).cuda_stream
+    name = _plug_in_name(device)
+    return lambda: core._get_current_custom_device_stream(name, index).raw_stream
+
+
 def view(tensor: Tensor) -> Tensor:
     """A new tensor, and a new graph node, over the same memory."""
     return reshape(tensor, tensor.shape)
