@@ -1,0 +1,76 @@
+"""Checks that run in a child process whose default device is the SYCL test device."""
+
+import ctypes
+import os
+from dataclasses import replace
+
+import numpy as np
+import paddle
+
+import normdispatch as nd
+from normdispatch.dispatch.dtypes import widen
+from normdispatch.ops.batch_norm.cases import Case as BatchNormCase
+from normdispatch.ops.examination import Examination, examine
+from normdispatch.ops.masks.cases import Case as MaskCase
+from normdispatch.ops.masks.cases import Mask
+from normdispatch.ops.rms_norm.cases import Case as RmsNormCase
+from support.on_device import card
+from support.rms_norm import X, Y
+from support.tensors import assert_close, tensor, values
+
+EVERY_TENSOR = dict.fromkeys(("x", "weight", "bias", "residual"), "float32")
+BOTH = "scores", "mask"
+# Each side of a chunk, of a sub-group's share and of a work-group's, and sums of several stages.
+EDGES = [
+    *(RmsNormCase("", (3, width), EVERY_TENSOR) for width in (8, 9, 2048, 2049, 16385, 262144)),
+    RmsNormCase("", (70000, 3), EVERY_TENSOR),
+    *(MaskCase(op, "", (2, 3, 4, 5, 9), "float32", Mask(shape, "float32"), trainable=BOTH)
+      for op in ("mask_add", "masked_softmax") for shape in ((1, 3, 1, 5, 1), (2, 1, 4, 1, 9), (1, 1, 1, 1, 1))),
+    MaskCase("masked_softmax", "", (2, 200001), "float32", padding_mask=Mask((2, 200001), "float64")),
+    BatchNormCase("", (2, 2, 40000), "float32", centre=1e4, spread=1.0),
+    BatchNormCase("", (300000, 2), "float32", centre=1e4, spread=1.0),
+]  # fmt: skip
+
+
+def served_by_sycl_alone():
+    stats = nd.stats()
+    return {backend for op, backend in (*stats.calls, *stats.backward_calls) if op != "batch_norm.running"} == {"sycl"}
+
+
+def check_edges():
+    for case in EDGES:
+        examine(case)
+    assert served_by_sycl_alone()
+
+
+def check_the_same_bits_each_time():
+    def results(case):
+        examination = Examination(case)
+        examination.forward(), examination.backward()
+        return [examination.inputs[name].grad.numpy().tobytes() for name in case.trainable]
+
+    for case in (replace(EDGES[0], shape=(300, 3000)), BatchNormCase("", (9, 5, 3000), "float32")):
+        assert results(case) == results(case)
+    assert served_by_sycl_alone()
+
+
+def check_hidden_and_visible_nans():
+    scores, keep = tensor([[0, np.nan], [0, np.nan], [-np.inf, -np.inf]]), tensor([[1, 0], [1, 1], [1, 1]], "bool")
+    np.testing.assert_equal(values(nd.masked_softmax(scores, keep)), [[1, 0], [np.nan, np.nan], [0, 0]])
+    padded = nd.mask_add(tensor([[np.nan, 2]], "bfloat16"), padding_mask=tensor([[1, -0.0]]))
+    np.testing.assert_equal(widen(padded.numpy()), [[np.nan, paddle.finfo(paddle.bfloat16).min]])
+    assert served_by_sycl_alone()
+
+
+def check_order_with_paddles_work(index):
+    """The input is written only after our launch has returned, and the result is copied before that happens."""
+    device = ctypes.CDLL(os.path.join(os.environ["CUSTOM_DEVICE_ROOT"], "device.so"))
+    source, x, copy = (tensor(rows, place=card(index)) for rows in (X, [[1, 0]], [[0, 0]]))
+    nd.rms_norm(x)  # the guard waits for the device, but only on a first call
+    queue = paddle.device.current_stream(card(index)).stream_base.raw_stream
+    device.copy_when_released(*map(ctypes.c_void_p, (queue, x.data_ptr(), source.data_ptr(), 8)))
+    y = nd.rms_norm(x)  # it would hang here if it waited
+    device.copy_then_release(*map(ctypes.c_void_p, (queue, copy.data_ptr(), y.data_ptr(), 8)))
+    assert_close(copy, Y)
+    assert str(y.place) == str(x.place)
+    assert served_by_sycl_alone()

@@ -1,0 +1,80 @@
+"""Which devices are served, and what happens without a compiler."""
+
+import os
+import subprocess
+import sys
+
+import normdispatch_sycl
+import pytest
+
+import normdispatch as nd
+from support.devices import device_environment
+from support.processes import TESTS, run_python
+from support.sycl import sycl_environment
+
+PRELUDE = """
+    import normdispatch as nd, normdispatch_sycl
+    from support.rms_norm import X, Y
+    from support.tensors import assert_close, tensor
+
+    def verdict():
+        nd.reset_stats()
+        assert_close(nd.rms_norm(tensor(X)), Y)
+        reason = dict(nd.explain(nd.rms_norm, tensor(X)).candidates)["sycl"]
+        assert (("rms_norm", "sycl") in nd.stats().calls) == (reason is None)
+        return reason
+"""
+
+
+def run(source, environment):
+    run_python(PRELUDE + source, path=os.environ["PYTHONPATH"].split(os.pathsep), **environment)
+
+
+def test_intel_gpu_is_served_by_default():
+    run("    assert verdict() is None", sycl_environment("intel_gpu", is_declared=False))
+
+
+def test_another_name_is_served_once_the_user_says_so():
+    source = """
+    assert "NORMDISPATCH_SYCL_DEVICES" in verdict()
+    normdispatch_sycl.configure(devices=" Sycl ")
+    assert verdict() is None
+    normdispatch_sycl.configure(devices=None)
+    assert verdict()
+    """
+    run(source, sycl_environment(is_declared=False))
+
+
+def test_the_variable_says_so_too():
+    environment = {**sycl_environment("arc", is_declared=False), "NORMDISPATCH_SYCL_DEVICES": "other, ARC"}
+    run("    assert verdict() is None", environment)
+
+
+def test_a_device_that_is_only_called_sycl_is_left_alone_and_sycl_is_not_loaded():
+    source = """
+    assert "not known to be a SYCL runtime" in verdict()
+    assert "libsycl" not in open("/proc/self/maps").read()
+    """
+    run(source, device_environment("sycl"))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"devices": "gpu"}, "plug-in"),
+        ({"devices": "sycl:0"}, "'sycl:0'"),
+        ({"devices": "a", "gpu_geometry": 2}, "true"),
+    ],
+)
+def test_a_bad_setting_changes_nothing(changes, message):
+    with pytest.raises(nd.SettingError, match=message):
+        normdispatch_sycl.configure(**changes)
+    assert normdispatch_sycl.settings() == normdispatch_sycl.Settings()
+
+
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "g++"])
+def test_without_a_sycl_compiler_the_install_says_what_to_get(tmp_path, compiler):
+    command = [sys.executable, "-m", "pip", "install", "--target", tmp_path, TESTS.parent / "plugins/normdispatch-sycl"]
+    result = subprocess.run(command, env={**os.environ, "SYCL_CXX": compiler}, capture_output=True, text=True)
+    assert result.returncode != 0
+    assert "conda install -c conda-forge dpcpp_linux-64" in " ".join((result.stdout + result.stderr).split())

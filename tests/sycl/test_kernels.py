@@ -1,0 +1,63 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from support.processes import TESTS, run_python
+from support.sycl import sycl_environment
+
+PATH = [TESTS / "sycl", *os.environ["PYTHONPATH"].split(os.pathsep)]
+OPS = {"rms_norm", "add_rms_norm", "mask_add", "masked_softmax", "batch_norm"}
+
+
+def run(source, **environment):
+    return run_python(source, path=PATH, **{**sycl_environment(), **environment})
+
+
+@pytest.mark.parametrize(
+    ("gpu_geometry", "card", "dtypes"),
+    # The CPU emulates a GPU's sub-groups slowly, and the dtypes differ only in loads and stores, which both share.
+    [("0", "sycl:1", "float32,float16,bfloat16"), ("1", "sycl:0", "float32")],
+)
+def test_the_check_passes(gpu_geometry, card, dtypes):
+    command = [sys.executable, "-m", "normdispatch", "check", "sycl", "--json", "--device", card, "--dtype", dtypes]
+    environment = {**os.environ, **sycl_environment(), "NORMDISPATCH_SYCL_GPU_GEOMETRY": gpu_geometry}
+    result = subprocess.run(
+        [*command, "--time-limit", "120"], env=environment, cwd=TESTS, capture_output=True, text=True
+    )
+    found = json.loads(result.stdout)
+    assert (found["failures"], result.returncode) == ([], 0)
+    complete = {(row["op"], row["dtype"]) for row in found["rows"] if row["passed"] and not row["refusals"]}
+    assert complete == {(op, dtype) for op in OPS for dtype in dtypes.split(",")}
+    assert None not in [row["backward_error"] for row in found["rows"]]
+
+
+@pytest.mark.parametrize("gpu_geometry", ["0", "1"])
+def test_edges_determinism_and_order(gpu_geometry):
+    source = """
+    from on_sycl import *
+    check_edges()
+    check_the_same_bits_each_time()
+    check_hidden_and_visible_nans()
+    check_order_with_paddles_work(0)
+    check_order_with_paddles_work(1)
+    """
+    run(source, NORMDISPATCH_SYCL_GPU_GEOMETRY=gpu_geometry, NORMDISPATCH_STRICT="1")
+
+
+def test_a_patched_llama_gives_the_cpus_tokens_and_losses():
+    source = """
+    import normdispatch as nd
+    from models.llama_on_device import assert_patched_matches_the_cpu
+
+    assert_patched_matches_the_cpu("sycl:0")
+    stats = nd.stats()
+    for calls in (stats.calls, stats.backward_calls):
+        assert {(op, backend) for op, backend in calls if op in ("rms_norm", "masked_softmax")} == {
+            ("rms_norm", "sycl"), ("masked_softmax", "sycl")
+        }
+    assert not stats.fallbacks
+    """
+    run(source, FLAGS_use_stride_kernel="0")
