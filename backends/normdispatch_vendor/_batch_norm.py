@@ -1,12 +1,14 @@
 """Paddle's own batch norm kernel, whole and as the local steps of sync batch norm.
 
 It only ever sees scratch running statistics. The core writes the real ones, once, and with the biased variance.
+Paddle's autograd never calls its gradient kernel, which vendors get wrong when an output is left out.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,7 +20,7 @@ import normdispatch as nd
 from ._entry import FLOAT32, FLOAT64, Entry
 from ._layout import aligned
 from ._limits import Limit, needs_kernel, overflows_32_bits
-from ._system import constant, filled, is_capturing_graph, operator
+from ._system import constant, filled, is_allocated, is_capturing_graph, operator
 
 _is_unbiased: dict[tuple[str, Any, int, bool], bool] = {}
 
@@ -32,12 +34,19 @@ def _data_format(channels_last: bool) -> str:
     return "NHWC" if channels_last else "NCHW"
 
 
-def _native(x: Tensor, vectors: Sequence[Any], epsilon: float, channels_last: bool, training: bool = False) -> Tensor:
-    """`vectors` are the mean, the variance, the weight and the bias. Training overwrites the first two."""
-    data_format = _data_format(channels_last)
-    return paddle.nn.functional.batch_norm(
-        aligned(x), *map(aligned, vectors), training, 0.0, epsilon, data_format, use_global_stats=not training
-    )
+def _native(x: Tensor, vectors: Sequence[Tensor], epsilon: float, channels_last: bool, training: bool = False) -> Any:
+    """`vectors` are the mean, the variance, the weight and the bias. Training overwrites the first two.
+
+    Gives y, the new running statistics, and what its backward reads: two saved statistics and a reserve space.
+    """
+    is_test, layout = not training, _data_format(channels_last)
+    return operator("batch_norm")(*map(aligned, (x, *vectors)), is_test, 0.0, epsilon, layout, is_test, training)
+
+
+def _native_gradients(tensors: Sequence[Tensor | None], epsilon: float, channels_last: bool, training: bool) -> Any:
+    """Always all of dx, dweight and dbias."""
+    modes = not training, not training, training  # is_test, use_global_stats, trainable_statistics
+    return operator("batch_norm_grad")(*map(aligned, tensors), 0.0, epsilon, _data_format(channels_last), *modes)
 
 
 def _per_channel(x: Tensor, channels_last: bool, value: float, make: Callable[..., Tensor] = constant) -> Tensor:
@@ -51,18 +60,22 @@ def _parameters(x: Tensor, weight: Tensor | None, bias: Tensor | None, channels_
     ]
 
 
-def _train(x: Tensor, weight: Tensor | None, bias: Tensor | None, epsilon: float, channels_last: bool) -> list[Tensor]:
+def _train(x: Tensor, weight: Tensor | None, bias: Tensor | None, epsilon: float, channels_last: bool) -> Any:
     scratch = [_per_channel(x, channels_last, 0.0, filled) for _ in range(2)]
     vectors = [*scratch, *_parameters(x, weight, bias, channels_last)]
-    return [_native(x, vectors, epsilon, channels_last, training=True), *scratch]
+    y, _, _, *saved = _native(x, vectors, epsilon, channels_last, training=True)
+    return y, *scratch, saved
 
 
-def _tracks_unbiased_variance(x: Tensor, channels_last: bool) -> bool:
-    """cuDNN does, Paddle's own kernels do not, and vendors do not say. So ask the kernel, with four values."""
+def _tracks_unbiased_variance(x: Tensor, channels_last: bool) -> bool | None:
+    """cuDNN does, Paddle's own kernels do not, and vendors do not say. So ask the kernel, with four values.
+
+    None if it has yet to be asked while a graph is being captured, which reading the answer would break.
+    """
     key = str(x.place), x.dtype, x.ndim, channels_last
     if key not in _is_unbiased:
         if is_capturing_graph():
-            raise RuntimeError("run batch norm once before capturing it")
+            return None
         values = np.array([1, 2, 3, 6], np.float32).repeat(2).reshape(4, 2, *[1] * (x.ndim - 2))
         probe = paddle.to_tensor(np.moveaxis(values, 1, -1).copy() if channels_last else values, place=x.place)
         variance = float(_train(probe.astype(x.dtype), None, None, 1e-5, channels_last)[2].numpy()[0])
@@ -70,18 +83,45 @@ def _tracks_unbiased_variance(x: Tensor, channels_last: bool) -> bool:
     return _is_unbiased[key]
 
 
+def _variance_by_plain_ops(x: Tensor, mean: Tensor, channels_last: bool) -> Tensor:
+    channel_axis = x.ndim - 1 if channels_last else 1
+    centred = x.astype(mean.dtype) - mean.reshape([-1 if axis == channel_axis else 1 for axis in range(x.ndim)])
+    return (centred * centred).mean([axis for axis in range(x.ndim) if axis != channel_axis])
+
+
 def _training(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, epsilon: float, channels_last: bool = False
 ) -> Any:
-    y, mean, variance = _train(x, weight, bias, epsilon, channels_last)
-    mean, variance = mean.detach(), variance.detach()
-    if _tracks_unbiased_variance(x, channels_last):
+    y, mean, variance, saved = _train(x, weight, bias, epsilon, channels_last)
+    is_unbiased = _tracks_unbiased_variance(x, channels_last)
+    if is_unbiased is None:
+        variance = _variance_by_plain_ops(x, mean, channels_last)
+    elif is_unbiased:
         variance = variance * (1 - mean.shape[0] / math.prod(x.shape))
-    return y, mean, variance
+    return (y, mean, variance), saved
+
+
+def _training_backward(
+    grad: Tensor,
+    x: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    epsilon: float,
+    *,
+    state: Sequence[Tensor | None],
+    channels_last: bool = False,
+) -> tuple[Tensor | None, ...]:
+    saved = (part if is_allocated(part) else None for part in state)  # not every kernel makes a reserve space
+    tensors = x, *_parameters(x, weight, bias, channels_last), mean, variance, *saved, grad
+    dx, dweight, dbias = _native_gradients(tensors, epsilon, channels_last, training=True)
+    return dx, None if weight is None else dweight, None if bias is None else dbias
 
 
 def _moments(x: Tensor, channels_last: bool = False) -> Any:
-    return _training(x, None, None, 1e-5, channels_last)[1:]
+    (_, mean, variance), _ = _training(x, None, None, 1e-5, channels_last)
+    return mean, variance
 
 
 def _normalise(
@@ -93,7 +133,7 @@ def _normalise(
     epsilon: float,
     channels_last: bool = False,
 ) -> Tensor:
-    return _native(x, [mean, variance, *_parameters(x, weight, bias, channels_last)], epsilon, channels_last)
+    return _native(x, [mean, variance, *_parameters(x, weight, bias, channels_last)], epsilon, channels_last)[0]
 
 
 def _sums(x: Tensor, grad: Tensor, mean: Tensor, variance: Tensor, epsilon: float, channels_last: bool = False) -> Any:
@@ -104,8 +144,7 @@ def _sums(x: Tensor, grad: Tensor, mean: Tensor, variance: Tensor, epsilon: floa
     """
     saved = mean, paddle.rsqrt(variance + epsilon), None  # as by a forward, in case a kernel reads these instead
     tensors = x, *_parameters(x, None, None, channels_last), mean, variance, *saved, grad
-    options = 0.0, epsilon, _data_format(channels_last), True, True, False  # is_test, global, trainable statistics
-    return operator("batch_norm_grad")(*map(aligned, tensors), *options)[1:]
+    return _native_gradients(tensors, epsilon, channels_last, training=False)[1:]
 
 
 def _input_gradient(
@@ -129,10 +168,6 @@ def _input_gradient(
     return dx + _normalise(x, mean, variance, slope if weight is None else slope * weight, None, epsilon, channels_last)
 
 
-def _lacks_a_parameter_gradient(call: nd.Call, system: object) -> bool:
-    return len({name in call.inputs and call.inputs[name].needs_grad for name in ("weight", "bias")}) > 1
-
-
 def batch_norm(
     dtypes: Sequence[str],
     limits: Sequence[Limit] = (),
@@ -144,9 +179,6 @@ def batch_norm(
     """`has_sums`: its backward is known to be right under global statistics."""
     common = [*limits, overflows_32_bits("offsets"), needs_kernel(lambda: "batch_norm")]
     one_value = Limit("with one value a channel it returns x", lambda call, system: values_per_channel(call) == 1)
-    one_parameter = Limit(
-        "it drops or fails on the gradient of a lone trainable parameter", _lacks_a_parameter_gradient
-    )
     has_backward = needs_kernel(lambda: "batch_norm", in_backward=True)
 
     def entry(step: str, function: Any, features: list[str], own_limits: Sequence[Limit] = ()) -> Entry:
@@ -155,14 +187,15 @@ def batch_norm(
             "batch_norm",
             lambda: function,
             dtypes=dtypes,
-            has_gradient=step == "training",
+            has_gradient=False,
             features=["channels_last", *features],
             limits=[*own_limits, *common],
         )
 
     optional = ["no_weight", "no_bias"]
+    training = entry("training", _training, optional, [*statistics_limits, *backward_limits, has_backward])
     return [
-        entry("training", _training, optional, [one_parameter, *statistics_limits, *backward_limits, has_backward]),
+        replace(training, has_gradient=True, backward=_training_backward),
         entry("moments", _moments, [], [one_value, *statistics_limits]),
         entry("normalise", _normalise, optional),
         *[entry("sums", _sums, [], [needs_kernel(lambda: "batch_norm_grad")])] * has_sums,

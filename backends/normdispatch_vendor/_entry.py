@@ -32,6 +32,7 @@ class Entry:
     _: KW_ONLY
     dtypes: Sequence[str]
     has_gradient: bool = True
+    backward: Callable[..., Any] | None = None  # in place of Paddle's graph; the function then returns a state too
     features: Sequence[str] = ()
     limits: Sequence[Limit] = ()
     rank: int = 2  # of the x that an RMSNorm is given: one at which its vendor tests it

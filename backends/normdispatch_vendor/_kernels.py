@@ -34,10 +34,11 @@ def kernels_of(vendor: Vendor, system: System) -> Iterator[nd.Kernel | nd.Unavai
             backend=BACKEND,
             dtypes=entry.dtypes,
             forward=function,
-            features=entry.features,
+            backward=entry.backward,
+            features=[*entry.features, "state"] if entry.backward else entry.features,
             supports=functools.partial(entry.refusal, system=system),
             priority=_PRIORITY - position,
-            differentiable=entry.has_gradient,
+            differentiable=entry.has_gradient and entry.backward is None,
         )
     if norms:
         assembler = _assembled.Assembler(norms, system)

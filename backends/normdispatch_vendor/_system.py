@@ -114,6 +114,10 @@ def load_custom_op_libraries() -> tuple[str, ...]:
     return tuple(failures)
 
 
+def is_allocated(tensor: Tensor | None) -> bool:
+    return tensor is not None and bool(tensor._is_initialized())
+
+
 def view(tensor: Tensor) -> Tensor:
     """A new node of the graph over the same memory. paddle.reshape may return the tensor itself."""
     return core.eager.ops.reshape(tensor, tensor.shape)

@@ -10,7 +10,7 @@ import normdispatch as nd
 from .. import _softmax
 from .._batch_norm import batch_norm
 from .._entry import FLOAT16, FLOAT32, NARROW, SIGNATURES, Vendor
-from .._limits import Limit, first_input, frozen, never, rank_of
+from .._limits import Limit, first_input, never, rank_of
 from .._paddle_rms_norm import FUNCTIONAL, cuda_limits, fused_rms_norm
 
 _RAW_SQUARES = "Paddle's own kernel sums raw squares, which a large mean ruins"
@@ -45,8 +45,6 @@ LARGE_BATCH = Limit(
     f"from a batch of 10,240 at rank 2, or 880,801 at rank 3, {_RAW_SQUARES}",
     lambda call, system: _batch(call) >= _FIRST_BATCH_WITHOUT_CUDNN.get(rank_of(call), math.inf),
 )
-# That branch of the kernel takes the saved inverse deviation for a variance. Under global statistics it is one.
-FROZEN_X = frozen("x", "the weight's gradient is wrong")
 SMALL_EPSILON = Limit(
     "an epsilon below 1e-5 may silently become 1e-5", lambda call, system: call.options.get("epsilon", math.inf) < 1e-5
 )
@@ -69,7 +67,7 @@ CUDA = Vendor(
         _softmax.fused_softmax_mask([FLOAT32, FLOAT16], _softmax.CUDA_LIMITS),
         replace(_softmax.CAUSAL, limits=[*_softmax.CAUSAL.limits, *_CAUSAL_LIMITS]),
         # Not float64: the kernel's epsilon is a float32.
-        *batch_norm(NARROW, CUDNN_LIMITS, statistics_limits=[LARGE_BATCH], backward_limits=[FROZEN_X], has_sums=True),
+        *batch_norm(NARROW, CUDNN_LIMITS, statistics_limits=[LARGE_BATCH], has_sums=True),
     ],
     SIGNATURES,
 )

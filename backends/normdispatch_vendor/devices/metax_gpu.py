@@ -6,7 +6,7 @@ from .. import _softmax
 from .._batch_norm import batch_norm
 from .._entry import FLOAT16, FLOAT32, NARROW, STAND_IN, Vendor
 from .._paddle_rms_norm import cuda_limits, fused_rms_norm
-from .gpu import CUDNN_LIMITS, FROZEN_X, LARGE_BATCH, SMALL_EPSILON
+from .gpu import CUDNN_LIMITS, LARGE_BATCH, SMALL_EPSILON
 
 VENDOR = Vendor(
     "metax_gpu",
@@ -18,7 +18,6 @@ VENDOR = Vendor(
             [FLOAT32, FLOAT16],
             [*CUDNN_LIMITS, SMALL_EPSILON],
             statistics_limits=[LARGE_BATCH],
-            backward_limits=[FROZEN_X],
             has_sums=True,
         ),
     ],

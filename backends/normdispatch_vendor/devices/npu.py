@@ -17,10 +17,6 @@ _STORAGE_FORMAT = Limit(
     "with FLAGS_npu_storage_format it raises for channels last, and gives results in a private layout",
     lambda call, system: system.flag("FLAGS_npu_storage_format"),
 )
-_UNTRANSPOSED = Limit(
-    "with channels last and a frozen x, its backward is given a buffer of the wrong shape",
-    lambda call, system: call.options["channels_last"] and call.needs_grad and not call.inputs["x"].needs_grad,
-)
 
 
 def _load() -> Callable[..., Any]:
@@ -42,7 +38,7 @@ VENDOR = Vendor(
         Entry("rms_norm", "rms_norm_npu", _load, dtypes=NARROW, limits=[UNTESTED_SIZE]),
         stub("it is registered only for export, and raises"),
         # It is registered for float64 too, but keeps its statistics in float32.
-        *batch_norm([FLOAT32, FLOAT16], [_STORAGE_FORMAT, _UNTRANSPOSED], has_sums=True),
+        *batch_norm([FLOAT32, FLOAT16], [_STORAGE_FORMAT], has_sums=True),
     ],
     STAND_IN,
 )

@@ -7,7 +7,7 @@ from typing import Any
 
 from .._batch_norm import batch_norm
 from .._entry import FLOAT16, FLOAT32, STAND_IN, Entry, Vendor, from_package
-from .._limits import Limit, frozen, overflows_32_bits, rank_of
+from .._limits import Limit, overflows_32_bits, rank_of
 
 _BATCH_NORM_LIMITS = [
     Limit("it takes ranks 2 to 4", lambda call, system: rank_of(call) > 4),
@@ -25,7 +25,7 @@ VENDOR = Vendor(
     "Tecorigin",
     [
         Entry("rms_norm", "custom_fused_rms_norm", _load, dtypes=[FLOAT32], limits=[overflows_32_bits("counts")]),
-        *batch_norm([FLOAT32, FLOAT16], _BATCH_NORM_LIMITS, backward_limits=[frozen("x", "its backward fails")]),
+        *batch_norm([FLOAT32, FLOAT16], _BATCH_NORM_LIMITS),
     ],
     STAND_IN,
 )
