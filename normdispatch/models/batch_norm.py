@@ -18,5 +18,5 @@ def batch_norm_rule(layer: paddle.nn.Layer) -> Change | Skip | None:
     synced = base is paddle.nn.SyncBatchNorm
     for device in () if synced else devices_of(layer):
         if device.name in FASTER_IN_STOCK:
-            return Skip(f"nd.batch_norm has no fast kernel for {device.name}, so stock is faster")
+            return Skip(f"on {device.name} stock is faster: it is one op, with less work on the host")
     return swap_forward(layer, base, BatchNormForward(synced), calls_helpers=True)

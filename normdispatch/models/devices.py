@@ -8,8 +8,9 @@ from normdispatch.dispatch.device import CPU, Device, device_of
 from normdispatch.dispatch.paddle_private import is_allocated
 from normdispatch.dispatch.tensors import zeros
 
-# There Paddle's own attention and batch norm are fast and sound, and ours have only their composed forms.
-FASTER_IN_STOCK = frozenset({"gpu", "xpu"})
+# Paddle's kernels are fast and sound there. Its batch norm is one op with less host work than ours, and
+# its attention stays in the model's dtype, while ours computes in float32.
+FASTER_IN_STOCK = frozenset({"gpu", "xpu", "metax_gpu", "iluvatar_gpu"})
 
 _STRIDE_FLAG = "FLAGS_use_stride_kernel"
 _PADDLE_ERRORS = (RuntimeError, OSError, ValueError)

@@ -24,7 +24,5 @@ def attention_rule(layer: paddle.nn.Layer) -> Change | Skip | None:
 def _plan(layer: paddle.nn.Layer, base: LayerClass, seam: Seam) -> ClassSwap | Skip:
     for device in devices_of(layer):
         if device.name in FASTER_IN_STOCK:
-            return Skip(
-                f"nd.attention has no fast kernel for {device.name} and computes in float32, so stock is faster"
-            )
+            return Skip(f"on {device.name} stock is faster: nd.attention computes in float32")
     return foreign_forward(base) or swap_forward(layer, base, seam, calls_helpers=True)
