@@ -9,7 +9,7 @@ from . import catalogue
 from .geometry import KEPT, USUAL_THREADS, WARP, ceiling, chunks_in, over_rows, power_of_two, rows_per_part
 from .launch import Card, Geometry, Launch, bind
 
-# A thread adds in float32, about its own first value, so an outlier there costs accuracy in proportion to this.
+# A thread adds in float32, and such sums drift with their length.
 _MOST_CHUNKS_PER_THREAD = 32
 _MOST_ROWS_PER_THREAD = 64
 

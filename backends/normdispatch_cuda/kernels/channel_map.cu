@@ -16,7 +16,9 @@ struct Coefficients {
 
 template <bool Backward>
 DEVICE Coefficients coefficients_of(const ChannelMap& p, Index channel) {
-    const auto value = [&](int tensor, float absent) { return p.tensors[tensor].data ? load_one(p.tensors[tensor], channel) : absent; };
+    const auto value = [&](int tensor, float absent) {
+        return p.tensors[tensor].data ? load_one(p.tensors[tensor], channel) : absent;
+    };
     const float mean = value(p.kMean, 0), inverse = rsqrtf(value(p.kVariance, 1) + float(p.epsilon));
     const float factor = inverse * value(p.kWeight, 1), share = factor * float(p.inverse_count);
     if (!Backward) return {mean, factor, 0, value(p.kBias, 0)};
@@ -44,16 +46,17 @@ DEVICE void map_channels(const ChannelMap& p) {
     for (Index first = part * p.per_part + threadIdx.y; first < end; first += kKept * blockDim.y) {
         Chunk xs[kKept], grads[kKept] = {};
         UNROLLED for (int item = 0; item < kKept; ++item) {
-            const Index row = first + item * blockDim.y;
-            xs[item] = load_chunk<D>(p.tensors[p.kX], row * p.width + column, row < end && uses_x ? count : 0);
-            if (Backward) grads[item] = load_chunk<D>(p.tensors[p.kGrad], row * p.width + column, row < end ? count : 0);
+            const Index row = first + item * blockDim.y, index = row * p.width + column;
+            xs[item] = load_chunk<D>(p.tensors[p.kX], index, row < end && uses_x ? count : 0);
+            if (Backward) grads[item] = load_chunk<D>(p.tensors[p.kGrad], index, row < end ? count : 0);
         }
         UNROLLED for (int item = 0; item < kKept; ++item) {
             const Index row = first + item * blockDim.y;
             Floats<N> result = unpack<D>(xs[item]);
             const Floats<N> grad = unpack<D>(grads[item]);
             UNROLLED for (int i = 0; i < N; ++i) {
-                result[i] = (result[i] - of[i].mean) * of[i].of_x + (Backward ? grad[i] * of[i].of_grad + of[i].constant : of[i].constant);
+                const float rest = Backward ? grad[i] * of[i].of_grad + of[i].constant : of[i].constant;
+                result[i] = (result[i] - of[i].mean) * of[i].of_x + rest;
             }
             store_chunk<D>(p.tensors[p.kTarget], row * p.width + column, row < end ? count : 0, pack<D>(result));
         }

@@ -1,7 +1,7 @@
 // Batch norm's two sums for each channel of [outer, channels, inner]: the moments of x, or those of its backward.
 //
-// A thread adds a few hundred values at most in float32, about a centre near them. All that follows is in float64, so
-// a large mean does no harm. Blocks write partials, [channels, parts, 2], which a second kernel adds in a fixed order.
+// A thread adds a few hundred values at most in float32, about their mean. All that follows is in float64, so a large
+// mean does no harm. Blocks write partials, [channels, parts, 2], which a second kernel adds in a fixed order.
 #include "rows.cuh"
 
 struct ChannelSums {
@@ -17,10 +17,29 @@ using Pair = Values<double, 2>;
 struct Accumulator {
     float centre, products, plain;
 
-    DEVICE void add(float x, float grad, bool has_grad) {
-        const float distance = x - centre, other = has_grad ? grad : distance;
-        products += distance * other;
-        plain += other;
+    // The first `count` of a batch, after `seen` earlier values. A batch is summed apart, which keeps the chains short.
+    template <int N>
+    DEVICE void add(const Floats<N>& x, const Floats<N>& grad, bool has_grad, int count, int seen) {
+        if (count == 0) return;
+        if (!has_grad) follow_mean(x, count, seen);
+        float batch_products = 0, batch_plain = 0;
+        UNROLLED for (int i = 0; i < N; ++i) {
+            const float distance = x[i] - centre, other = has_grad ? grad[i] : distance;
+            if (i < count) batch_products += distance * other, batch_plain += other;
+        }
+        products += batch_products, plain += batch_plain;
+    }
+
+    // About a fixed centre that happened to be an outlier, the squares would be far larger than the variance.
+    template <int N>
+    DEVICE void follow_mean(const Floats<N>& x, int count, int seen) {
+        const float before = seen ? centre : x[0];
+        float excess = plain;
+        UNROLLED for (int i = 0; i < N; ++i) excess += i < count ? x[i] - before : 0;
+        centre = before + __fdividef(excess, float(seen + count));
+        const float moved = centre - before;
+        products += moved * (moved * seen - 2 * plain);
+        plain -= moved * seen;
     }
 
     // Moments move from this thread's centre to the channel's first value.
@@ -50,23 +69,27 @@ DEVICE void sum_planes(const ChannelSums& p) {
         Chunk xs[kKept], grads[kKept] = {};
         int counts[kKept];
         UNROLLED for (int item = 0; item < kKept; ++item) {
-            const Index chunk = first + item * blockDim.x, plane = chunk / per_plane, column = (chunk - plane * per_plane) * N;
+            const Index chunk = first + item * blockDim.x, plane = chunk / per_plane;
+            const Index column = (chunk - plane * per_plane) * N;
             const Index index = (plane * p.channels + channel) * p.inner + column;
             counts[item] = chunk < end ? elements_before<N>(p.inner, column) : 0;
             xs[item] = load_chunk<D>(x, index, counts[item]);
             if (grad.data) grads[item] = load_chunk<D>(grad, index, counts[item]);
         }
-        if (!grad.data && seen == 0) sums.centre = unpack<D>(xs[0])[0];
         UNROLLED for (int item = 0; item < kKept; ++item) {
-            const Floats<N> values = unpack<D>(xs[item]), gradients = unpack<D>(grads[item]);
-            UNROLLED for (int i = 0; i < N; ++i) {
-                if (i < counts[item]) sums.add(values[i], gradients[i], grad.data);
-            }
+            sums.add(unpack<D>(xs[item]), unpack<D>(grads[item]), grad.data, counts[item], seen);
             seen += counts[item];
         }
     }
     const Pair totals = reduce_row(sums.totals(p, channel, seen));
     if (threadIdx.x == 0 && part < p.parts) write_partial(p, channel, part, totals);
+}
+
+template <Dtype D>
+DEVICE Floats<kKept> column_of(const Chunk (&rows)[kKept], int column) {
+    Floats<kKept> values;
+    UNROLLED for (int item = 0; item < kKept; ++item) values[item] = unpack<D>(rows[item])[column];
+    return values;
 }
 
 // For inner = 1: a thread takes a chunk of channels, and a block `per_part` rows.
@@ -75,25 +98,25 @@ DEVICE void sum_columns(const ChannelSums& p) {
     constexpr int N = kPerChunk<D>;
     const Operand x = p.tensors[p.kX], grad = p.tensors[p.kGrad];
     const Index part = blockIdx.x % p.parts, column = (blockIdx.x / p.parts * blockDim.x + threadIdx.x) * N;
-    const Index begin = part * p.per_part + threadIdx.y, end = (part + 1) * p.per_part < p.outer ? (part + 1) * p.per_part : p.outer;
+    const Index end = (part + 1) * p.per_part < p.outer ? (part + 1) * p.per_part : p.outer;
     const int count = elements_before<N>(p.channels, column);
-    const Floats<N> centres = grad.data ? load<N>(p.tensors[p.kMean], column, count) : load<N>(x, begin * p.channels + column, begin < end ? count : 0);
+    const Floats<N> centres = load<N>(p.tensors[p.kMean], column, grad.data ? count : 0);
     Accumulator sums[N];
     UNROLLED for (int i = 0; i < N; ++i) sums[i] = {centres[i]};
     int seen = 0;
-    for (Index first = begin; first < end; first += kKept * blockDim.y) {
+    for (Index first = part * p.per_part + threadIdx.y; first < end; first += kKept * blockDim.y) {
         Chunk xs[kKept], grads[kKept] = {};
+        int rows = 0;
         UNROLLED for (int item = 0; item < kKept; ++item) {
             const Index row = first + item * blockDim.y;
             xs[item] = load_chunk<D>(x, row * p.channels + column, row < end ? count : 0);
             if (grad.data) grads[item] = load_chunk<D>(grad, row * p.channels + column, row < end ? count : 0);
+            rows += row < end;
         }
-        UNROLLED for (int item = 0; item < kKept; ++item) {
-            if (first + item * blockDim.y >= end) break;
-            const Floats<N> values = unpack<D>(xs[item]), gradients = unpack<D>(grads[item]);
-            UNROLLED for (int i = 0; i < N; ++i) sums[i].add(values[i], gradients[i], grad.data);
-            ++seen;
+        UNROLLED for (int i = 0; i < N; ++i) {
+            sums[i].add(column_of<D>(xs, i), column_of<D>(grads, i), grad.data, rows, seen);
         }
+        seen += rows;
     }
     UNROLLED for (int i = 0; i < N; ++i) {
         const Pair totals = reduce_columns(sums[i].totals(p, column + i, i < count ? seen : 0));
@@ -115,7 +138,8 @@ DEVICE void finish_channel_sums(const ChannelSums& p) {
         store_one(p.tensors[p.kFirst], channel, float(totals[0] / sqrt(variance + p.epsilon)));
         store_one(p.tensors[p.kSecond], channel, float(totals[1]));
     } else {
-        const double count = double(p.outer * p.inner), shift = totals[1] / count, variance = totals[0] / count - shift * shift;
+        const double count = double(p.outer * p.inner), shift = totals[1] / count;
+        const double variance = totals[0] / count - shift * shift;
         store_one(p.tensors[p.kFirst], channel, float(load_one(p.tensors[p.kX], channel * p.inner) + shift));
         store_one(p.tensors[p.kSecond], channel, variance < 0 ? 0.0f : float(variance));
     }

@@ -35,16 +35,18 @@ struct Masks {
 
 template <class T, int N>
 DEVICE unsigned non_zero_of(const char* data, const MaskLayout& layout, Index start, int count) {
+    const T* flags = reinterpret_cast<const T*>(data) + start;
     unsigned bits = 0;
     UNROLLED for (int i = 0; i < N; ++i) {
-        if (i < count && (__ldg(reinterpret_cast<const T*>(data) + start + i * layout.key_stride) & T(layout.value_bits))) bits |= 1u << i;
+        if (i < count && (__ldg(flags + i * layout.key_stride) & T(layout.value_bits))) bits |= 1u << i;
     }
     return bits;
 }
 
 // A bit for each element. Not inlined: it would be most of each kernel's code.
 template <int N>
-__device__ __noinline__ unsigned non_zero(const char* data, Index start, int count, int element_bytes, Index value_bits, int key_stride) {
+__device__ __noinline__ unsigned non_zero(const char* data, Index start, int count, int element_bytes, Index value_bits,
+                                          int key_stride) {
     const MaskLayout layout = {element_bytes, value_bits, key_stride};
     if (element_bytes == 1) return non_zero_of<unsigned char, N>(data, layout, start, count);
     if (element_bytes == 2) return non_zero_of<unsigned short, N>(data, layout, start, count);
@@ -71,7 +73,8 @@ struct MaskedRow : Row<N> {
         const auto apply = [&](Operand flags, const MaskLayout& layout, Index start) {
             if (!bits || !flags.data || !layout.element_bytes) return;
             const Index first = start + column * layout.key_stride;
-            bits &= non_zero<N>(flags.data, first, count, int(layout.element_bytes), layout.value_bits, int(layout.key_stride));
+            bits &= non_zero<N>(flags.data, first, count, int(layout.element_bytes), layout.value_bits,
+                                int(layout.key_stride));
         };
         apply(p.tensors[p.kMask], p.mask, mask_start);
         apply(p.tensors[p.kPadding], p.padding, padding_start);

@@ -65,14 +65,21 @@ template <Dtype D>
 DEVICE void masked_softmax_forward(const Masks& p) {
     constexpr int N = kPerChunk<D>;
     const MaskedRow<N> row(p, row_of_thread());
-    const auto read = [&](Index column) { return load_chunk<D>(p.tensors[p.kSource], row.start + column, row.visible_count(column)); };
-    const auto logits = [&](Index column, const Chunk& chunk) { return row.logits(p, column, unpack<D>(chunk), minus_infinity()); };
+    const auto read = [&](Index column) {
+        return load_chunk<D>(p.tensors[p.kSource], row.start + column, row.visible_count(column));
+    };
+    const auto logits = [&](Index column, const Chunk& chunk) {
+        return row.logits(p, column, unpack<D>(chunk), minus_infinity());
+    };
 
     Chunk chunks[kKept];
     Floats<N> kept[kKept];
     float largest = -3.402823466e38f;  // finite, so that a row of -inf has powers of 0 and not NaN
     UNROLLED for (int item = 0; item < kKept; ++item) chunks[item] = read(row.column(item));
-    UNROLLED for (int item = 0; item < kKept; ++item) largest = largest_of(kept[item] = logits(row.column(item), chunks[item]), largest);
+    UNROLLED for (int item = 0; item < kKept; ++item) {
+        kept[item] = logits(row.column(item), chunks[item]);
+        largest = largest_of(kept[item], largest);
+    }
     for (Index column = row.column(kKept); column < row.visible; column += row.step()) {
         largest = largest_of(logits(column, read(column)), largest);
     }
@@ -80,11 +87,12 @@ DEVICE void masked_softmax_forward(const Masks& p) {
 
     float sum = 0;
     UNROLLED for (int item = 0; item < kKept; ++item) sum += exponentiate(kept[item], largest);
+    LongSum long_sum = sum;
     for (Index column = row.column(kKept); column < row.visible; column += row.step()) {
         Floats<N> values = logits(column, read(column));
-        sum += exponentiate(values, largest);
+        long_sum += exponentiate(values, largest);
     }
-    const float inverse = 1 / reduce_row(sum);
+    const float inverse = 1 / reduce_row(float(long_sum));
 
     const auto write = [&](Index column, Floats<N> powers) {
         UNROLLED for (int i = 0; i < N; ++i) powers[i] = powers[i] == 0 ? 0 : powers[i] * inverse;
@@ -131,12 +139,15 @@ DEVICE void masked_softmax_backward(const Masks& p) {
     float sum = 0;
     UNROLLED for (int item = 0; item < kKept; ++item) kept[item].read(p, row, row.column(item));
     UNROLLED for (int item = 0; item < kKept; ++item) sum += kept[item].sum();
+    LongSum long_sum = sum;
     for (Index column = row.column(kKept); column < row.width; column += row.step()) {
         further.read(p, row, column);
-        sum += further.sum();
+        long_sum += further.sum();
     }
-    sum = reduce_row(sum);
-    UNROLLED for (int item = 0; item < kKept; ++item) write_gradient<D>(p, row, row.column(item), kept[item].times_grad_less(sum));
+    sum = reduce_row(float(long_sum));
+    UNROLLED for (int item = 0; item < kKept; ++item) {
+        write_gradient<D>(p, row, row.column(item), kept[item].times_grad_less(sum));
+    }
     for (Index column = row.column(kKept); column < row.width; column += row.step()) {
         further.read(p, row, column);
         write_gradient<D>(p, row, column, further.times_grad_less(sum));

@@ -44,28 +44,37 @@ DEVICE bool is_aligned(const char* address) {
     return reinterpret_cast<unsigned long long>(address) % (Bytes < 16 ? Bytes : 16) == 0;
 }
 
+// The read-only cache may be stale for memory that the same launch writes.
+enum Access { kReadOnly, kWritten };
+
+template <Access A, class T>
+DEVICE T fetch(const char* address, int index = 0) {
+    const T* element = reinterpret_cast<const T*>(address) + index;
+    return A == kReadOnly ? __ldg(element) : *element;
+}
+
 // `count` of N elements, and zeros for the rest.
-template <int N, int Bytes>
+template <int N, int Bytes, Access A = kReadOnly>
 DEVICE Values<unsigned, N * Bytes / 4> read_words(const char* data, Index index, int count) {
     constexpr int kWords = N * Bytes / 4;
     const char* address = data + index * Bytes;
     Values<unsigned, kWords> words = {};
     if (count == N && is_aligned<N * Bytes>(address)) {
         if constexpr (kWords == 2) {
-            const uint2 pair = __ldg(reinterpret_cast<const uint2*>(address));
+            const uint2 pair = fetch<A, uint2>(address);
             words = {{pair.x, pair.y}};
         } else {
             UNROLLED for (int i = 0; i < kWords; i += 4) {
-                const uint4 four = __ldg(reinterpret_cast<const uint4*>(address + 4 * i));
+                const uint4 four = fetch<A, uint4>(address, i / 4);
                 words[i] = four.x, words[i + 1] = four.y, words[i + 2] = four.z, words[i + 3] = four.w;
             }
         }
     } else if (count > 0) {
         UNROLLED for (int i = 0; i < N; ++i) {
             if constexpr (Bytes == 4) {
-                if (i < count) words[i] = __ldg(reinterpret_cast<const unsigned*>(address) + i);
+                if (i < count) words[i] = fetch<A, unsigned>(address, i);
             } else {
-                if (i < count) words[i / 2] |= unsigned(__ldg(reinterpret_cast<const unsigned short*>(address) + i)) << i % 2 * 16;
+                if (i < count) words[i / 2] |= unsigned(fetch<A, unsigned short>(address, i)) << i % 2 * 16;
             }
         }
     }
@@ -89,7 +98,8 @@ DEVICE void write_words(char* data, Index index, int count, const Values<unsigne
             if constexpr (Bytes == 4) {
                 if (i < count) reinterpret_cast<unsigned*>(address)[i] = words[i];
             } else {
-                if (i < count) reinterpret_cast<unsigned short*>(address)[i] = (unsigned short)(words[i / 2] >> i % 2 * 16);
+                auto* halves = reinterpret_cast<unsigned short*>(address);
+                if (i < count) halves[i] = (unsigned short)(words[i / 2] >> i % 2 * 16);
             }
         }
     }
@@ -126,7 +136,8 @@ DEVICE Floats<N> load(Operand source, Index index, int count) {
 template <int N>
 DEVICE void store(Operand target, Index index, int count, const Floats<N>& values) {
     if (target.dtype == kFloat32) return write_words<N, 4>(target.data, index, count, pack<kFloat32>(values));
-    write_words<N, 2>(target.data, index, count, target.dtype == kFloat16 ? pack<kFloat16>(values) : pack<kBfloat16>(values));
+    const auto words = target.dtype == kFloat16 ? pack<kFloat16>(values) : pack<kBfloat16>(values);
+    write_words<N, 2>(target.data, index, count, words);
 }
 
 // The source has the dtype D, unless that is float32. Nothing here waits for the data, so several loads overlap.

@@ -15,13 +15,17 @@ DEVICE int elements_before(Index end, Index column) {
     return end - column >= N ? N : end > column ? int(end - column) : 0;
 }
 
+// A thread's sum over a row of any width, in which float32 would drift. Only the further chunks pay for it.
+using LongSum = double;
+
 // A thread's share of a row. A row past the last has no elements, but its threads still meet the barriers.
 template <int N>
 struct Row {
     Index start, width;
+    unsigned thread = threadIdx.x;
 
     DEVICE Row(Index row, Index rows, Index row_width) : start(row * row_width), width(row < rows ? row_width : 0) {}
-    DEVICE int column(int item) const { return int(item * blockDim.x + threadIdx.x) * N; }
+    DEVICE int column(int item) const { return int(item * blockDim.x + thread) * N; }
     DEVICE int step() const { return int(blockDim.x) * N; }
     DEVICE int count(Index column) const { return elements_before<N>(width, column); }
 };
