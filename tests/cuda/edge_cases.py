@@ -47,6 +47,7 @@ def _rms_norm(dtype):
         yield RmsNorm(f"width_{width}", (3, width), full)
     yield Altered(RmsNorm("ones_262144_wide", (1, 262144), {"x": dtype}), "x", lambda x, _: np.ones_like(x))
     yield RmsNorm("wide_rows_in_turn", (5, 16500), plain, {"round_to": "bfloat16"}, unaligned=True)
+    yield RmsNorm("rows_of_warps_in_turn", (13, 2100), full)
     yield RmsNorm("wide_frozen_x", (3, 16500), plain, frozen=("x",))
     yield RmsNorm("wide_frozen_weight", (3, 16500), plain, frozen=("weight",))
     yield RmsNorm("one_row_with_bias", (1, 33), full)

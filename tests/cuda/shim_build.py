@@ -1,0 +1,83 @@
+"""Building the kernels' own sources for the CPU, behind a stand-in libcuda.so.1."""
+
+import hashlib
+import os
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+
+from normdispatch_cuda import catalogue
+from normdispatch_cuda.launch import Kernel
+
+SHIM = Path(__file__).parent / "shim"
+KERNELS = Path(catalogue.__file__).parent / "kernels"
+BUILDS = Path(__file__).parents[2] / "build" / "cuda"
+COMPILER = os.environ.get("CXX", "c++")
+
+PLANTED = {
+    name: Kernel("planted.cu", name, "Planted", is_per_dtype=False)
+    for name in re.findall(r"DEVICE void (\w+)", (SHIM / "planted.cu").read_text())
+}
+
+_FLAGS = ["-std=c++17", "-O1", "-shared", "-fPIC", "-fno-strict-aliasing", "-ffp-contract=off"]
+# The sanitizer does not know the fibers' stacks, so `bounds-strict` guards the arrays there.
+_SANITIZERS = [
+    "-fsanitize=address,alignment,bounds-strict,signed-integer-overflow,shift,integer-divide-by-zero",
+    "-fno-sanitize-recover=all",
+    "--param=asan-stack=0",
+    "-g1",
+]
+
+
+def _library_source():
+    """The sanitizer puts red zones round a template's shared memory only in an unnamed namespace."""
+    instances = [*catalogue.INSTANCES, *((kernel, "float32") for kernel in PLANTED.values())]
+    includes = "".join(f'#include "{source}"\n' for source in sorted({kernel.source for kernel, _ in instances}))
+    entries = "".join(catalogue.entry_source(*instance) for instance in instances)
+    named = [(catalogue.entry_name(kernel, dtype), kernel.parameters) for kernel, dtype in instances]
+    rows = "".join(
+        f'{{"{name}", sizeof({struct}), [](const void* p) {{ {name}(*static_cast<const {struct}*>(p)); }}}},\n'
+        for name, struct in named
+    )
+    return (
+        f'#include "device.h"\nnamespace {{\n{includes}}}\n{entries}'
+        f"constexpr shim::Kernel kKernels[] = {{\n{rows}{{}}}};\n"
+        'extern "C" __attribute__((visibility("hidden"))) char __bss_start[], _end[];\n'
+        'extern "C" const shim::Library shim_library = {kKernels, kMostThreads, __bss_start, _end};\n'
+    )
+
+
+def build_shim(sanitized):
+    """The folder to name in LD_LIBRARY_PATH."""
+    source, flags = _library_source(), [*_FLAGS, *_SANITIZERS * sanitized]
+    version = subprocess.check_output([COMPILER, "--version"])
+    recipe = [version, flags, source, *(path.read_text() for path in sorted([*SHIM.iterdir(), *KERNELS.iterdir()]))]
+    folder = BUILDS / hashlib.sha256(repr(recipe).encode()).hexdigest()[:12]
+    folder.mkdir(parents=True, exist_ok=True)
+    driver = [*_FLAGS, SHIM / "driver.cpp", SHIM / "blocks.cpp", "-Wl,-soname,libcuda.so.1", "-pthread", "-ldl"]
+    _compile(folder / "libcuda.so.1", driver)
+    _compile(
+        folder / "libkernels.so",
+        [*flags, f"-I{SHIM}", f"-I{KERNELS}", "-xc++", "-", f"-L{folder}", "-l:libcuda.so.1"],
+        source,
+    )
+    return folder
+
+
+def _compile(target, arguments, source=""):
+    if not target.exists():
+        with tempfile.TemporaryDirectory(dir=BUILDS) as unfinished:  # another environment may be building it too
+            built = Path(unfinished) / target.name
+            subprocess.run([COMPILER, *arguments, "-o", built], input=source, text=True, check=True, timeout=300)
+            built.replace(target)
+
+
+def shim_environment(sanitized):
+    environment = {"LD_LIBRARY_PATH": str(build_shim(sanitized))}
+    if sanitized:
+        names = "libasan.so", "libstdc++.so"
+        paths = [subprocess.check_output([COMPILER, f"-print-file-name={name}"], text=True).strip() for name in names]
+        options = "detect_leaks=0:redzone=128:malloc_context_size=0:quarantine_size_mb=16"
+        environment |= {"LD_PRELOAD": " ".join(paths), "ASAN_OPTIONS": options}
+    return environment
