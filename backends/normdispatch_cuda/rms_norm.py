@@ -1,4 +1,4 @@
-"""Launching RMSNorm. A plan is made once for a signature, and then takes only addresses, with 0 for an absent tensor."""
+"""Launching RMSNorm. A plan is made once for a signature, and then takes only addresses, 0 for an absent tensor."""
 
 from __future__ import annotations
 

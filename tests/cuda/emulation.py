@@ -16,7 +16,7 @@ ASCENDING, DESCENDING, SCRAMBLED = range(3)
 
 _shim = ctypes.CDLL("libcuda.so.1")
 _shim.shim_take_events.restype = ctypes.c_char_p
-_libc = ctypes.CDLL(None)
+_sanitizer = ctypes.CDLL("libkernels.so")  # its allocator comes before libc's among this library's dependencies
 
 
 class Buffer:
@@ -24,10 +24,10 @@ class Buffer:
 
     def __init__(self, data):
         pointer = ctypes.c_void_p()
-        assert _libc.posix_memalign(ctypes.byref(pointer), ctypes.c_size_t(256), ctypes.c_size_t(len(data))) == 0
+        assert _sanitizer.posix_memalign(ctypes.byref(pointer), ctypes.c_size_t(256), ctypes.c_size_t(len(data))) == 0
         self.address, self.size = pointer.value, len(data)
         ctypes.memmove(pointer, data, len(data))
-        weakref.finalize(self, _libc.free, pointer)
+        weakref.finalize(self, _sanitizer.free, pointer)
 
 
 class HostMemory:

@@ -48,9 +48,9 @@ def _library_source():
     )
 
 
-def build_shim(sanitized):
+def build_shim():
     """The folder to name in LD_LIBRARY_PATH."""
-    source, flags = _library_source(), [*_FLAGS, *_SANITIZERS * sanitized]
+    source, flags = _library_source(), [*_FLAGS, *_SANITIZERS]
     version = subprocess.check_output([COMPILER, "--version"])
     recipe = [version, flags, source, *(path.read_text() for path in sorted([*SHIM.iterdir(), *KERNELS.iterdir()]))]
     folder = BUILDS / hashlib.sha256(repr(recipe).encode()).hexdigest()[:12]
@@ -73,11 +73,7 @@ def _compile(target, arguments, source=""):
             built.replace(target)
 
 
-def shim_environment(sanitized):
-    environment = {"LD_LIBRARY_PATH": str(build_shim(sanitized))}
-    if sanitized:
-        names = "libasan.so", "libstdc++.so"
-        paths = [subprocess.check_output([COMPILER, f"-print-file-name={name}"], text=True).strip() for name in names]
-        options = "detect_leaks=0:redzone=128:malloc_context_size=0:quarantine_size_mb=16"
-        environment |= {"LD_PRELOAD": " ".join(paths), "ASAN_OPTIONS": options}
-    return environment
+def shim_environment():
+    # The sanitizer is not preloaded: it need only watch the cards' memory, and NumPy is far slower on its allocator.
+    options = "verify_asan_link_order=0:detect_leaks=0:redzone=256:malloc_context_size=0:quarantine_size_mb=16"
+    return {"LD_LIBRARY_PATH": str(build_shim()), "ASAN_OPTIONS": options}

@@ -1,4 +1,4 @@
-"""The kernels' values. This runs under the sanitizers."""
+"""The kernels' values."""
 
 import pytest
 from emulation import DESCENDING, SCRAMBLED, schedule, take_launches
@@ -38,10 +38,10 @@ def test_an_edge(case, memory, small_card):
         run(case, memory, small_card)
 
 
-@pytest.mark.parametrize(("name", "stages"), [("mask_add/stages_over_rows", 2), ("mask_add/stages_over_all", 2)])
-def test_a_long_sum_takes_stages(name, stages, memory, small_card):
+@pytest.mark.parametrize("name", ["mask_add/stages_over_rows", "mask_add/stages_over_all"])
+def test_a_long_sum_takes_two_stages(name, memory, small_card):
     (case,) = named(name)
-    assert run(case, memory, small_card)[1].count("sum_parts_any") == stages
+    assert run(case, memory, small_card)[1].count("sum_parts_any") == 2
 
 
 def test_every_kernel_gives_the_same_bits_in_any_order_of_threads(memory, small_card):
