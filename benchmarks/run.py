@@ -56,7 +56,7 @@ def main() -> None:
             PER_THREAD_COUNT[name](board)
     print(board.summary())
     served = [*nd.stats().calls, *nd.stats().backward_calls]
-    if others := {backend for op, backend in served if op != "batch_norm.running"} - {"cpu"}:
+    if others := {backend for _, backend in served} - {"cpu"}:
         raise SystemExit(f"some calls ran on {', '.join(others)}, so these are not the cpu backend's figures")
 
 

@@ -1,18 +1,20 @@
-"""The kernels of batch norm's four local steps: allocate the results and hand addresses to the native plan."""
+"""The kernels of batch norm: allocate the results and hand addresses to the native plan."""
 
 from __future__ import annotations
 
-import math
+import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from paddle import Tensor
 
 import normdispatch as nd
+from normdispatch.kit import addresses, allocator, channel_sizes
 
 from . import _native
 from ._kernel import cpu_kernel
-from ._paddle import output_allocator, vector_allocator
+from ._paddle import output_allocator
 from ._threads import max_threads
 
 
@@ -21,92 +23,115 @@ def mixes_float64(call: nd.Call) -> bool:
 
 
 def prepare_moments(call: nd.Call) -> Callable[..., Any]:
-    run = _plan(call).moments
-    allocate = vector_allocator(call, call.outputs["mean"])
+    run, allocate = _plan(call).moments, allocator(call, call.outputs["mean"])
 
-    def moments(x: Tensor) -> tuple[Tensor, Tensor]:
-        mean, variance = allocate(), allocate()
-        run(x.data_ptr(), mean.data_ptr(), variance.data_ptr())
-        return mean, variance
+    def moments(x: Tensor) -> Any:
+        statistics = allocate(), allocate()
+        run(*addresses(x, *statistics))
+        return statistics
 
     return moments
 
 
 def prepare_normalise(call: nd.Call) -> Callable[..., Any]:
-    run = _plan(call).normalise
+    run: Callable[..., None] = _plan(call).normalise
     allocate, dtype, place = output_allocator(call, call.outputs["y"])
 
     def normalise(
         x: Tensor, mean: Tensor, variance: Tensor, weight: Tensor | None, bias: Tensor | None, epsilon: float
     ) -> Tensor:
         y = allocate(x, dtype, place)
-        run(x.data_ptr(), mean.data_ptr(), variance.data_ptr(), _address(weight), _address(bias), epsilon, y.data_ptr())
+        run(*addresses(x, mean, variance, weight, bias), epsilon, y.data_ptr())
         return y
 
     return normalise
 
 
 def prepare_sums(call: nd.Call) -> Callable[..., Any]:
-    run = _plan(call).sums
-    allocate = vector_allocator(call, call.outputs["dweight"])
+    run: Callable[..., None] = _plan(call).sums
+    allocate = allocator(call, call.outputs["dweight"])
 
-    def sums(x: Tensor, grad: Tensor, mean: Tensor, variance: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
-        dweight, dbias = allocate(), allocate()
-        operands = x.data_ptr(), grad.data_ptr(), mean.data_ptr(), variance.data_ptr()
-        run(*operands, epsilon, dweight.data_ptr(), dbias.data_ptr())
-        return dweight, dbias
+    def sums(x: Tensor, grad: Tensor, mean: Tensor, variance: Tensor, epsilon: float) -> Any:
+        totals = allocate(), allocate()
+        run(*addresses(x, grad, mean, variance), epsilon, *addresses(*totals))
+        return totals
 
     return sums
 
 
 def prepare_input_gradient(call: nd.Call) -> Callable[..., Any]:
-    run = _plan(call).input_gradient
+    run: Callable[..., None] = _plan(call).input_gradient
     allocate, dtype, place = output_allocator(call, call.outputs["dx"])
 
-    def input_gradient(
-        x: Tensor,
-        grad: Tensor,
-        mean: Tensor,
-        variance: Tensor,
-        weight: Tensor | None,
-        dweight: Tensor | None,
-        dbias: Tensor | None,
-        epsilon: float,
-        count: int,
-    ) -> Tensor:
+    def input_gradient(x: Tensor, *arguments: Any) -> Tensor:
+        *tensors, epsilon, count = arguments
         dx = allocate(x, dtype, place)
-        operands = x.data_ptr(), grad.data_ptr(), mean.data_ptr(), variance.data_ptr()
-        run(*operands, _address(weight), _address(dweight), _address(dbias), epsilon, count, dx.data_ptr())
+        run(*addresses(x, *tensors), epsilon, count, dx.data_ptr())
         return dx
 
     return input_gradient
 
 
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
+def prepare_running(call: nd.Call) -> Callable[..., Any]:
+    spec = call.outputs["new_mean"]
+    blend = functools.partial(_native.blend_running, _native.Dtype[spec.dtype], spec.size)
+    allocate = allocator(call, spec)
+
+    def running(running_mean: Tensor, running_var: Tensor, mean: Tensor, variance: Tensor, momentum: float) -> Any:
+        results = allocate(), allocate()
+        blend(momentum, *addresses(running_mean, mean, results[0]))
+        blend(momentum, *addresses(running_var, variance, results[1]))
+        return results
+
+    return running
+
+
+def prepare_training(call: nd.Call) -> Callable[..., Any]:
+    """The same steps, for one dispatch in place of two in each direction."""
+    moments, normalise = prepare_moments(call), prepare_normalise(call)
+
+    def forward(x: Tensor, weight: Tensor | None, bias: Tensor | None, epsilon: float) -> Any:
+        statistics = moments(x)
+        return normalise(x, *statistics, weight, bias, epsilon), *statistics
+
+    return forward
+
+
+def prepare_training_backward(call: nd.Call) -> Callable[..., Any]:
+    x, vector = call.inputs["x"], call.outputs["mean"]
+    steps = replace(call, outputs={"dweight": vector, "dx": x})
+    sums, input_gradient, count = prepare_sums(steps), prepare_input_gradient(steps), x.size // vector.size
+    wants_dx = x.needs_grad
+
+    def backward(
+        grad: Tensor, x: Tensor, mean: Tensor, variance: Tensor, weight: Any, bias: Any, epsilon: float
+    ) -> Any:
+        totals = sums(x, grad, mean, variance, epsilon)
+        return input_gradient(x, grad, mean, variance, weight, *totals, epsilon, count) if wants_dx else None, *totals
+
+    return backward
 
 
 def _plan(call: nd.Call) -> _native.BatchNormPlan:
-    x = call.inputs["x"]
-    axis = len(x.shape) - 1 if call.options["channels_last"] else 1
+    outer, channels, inner = channel_sizes(call)
+    wide = nd.TensorSpec((), "float64" if call.dtype == "float64" else "float32")
     names = ("x", "mean", "variance", "weight", "bias", "dweight", "dbias")
-    return _native.BatchNormPlan(
-        outer=math.prod(x.shape[:axis]),
-        channels=x.shape[axis],
-        inner=math.prod(x.shape[axis + 1 :]),
-        max_threads=max_threads(),
-        **{name: _native.Dtype[call.inputs.get(name, x).dtype] for name in names},
-    )
+    dtypes = {name: _native.Dtype[call.inputs.get(name, wide).dtype] for name in names}
+    return _native.BatchNormPlan(outer=outer, channels=channels, inner=inner, max_threads=max_threads(), **dtypes)
 
 
 _STEPS = {
-    "moments": (prepare_moments, []),
-    "normalise": (prepare_normalise, ["mixed_dtypes", "no_weight", "no_bias"]),
-    "sums": (prepare_sums, ["mixed_dtypes"]),
-    "input_gradient": (prepare_input_gradient, ["mixed_dtypes", "no_weight", "global_stats"]),
+    "moments": (prepare_moments, None, []),
+    "normalise": (prepare_normalise, None, ["mixed_dtypes", "no_weight", "no_bias"]),
+    "sums": (prepare_sums, None, ["mixed_dtypes"]),
+    "input_gradient": (prepare_input_gradient, None, ["mixed_dtypes", "no_weight", "global_stats"]),
+    "training": (prepare_training, prepare_training_backward, ["no_weight", "no_bias"]),
 }
 
 KERNELS = [
-    cpu_kernel(f"batch_norm.{step}", prepare, None, ["channels_last", *features], mixes_float64)
-    for step, (prepare, features) in _STEPS.items()
+    *(
+        cpu_kernel(f"batch_norm.{step}", forward, backward, ["channels_last", *features], mixes_float64)
+        for step, (forward, backward, features) in _STEPS.items()
+    ),
+    replace(cpu_kernel("batch_norm.running", prepare_running, None, [], mixes_float64), dtypes=["float32", "float64"]),
 ]

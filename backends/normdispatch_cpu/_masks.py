@@ -8,10 +8,11 @@ from typing import Any
 from paddle import Tensor
 
 import normdispatch as nd
+from normdispatch.kit import item_bytes
 
 from . import _native
 from ._kernel import FLOATS, cpu_kernel
-from ._paddle import item_bytes, output_allocator
+from ._paddle import output_allocator
 from ._threads import max_threads
 
 _Gradients = tuple[Tensor | None, Tensor | None]

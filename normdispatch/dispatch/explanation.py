@@ -64,7 +64,7 @@ def explain(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -
 
     def intercept(call: Call, device: Device, plan: Plan | str) -> Any:
         step = _explain_bypass(call, device, plan) if isinstance(plan, str) else _explain_plan(plan)
-        if OPS[call.op].is_optional and step.backend is None:
+        if OPS[call.op].fuses and step.backend is None:
             if any(kernel.op == call.op for kernel in inventory().kernels):
                 passed_over.append(step)
             return None
@@ -96,7 +96,7 @@ def _explain_bypass(call: Call, device: Device, reason: str) -> Explanation:
 def _explain_plan(plan: Plan) -> Explanation:
     forward, verdicts = _judge(plan, FORWARD, None)
     backward, backward_verdicts = (
-        _judge(plan, BACKWARD, forward) if plan.trainable and (forward or not plan.op.is_optional) else (None, ())
+        _judge(plan, BACKWARD, forward) if plan.trainable and (forward or not plan.op.fuses) else (None, ())
     )
     names = [None if kernel is None else kernel.backend for kernel in (forward, backward)]
     return Explanation(plan.call.op, str(plan.device), names[0], verdicts, names[1], backward_verdicts)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from paddle import Tensor
 from normdispatch.dispatch.contract import TensorSpec
 from normdispatch.dispatch.device import Device, device_of
 from normdispatch.dispatch.dtypes import LARGEST, Array
-from normdispatch.dispatch.paddle_private import is_allocated, read_elements, tensor_dtype
+from normdispatch.dispatch.paddle_private import fingerprint, is_allocated, read_elements, tensor_dtype
 from normdispatch.dispatch.tensors import contiguous
 from normdispatch.dispatch.tolerances import tolerance
 
@@ -57,6 +57,24 @@ def check_structure(result: object, specs: Mapping[str, TensorSpec | None], devi
         for (name, spec), value in zip(specs.items(), values, strict=True)
         if spec is not None
     }
+
+
+class StructureCheck:
+    """`check_structure`, which takes a result that is just like the last sound one at a glance."""
+
+    def __init__(self, specs: Mapping[str, TensorSpec | None], device: Device) -> None:
+        self._specs, self._device = specs, device
+        self._sound: Hashable = None
+
+    def __call__(self, result: object) -> dict[str, Tensor]:
+        values = tuple(result) if isinstance(result, (tuple, list)) else (result,)
+        described = fingerprint(values)
+        if described is not None and described == self._sound:
+            return {name: value for (name, spec), value in zip(self._specs.items(), values, strict=True) if spec}
+        tensors = check_structure(values, self._specs, self._device)
+        if all(tensors.get(name, value) is value for name, value in zip(self._specs, values, strict=True)):
+            self._sound = described
+        return tensors
 
 
 def _check_tensor(name: str, value: object, spec: TensorSpec, device: Device) -> Tensor:

@@ -30,8 +30,8 @@ class Op(ABC):
     inputs: ClassVar[tuple[str, ...]]
     required: ClassVar[tuple[str, ...]]
     without_gradient: ClassVar[tuple[str, ...]] = ()  # inputs and outputs
-    # A fusion of other ops. Where no registered kernel serves it, dispatch gives None and the caller runs those.
-    is_optional: ClassVar[bool] = False
+    # The steps that it is a fusion of. Where no registered kernel serves it, dispatch gives None and they serve.
+    fuses: ClassVar[tuple[str, ...]] = ()
     # The inputs and options that a kernel's forward always gets. The rest are features, passed by keyword.
     positional: ClassVar[tuple[str, ...]]
     features: ClassVar[frozenset[str]]

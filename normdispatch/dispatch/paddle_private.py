@@ -139,7 +139,7 @@ def _plug_in_name(device: str) -> str:
 
 def place_of(device: str, index: int) -> Any:
     if device == "cpu":
-        return _HOST
+        return host_place()  # ops convert a generic place faster
     built_in = {"gpu": paddle.CUDAPlace, "xpu": paddle.XPUPlace}
     return built_in[device](index) if device in built_in else paddle.CustomPlace(_plug_in_name(device), index)
 

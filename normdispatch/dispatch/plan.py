@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 from paddle import Tensor
@@ -16,7 +16,7 @@ from normdispatch.dispatch.contract import Kernel
 from normdispatch.dispatch.copies import differentiable_operand, make_contiguous
 from normdispatch.dispatch.fallbacks import fallback_kernels
 from normdispatch.dispatch.gradients import attach
-from normdispatch.dispatch.guard import BadResultError, check_no_alias, check_structure, inputs_unchanged
+from normdispatch.dispatch.guard import BadResultError, StructureCheck, check_no_alias, inputs_unchanged
 from normdispatch.dispatch.health import BACKWARD, FORWARD
 from normdispatch.dispatch.op import STATE, Tensors
 from normdispatch.dispatch.own_graph import may_keep_own_graph
@@ -41,13 +41,16 @@ class Plan:
         specs = {**self.call.inputs, **self.call.outputs}
         self._saved_specs = {name: specs[name] for name in self.op.saved(self.call)}
         gradients = self.op.gradient_specs(self.call)
-        self._gradient_specs = {name: spec if spec and spec.needs_grad else None for name, spec in gradients.items()}
+        wanted = {name: spec if spec and spec.needs_grad else None for name, spec in gradients.items()}
+        self._check_outputs = StructureCheck(self.call.outputs, self.device)
+        self._check_gradients = StructureCheck(wanted, self.device)
+        self._sound_saved: Hashable = None
 
     def run(self, tensors: Arguments) -> Any:
         """The op's result: one tensor, or a tuple of them."""
         referee = self.referee
         if self.trainable and self.kernels and all(referee.obstacle(k, BACKWARD, k) for k in self.kernels):
-            if self.op.is_optional:
+            if self.op.fuses:
                 return None
             raise referee.no_kernel(BACKWARD, None)  # better now than after a whole forward pass
         return referee.first_success(FORWARD, self.kernels, None, lambda kernel: self._forward(kernel, tensors))
@@ -57,7 +60,7 @@ class Plan:
         if error is None:
             try:
                 with self.device.isolated():
-                    outputs = check_structure(result, self.call.outputs, self.device)
+                    outputs = self._check_outputs(result)
             except BadResultError as bad_result:
                 error = bad_result
             else:
@@ -96,7 +99,7 @@ class Plan:
                 if not isinstance(result, (tuple, list)) or len(result) != 2:
                     raise BadResultError("structure", "declares state, but did not return (result, state)")
                 result, state = result
-            outputs = check_structure(result, self.call.outputs, self.device)
+            outputs = self._check_outputs(result)
             if checking:
                 check_no_alias(inputs, outputs)
                 self.referee.check_values(kernel, FORWARD, self.op.sample_forward(self.call, inputs, outputs))
@@ -110,7 +113,10 @@ class Plan:
 
     def _backward(self, forward: Kernel, state: Any, grads: Tensors, saved: Tensors, create_graph: bool) -> Tensors:
         op, call = self.op, self.call
-        check_unchanged_since_forward(saved, self._saved_specs, self.device)
+        described = private.fingerprint(tuple(saved.values()))
+        if described is None or described != self._sound_saved:
+            check_unchanged_since_forward(saved, self._saved_specs, self.device)
+            self._sound_saved = described
         with self.device.isolated(create_graph):
             prepare = differentiable_operand if create_graph else make_contiguous
             grads = {name: prepare(tensor) for name, tensor in grads.items()}
@@ -133,7 +139,7 @@ class Plan:
         watched = {**saved, **{f"the gradient of {name}": grad for name, grad in grads.items()}} if checking else {}
         with inputs_unchanged(watched, is_observed()) if checking else _UNWATCHED:
             result = self.op.run_backward(backward, self.call, grads, saved)
-        gradients = check_structure(result, self._gradient_specs, self.device)
+        gradients = self._check_gradients(result)
         if checking:
             self.referee.check_values(kernel, BACKWARD, self.op.sample_backward(self.call, grads, saved, gradients))
         return gradients

@@ -49,7 +49,7 @@ class Referee:
 
     def obstacle(self, kernel: Kernel, phase: str, forward_kernel: Kernel | None = None) -> str | None:
         """Why a kernel that was selected cannot run this phase now."""
-        if phase != BACKWARD and self.op.is_optional and family(kernel.backend) in (COMPOSED, HOST):
+        if phase != BACKWARD and self.op.fuses and family(kernel.backend) in (COMPOSED, HOST):
             return "the op's separate steps serve in its place"
         if phase == BACKWARD and kernel.backward is None and not (kernel.differentiable and kernel is forward_kernel):
             return "has no backward"
@@ -87,7 +87,7 @@ class Referee:
                 if watching is not None:
                     watching.on_served(self, kernel, phase)
                 return result
-        if self.op.is_optional and phase != BACKWARD:
+        if self.op.fuses and phase != BACKWARD:
             if watching is not None:
                 watching.on_served(self, None, phase)
             return None

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from dataclasses import replace
 from typing import NamedTuple
 
 from normdispatch.dispatch.configuration import Settings, check_names
@@ -9,7 +11,7 @@ from normdispatch.dispatch.contract import ANY_DEVICE, Call, Kernel, Refusal, fa
 from normdispatch.dispatch.errors import describe_exception, printable
 from normdispatch.dispatch.fallbacks import fallback_kernels
 from normdispatch.dispatch.notices import warn_once
-from normdispatch.dispatch.op import Op
+from normdispatch.dispatch.op import OPS, Op
 from normdispatch.dispatch.registry import inventory
 
 SUPPORTS_FAILED = "its supports() failed: "
@@ -34,6 +36,8 @@ def select(op: Op, call: Call, settings: Settings, scope: tuple[str, ...] | None
     candidates += [Candidate(k.backend, None, cause) for k, cause in known.skipped_kernels if k.op == op.name]
     for kernel in kernels:
         refusal = _forbidden(kernel, settings, scope) or _undeclared(kernel, call) or _refused(kernel, call)
+        if op.fuses and refusal is None and kernel in known.kernels:
+            refusal = _yields_to_steps(op, kernel, call, settings, scope)
         candidates.append(Candidate(kernel.backend, kernel, refusal))
     if allowed:
         present = {name for candidate in candidates for name in (candidate.backend, family(candidate.backend))}
@@ -42,6 +46,26 @@ def select(op: Op, call: Call, settings: Settings, scope: tuple[str, ...] | None
     else:
         _warn_if_native_backend_is_off(call, settings)
     return candidates
+
+
+def _yields_to_steps(
+    op: Op, fused: Kernel, call: Call, settings: Settings, scope: tuple[str, ...] | None
+) -> str | None:
+    """A fusion must not hide a backend that ranks higher but has only steps, nor run a step that is turned off."""
+    allowed = scope or settings.backends or ()
+
+    def rank(kernel: Kernel) -> tuple[int, float]:
+        return _position(kernel.backend, allowed), -kernel.priority if kernel in inventory().kernels else math.inf
+
+    for kernel in (*inventory().kernels, *fallback_kernels(OPS[op.fuses[0]])):
+        if kernel.op not in op.fuses or _undeclared(kernel, replace(call, features=frozenset())):
+            continue
+        forbidden = _forbidden(kernel, settings, scope)
+        if kernel.backend == fused.backend and forbidden:
+            return f"its {kernel.op} is {forbidden}"
+        if kernel.backend != fused.backend and not forbidden and rank(kernel) < rank(fused):
+            return f"ranks below the {kernel.op} of {kernel.backend}"
+    return None
 
 
 def _position(backend: str, names: tuple[str, ...]) -> int:

@@ -18,11 +18,12 @@ TILED_SHAPES = [(1, 3, 140_001), (170, 61, 49), (600, 250, 3), (530, 2100), (300
 
 @pytest.fixture(autouse=True)
 def steps_on_cpu(cpu_backend_only):
-    """The update of the running statistics has only a composed form; no step may fall back to that backend."""
+    """Only the update of half-precision running statistics may go to the composed backend."""
     nd.configure(verify="off")
     with nd.use_backends("cpu", "composed"):
         yield
     assert not step_calls("composed")
+    assert ("batch_norm.training", "composed") not in nd.stats().backward_calls
 
 
 def step_calls(backend):
@@ -43,7 +44,11 @@ def bits(results):
     return [result.numpy().tobytes() for result in results]
 
 
-def test_training_runs_all_four_steps_here():
+def test_training_is_fused_and_the_steps_serve_where_it_is_off():
+    examine(Case("plain", (4, 3, 5), "float32"))
+    assert nd.stats().calls == {("batch_norm.training", "cpu"): 1, ("batch_norm.running", "cpu"): 1}
+    assert nd.stats().backward_calls == {("batch_norm.training", "cpu"): 1}
+    nd.configure(disable="cpu:batch_norm.training")
     examine(Case("plain", (4, 3, 5), "float32"))
     assert step_calls("cpu") == dict.fromkeys(STEPS, 1)
 

@@ -62,7 +62,6 @@ def test_of_several_steps_the_one_at_fault_is_blamed(register, monkeypatch):
     register(normalise, "batch_norm.normalise")
     notes = []
     monkeypatch.setattr(cases, "note", notes.append)
-    nd.configure(disable="cpu:batch_norm.training")
     cases.run_cases("cpu", ["batch_norm/8x64x14x14-float32"], None)
     ((_, trial),) = notes
     assert (trial["status"], trial["backend"], trial["op"]) == ("wrong", "acme", "batch_norm.normalise")

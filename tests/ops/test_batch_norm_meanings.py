@@ -205,7 +205,11 @@ def test_a_release_that_fails_the_self_test_still_trains(monkeypatch):
 def test_explain_names_the_backend_and_changes_nothing(training):
     mean, variance = fresh()
     explanation = nd.explain(nd.batch_norm, tensor([[1], [3]]), mean, variance, training=training)
-    assert (explanation.op, explanation.backend, mean.item()) == (STEPS[0 if training else 1], "cpu", 0)
+    assert (explanation.op, explanation.backend, mean.item()) == (
+        "batch_norm.training" if training else STEPS[1],
+        "cpu",
+        0,
+    )
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import paddle
 import pytest
 
 import normdispatch as nd
+from normdispatch.ops.batch_norm import composed
 from normdispatch.ops.batch_norm.training import TRAINING
 from normdispatch.ops.examination import Examination, examine
 from normdispatch.ops.suites import CASES
@@ -73,3 +74,20 @@ def test_explain_says_why_a_fused_kernel_was_passed_over(register):
         explanation = nd.explain(Examination(CASE).call)
     assert (explanation.op, explanation.backend) == ("batch_norm.moments", "composed")
     assert dict(explanation.later_steps[-1].candidates)["acme"] == "not today"
+
+
+def test_a_fusion_hides_no_step_that_ranks_higher_and_runs_none_that_is_off(register):
+    def first_op():
+        explanation = nd.explain(Examination(CASE).call)
+        return explanation.op, explanation.backend
+
+    assert first_op() == (TRAINING.name, "cpu")
+    with nd.use_backends("composed", "cpu"):
+        assert first_op() == ("batch_norm.moments", "composed")
+    nd.configure(disable="cpu:batch_norm.sums")
+    assert first_op() == ("batch_norm.moments", "cpu")
+    nd.configure(disable=None)
+    register(composed.moments, "batch_norm.moments", backend="slow", priority=0)
+    assert first_op() == (TRAINING.name, "cpu")
+    register(composed.moments, "batch_norm.moments")
+    assert first_op() == ("batch_norm.moments", "acme")

@@ -180,4 +180,12 @@ void BatchNormPlan::input_gradient(const void* x, const void* grad, const Statis
     });
 }
 
+void blend_running(Dtype dtype, Index channels, double momentum, const void* old, const void* batch, void* result) {
+    with_compute_type(dtype, [&](auto compute) {
+        using C = decltype(compute);
+        const C *before = static_cast<const C*>(old), *now = static_cast<const C*>(batch);
+        for (Index i = 0; i < channels; ++i) static_cast<C*>(result)[i] = C(before[i] * momentum + now[i] * (1 - momentum));
+    });
+}
+
 }  // namespace nd

@@ -31,4 +31,7 @@ struct BatchNormPlan {
                         const void* dweight, const void* dbias, double count, void* dx) const;
 };
 
+// result = old * momentum + batch * (1 - momentum), all in float32 or all in float64.
+void blend_running(Dtype dtype, Index channels, double momentum, const void* old, const void* batch, void* result);
+
 }  // namespace nd

@@ -142,6 +142,9 @@ void bind_masks(nb::module_& module) {
 }
 
 void bind_batch_norm(nb::module_& module) {
+    module.def("blend_running", [](Dtype dtype, Index channels, double momentum, Address old, Address batch, Address to) {
+        blend_running(dtype, channels, momentum, pointer(old), pointer(batch), pointer(to));
+    });
     nb::class_<BatchNormPlan>(module, "BatchNormPlan")
         .def(
             "__init__",

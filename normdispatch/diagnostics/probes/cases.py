@@ -55,7 +55,7 @@ def trials_of_backend(backend: str, name: str, place: Any) -> Iterator[Trial]:
                 hidden |= {kernel for kernel in willing if _belongs(kernel, backend)}
                 tried |= own
                 yield _verdict(trial, backend, bool(own), [step.referee for step in steps])
-            hides_steps = any(OPS[kernel.op].is_optional for kernel in tried - set(trace.barred))
+            hides_steps = any(OPS[kernel.op].fuses for kernel in tried - set(trace.barred))
             if tried == trace.barred or (hidden <= tried and not hides_steps):
                 return
 

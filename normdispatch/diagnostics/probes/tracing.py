@@ -102,7 +102,7 @@ def _losses(referee: Referee, winner: Kernel | None, phase: str, forward: Kernel
             yield Loss(backend, f"ranks below {winner.backend}", "outranked")
     candidates = {candidate.backend for candidate in referee.candidates}
     for kernel in inventory().kernels:
-        if kernel.backend not in candidates and not referee.op.is_optional and _is_for_device(kernel, referee):
+        if kernel.backend not in candidates and not referee.op.fuses and _is_for_device(kernel, referee):
             yield Loss(kernel.backend, NO_KERNEL + referee.op.name, "no kernel")
 
 

@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import Any
 
 import paddle
 from paddle import Tensor
 
 from normdispatch.dispatch.arguments import common_device
-from normdispatch.dispatch.paddle_private import is_traced
+from normdispatch.dispatch.cache import put_bounded
+from normdispatch.dispatch.contract import TensorSpec
+from normdispatch.dispatch.device import Device
+from normdispatch.dispatch.paddle_private import fingerprint, is_grad_enabled, is_traced
 from normdispatch.dispatch.tracing import hidden_from_tracers
 from normdispatch.ops.batch_norm.arguments import checked_momentum, checked_specs, is_channels_last
 from normdispatch.ops.batch_norm.exchange import channel_to, check_group
 from normdispatch.ops.batch_norm.forward import Forward
 from normdispatch.ops.checks import finite_number, flag
+
+# By fingerprint: the checks would cost more than the kernels of a small layer.
+_checked_before: dict[Hashable, tuple[dict[str, TensorSpec], Device]] = {}
 
 
 @hidden_from_tracers
@@ -89,9 +96,15 @@ def _checked(
     tensors = {"x": x, "running_mean": running_mean, "running_var": running_var}
     tensors |= {name: given for name, given in (("weight", weight), ("bias", bias)) if given is not None}
     channels_last = is_channels_last(data_format)
-    specs = checked_specs(tensors, channels_last)
+    described = fingerprint((x, running_mean, running_var, weight, bias)) if paddle.in_dynamic_mode() else None
+    key = described, channels_last, is_grad_enabled()
+    known = _checked_before.get(key)
+    if known is None:
+        known = checked_specs(tensors, channels_last), common_device(tensors)
+        if described is not None:
+            put_bounded(_checked_before, key, known)
     epsilon, momentum = finite_number(epsilon, "epsilon", lowest=0), checked_momentum(momentum)
-    return Forward(tensors, specs, common_device(tensors), epsilon, momentum, channels_last and x.ndim > 2)
+    return Forward(tensors, *known, epsilon, momentum, channels_last and x.ndim > 2)
 
 
 def _with_global_statistics(call: Forward) -> Tensor:

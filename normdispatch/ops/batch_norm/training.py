@@ -14,7 +14,7 @@ from normdispatch.dispatch.guard import Sample
 from normdispatch.dispatch.op import Description, Op, Tensors
 from normdispatch.dispatch.paddle_private import is_grad_enabled, tensor_dtype
 from normdispatch.ops.batch_norm import composed, sampling
-from normdispatch.ops.batch_norm.definition import MOMENTS, NORMALISE
+from normdispatch.ops.batch_norm.definition import INPUT_GRADIENT, MOMENTS, NORMALISE, SUMS
 from normdispatch.ops.primitives import cast
 
 
@@ -51,7 +51,7 @@ def _values_per_channel(x: TensorSpec, channels_last: bool) -> int:
 
 class Training(Op):
     name = "batch_norm.training"
-    is_optional = True
+    fuses = MOMENTS.name, NORMALISE.name, SUMS.name, INPUT_GRADIENT.name
     inputs = ("x", "weight", "bias")
     required = ("x",)
     positional = (*inputs, "epsilon")

@@ -6,7 +6,6 @@ import pytest
 
 import normdispatch as nd
 from normdispatch.models import batch_norm as rule
-from support.batch_norm import STEPS
 from support.devices import run_on_device
 from support.tensors import assert_close, normal, tensor, values
 
@@ -36,7 +35,7 @@ def test_a_patched_layer_follows_the_stock_one_through_training_and_eval(kind):
         x = tensor(normal(*shape, seed=seed) + 1)
         assert_close(patched(input=x), values(stock(input=x)))
         assert_close(patched._variance, values(stock._variance))
-    assert nd.stats().calls["batch_norm.normalise", "cpu"] == 3
+    assert sum(nd.stats().calls.get((f"batch_norm.{op}", "cpu"), 0) for op in ("training", "normalise")) == 3
 
 
 def test_a_patched_layer_still_refuses_an_input_of_another_rank():
@@ -87,7 +86,7 @@ def test_resnet18_trains_with_the_stock_losses():
     # Paddle's float64 kernel takes its epsilon and momentum in float32.
     assert_close(losses(patched), expected, scale=expected, rounded_to="float32")
     assert expected[3] < expected[0] / 2
-    assert all(nd.stats().calls[step, "cpu"] >= 80 for step in STEPS)
+    assert nd.stats().backward_calls["batch_norm.training", "cpu"] >= 80
 
 
 def test_a_patched_model_trains_on_a_device_whose_kernels_are_wrong():
