@@ -1,17 +1,29 @@
-# Every target sets up what it needs: a wheel of this checkout, and environments under .venv that install it.
+# Every target sets up what it needs under .venv and build: a Python, a wheel of this checkout, and an environment.
 PYTHON ?= python3
-PIP_INSTALL = pip install --quiet --no-compile
 CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
+PIP_INSTALL = pip install --quiet --no-compile
+IN_PARALLEL = --jobs=2 $(if $(filter output-sync,$(.FEATURES)),--output-sync)
 files_in = $(shell find $(1) -name __pycache__ -prune -o -print)
 SOURCES := pyproject.toml CMakeLists.txt $(call files_in,normdispatch backends)
-CORE_TESTS = tests/dispatch tests/ops tests/nn tests/cpu tests/devices tests/distributed tests/diagnostics tests/vendor tests/cuda \
-	tests/models/core
 
-.PHONY: demo llama bench test lint test-core test-oldest test-models test-packaging test-large test-sycl bench-sycl gpu-check wheel clean
+# Each environment has a file in requirements/, and one of these Pythons or else $(PYTHON).
+PYTHON_newest = 3.13
+PYTHON_paddle32 = 3.12
+PYTHON_paddle31 = 3.11
+PYTHON_oldest = 3.10
+PYTHON_nlp = 3.10
+PYTHON_formers = 3.10
+python_of = $(or $(PYTHON_$(1)),default)
+
+CORE_TESTS = $(addprefix tests/,dispatch ops nn cpu cuda vendor devices distributed diagnostics reliability models/core)
+
+.PHONY: demo llama bench bench-sycl test test-all lint test-models test-packaging test-large test-native test-sycl \
+	gpu-check clean
 .SECONDARY:
+.SECONDEXPANSION:
 
-demo: .venv/core/.ready
-	.venv/core/bin/python examples/demo.py
+demo: .venv/demo/.ready
+	.venv/demo/bin/python examples/demo.py
 
 llama: .venv/nlp/.ready
 	.venv/nlp/bin/python examples/llama.py
@@ -20,50 +32,42 @@ bench: .venv/bench/.ready .venv/nlp/.ready
 	.venv/bench/bin/python benchmarks/run.py $(ARGS)
 	$(if $(ARGS),,.venv/nlp/bin/python examples/llama.py)
 
-test: build/.wheel
-	$(MAKE) --jobs=2 $(if $(filter output-sync,$(.FEATURES)),--output-sync) \
-		lint test-core test-oldest test-models test-packaging
+test:
+	$(MAKE) $(IN_PARALLEL) test-on-newest test-on-oldest lint test-models test-packaging
 
-lint: .venv/core/.ready
-	.venv/core/bin/ruff check .
-	.venv/core/bin/ruff format --check .
-	.venv/core/bin/mypy
-	.venv/core/bin/mypy plugins/normdispatch-example/src plugins/normdispatch-sycl/src
+test-all: test
+	$(MAKE) $(IN_PARALLEL) test-on-paddle31 test-on-paddle32
+	$(MAKE) test-native test-large
 
-test-core: .venv/core/.ready
-	.venv/core/bin/pytest -q $(CORE_TESTS)
+test-on-%: .venv/%/.ready
+	.venv/$*/bin/pytest -q $(CORE_TESTS) $(ARGS)
 
-test-oldest: .venv/oldest/.ready
-	.venv/oldest/bin/pytest -q $(CORE_TESTS)
+lint: .venv/newest/.ready
+	.venv/newest/bin/ruff check .
+	.venv/newest/bin/ruff format --check .
+	.venv/newest/bin/mypy
+	.venv/newest/bin/mypy plugins/normdispatch-example/src plugins/normdispatch-sycl/src
 
 test-models: .venv/nlp/.ready .venv/formers/.ready
 	.venv/nlp/bin/pytest -q tests/models/nlp
 	.venv/formers/bin/pytest -q tests/models/formers
 
-test-packaging: .venv/core/.ready
-	.venv/core/bin/pytest -q tests/packaging
+test-packaging: .venv/newest/.ready
+	.venv/newest/bin/pytest -q tests/packaging
 
-test-large: .venv/core/.ready
-	.venv/core/bin/pytest -q -m large $(CORE_TESTS)
+test-large: .venv/newest/.ready
+	.venv/newest/bin/pytest -q -m large $(CORE_TESTS)
+
+test-native: .venv/newest/.ready
+	.venv/newest/bin/pytest -q tests/native
 
 SYCL = $(CURDIR)/.venv/sycl
 WITH_SYCL = PATH="$$PATH:$(SYCL)/toolchain/bin" LD_LIBRARY_PATH=$(SYCL)/toolchain/lib PYTHONPATH=$(SYCL)/plugin:tests
-test-sycl: .venv/nlp/.ready .venv/sycl/.ready
+test-sycl: .venv/nlp/.ready .venv/sycl/.installed
 	$(WITH_SYCL) .venv/nlp/bin/pytest -q tests/sycl
 
-bench-sycl: .venv/nlp/.ready .venv/sycl/.ready
+bench-sycl: .venv/nlp/.ready .venv/sycl/.installed
 	$(WITH_SYCL) .venv/nlp/bin/python -m support.sycl benchmarks/sycl.py
-
-.venv/sycl/.toolchain:
-	$(if $(CONDA),,$(error the SYCL compiler comes from conda-forge: install micromamba, mamba or conda))
-	rm -rf $(SYCL)
-	$(CONDA) create --yes --quiet --prefix $(SYCL)/toolchain --override-channels -c conda-forge dpcpp_linux-64=2025.3.2
-	touch $@
-
-# Beside the environment and not in it, so that no other test sees the plugin.
-.venv/sycl/.ready: .venv/sycl/.toolchain .venv/nlp/.dependencies $(call files_in,plugins/normdispatch-sycl)
-	$(WITH_SYCL) .venv/nlp/bin/$(PIP_INSTALL) --upgrade --target $(SYCL)/plugin plugins/normdispatch-sycl/
-	touch $@
 
 # In the interpreter's own environment: a GPU machine has its torch, and may have no network.
 ON_GPU = PYTHONPATH=backends:.:tests
@@ -75,22 +79,36 @@ gpu-check:
 	done
 	$(ON_GPU) $(PYTHON) benchmarks/gpu.py
 
-wheel: build/.wheel
-
 clean:
 	rm -rf .venv build dist
 
-.venv/%/.dependencies: requirements/%.txt requirements/common.txt
-	$(PYTHON) -m venv --clear .venv/$*
+.venv/build-%/.tools: requirements/build.txt
+	"$$(tools/find-python $* $(CURDIR)/.venv/python-$* $(PYTHON) $(CONDA))" -m venv --clear .venv/build-$*
+	.venv/build-$*/bin/$(PIP_INSTALL) -r $<
+	touch $@
+
+build/wheel-%/.built: .venv/build-%/.tools $(SOURCES)
+	rm -rf build/wheel-$*
+	PATH="$(CURDIR)/.venv/build-$*/bin:$$PATH" SKBUILD_BUILD_DIR=build/native-$* \
+		pip wheel --quiet --no-deps --no-build-isolation --wheel-dir build/wheel-$* .
+	touch $@
+
+.venv/%/.dependencies: requirements/%.txt requirements/common.txt .venv/build-$$(call python_of,$$*)/.tools
+	.venv/build-$(call python_of,$*)/bin/python -m venv --clear .venv/$*
 	.venv/$*/bin/$(PIP_INSTALL) -r $<
 	touch $@
 
-build/.wheel: .venv/build/.dependencies $(SOURCES)
-	rm -rf dist
-	PATH="$(CURDIR)/.venv/build/bin:$$PATH" SKBUILD_BUILD_DIR=build/native \
-		pip wheel --quiet --no-deps --no-build-isolation --wheel-dir dist .
+.venv/%/.ready: .venv/%/.dependencies build/wheel-$$(call python_of,$$*)/.built
+	.venv/$*/bin/$(PIP_INSTALL) --force-reinstall --no-deps build/wheel-$(call python_of,$*)/*.whl
 	touch $@
 
-.venv/%/.ready: .venv/%/.dependencies build/.wheel
-	.venv/$*/bin/$(PIP_INSTALL) --force-reinstall --no-deps dist/*.whl
+.venv/sycl/.toolchain:
+	$(if $(CONDA),,$(error the SYCL compiler comes from conda-forge: install micromamba, mamba or conda))
+	rm -rf $(SYCL)
+	$(CONDA) create --yes --quiet --prefix $(SYCL)/toolchain --override-channels -c conda-forge dpcpp_linux-64=2025.3.2
+	touch $@
+
+# Beside the environment and not in it, so that no other test sees the plugin.
+.venv/sycl/.installed: .venv/sycl/.toolchain .venv/nlp/.dependencies $(call files_in,plugins/normdispatch-sycl)
+	$(WITH_SYCL) .venv/nlp/bin/$(PIP_INSTALL) --upgrade --target $(SYCL)/plugin plugins/normdispatch-sycl/
 	touch $@
