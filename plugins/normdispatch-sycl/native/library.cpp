@@ -32,7 +32,12 @@ Index run(void (*op)(Launcher&, Call, Tensors), sycl::queue* queue, const Limits
     for (int i = 0; i < kCount; ++i) tensors[i] = {addresses[i], dtypes[i]};
     return reporting_errors([&] {
         Launcher launcher(queue, limits, static_cast<char*>(addresses[kCount]));
-        op(launcher, *static_cast<const Call*>(call), sycl::bit_cast<Tensors>(tensors));
+        try {
+            op(launcher, *static_cast<const Call*>(call), sycl::bit_cast<Tensors>(tensors));
+        } catch (...) {
+            launcher.finish();  // earlier kernels may still write to memory that Paddle is about to hand out again
+            throw;
+        }
         launcher.finish();
         return launcher.workspace_bytes();
     });
