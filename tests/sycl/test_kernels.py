@@ -1,8 +1,11 @@
 import json
 import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 
+import normdispatch_sycl
 import pytest
 
 from support.processes import TESTS, run_python
@@ -45,6 +48,16 @@ def test_edges_determinism_and_order(gpu_geometry):
     check_order_with_paddles_work(1)
     """
     run(source, NORMDISPATCH_SYCL_GPU_GEOMETRY=gpu_geometry, NORMDISPATCH_STRICT="1")
+
+
+def test_no_kernel_needs_float64():
+    """Many GPUs lack it, but the CPU would run such a kernel without complaint."""
+    library = Path(normdispatch_sycl.__file__).with_name("libkernels.so").read_bytes()
+    # A SPIR-V module has a magic number, four more words, and then its OpCapability instructions.
+    modules = re.findall(rb"\x03\x02\x23\x07.{16}((?:\x11\x00\x02\x00.{4})+)", library, re.DOTALL)
+    capabilities = {number for module in modules for number in memoryview(module).cast("I")[1::2]}
+    float64, int64 = 10, 11
+    assert capabilities & {float64, int64} == {int64}
 
 
 def test_a_patched_llama_gives_the_cpus_tokens_and_losses():
