@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import argparse
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping
 
@@ -117,21 +119,25 @@ def host_time(board: Scoreboard) -> None:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--dtype", choices=DTYPES, action="append", help="torch.compile takes minutes over all three")
+    dtypes = parser.parse_args().dtype or DTYPES
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     torch._functorch.config.donated_buffer = False  # it forbids retain_graph
     torch.cuda.set_stream(torch.cuda.Stream())  # a backward runs on its forward's stream, which must allow capture
     board = Scoreboard()
+    host_time(board)
     # A copy moves two tensors, as the forward does. The backward moves three.
-    for direction, tensors_moved, target in (("forward", 2, 0.9), ("backward", 3, 0.8)):
-        board.section(f"RMSNorm {direction}", COLUMNS)
-        for dtype in DTYPES:
+    for dtype in dtypes:
+        for direction, tensors_moved, target in (("forward", 2, 0.9), ("backward", 3, 0.8)):
+            board.section(f"RMSNorm {direction}", COLUMNS)
             for shape in [*SMALL, *LARGE]:
                 times = getattr(Problem(shape, dtype), direction)()
                 bandwidth = Ratio("copy's bandwidth", tensors_moved / 2 * times[MEMCPY] / times[OURS], at_least=target)
                 ratios = [speed_up(times, 1.0), *[bandwidth] * (shape in LARGE)]
                 board.row(f"{shape[0]} x {shape[1]} {dtype}", times, ratios)
-    host_time(board)
     print(board.summary())
+    sys.exit(bool(board.misses))
 
 
 if __name__ == "__main__":
