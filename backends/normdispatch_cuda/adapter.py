@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 from paddle import Tensor
 
@@ -20,7 +20,7 @@ from .tensors import addresses, allocator, stream_reader, workspace
 PRIORITY = 40
 TESTED_ON = "a CPU emulation only: it is unproven on a GPU"
 
-Maybe = Tensor | None
+Maybe: TypeAlias = Tensor | None
 Function = Callable[..., Any]
 
 
