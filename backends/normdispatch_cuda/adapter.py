@@ -31,7 +31,7 @@ def _wanted(call: nd.Call, name: str) -> nd.TensorSpec | None:
 
 def _rms_norm(call: nd.Call) -> rms_norm.RmsNorm:
     *leading, width = call.inputs["x"].shape
-    dtypes = {name: spec.dtype for name, spec in call.inputs.items()}
+    dtypes: dict[str, Any] = {name: spec.dtype for name, spec in call.inputs.items()}
     options = {name: call.options[name] for name in ("round_to", "epsilon", "weight_offset")}
     return rms_norm.RmsNorm(math.prod(leading), width, y=call.outputs["y"].dtype, **dtypes, **options)
 
