@@ -16,7 +16,9 @@ import normdispatch as nd
 import peers
 import rms_norm
 import robustness
+import scaling
 import syncing
+from plot import plot_speed_ups
 from timing import Scoreboard
 
 PER_THREAD_COUNT = {
@@ -32,6 +34,7 @@ PER_THREAD_COUNT = {
 ONCE = {
     "memory": robustness.memory,
     "busy_cores": robustness.busy_cores,
+    "scaling": scaling.ten_times,
     "sync": syncing.two_ranks,
     "merge": syncing.merging,
 }
@@ -42,6 +45,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=names, default=names)
     parser.add_argument("--threads", nargs="+", type=int, default=sorted({1, os.cpu_count() or 1}))
+    parser.add_argument("--plot", metavar="FILE", help="draw the speed-ups, as in docs/speed.png")
     arguments = parser.parse_args()
 
     print(f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}")
@@ -55,6 +59,8 @@ def main() -> None:
             peers.use_threads(threads)
             PER_THREAD_COUNT[name](board)
     print(board.summary())
+    if arguments.plot:
+        plot_speed_ups({title: it for title, it in board.speed_ups.items() if "thread" in title}, arguments.plot)
     served = [*nd.stats().calls, *nd.stats().backward_calls]
     if others := {backend for _, backend in served} - {"cpu"}:
         raise SystemExit(f"some calls ran on {', '.join(others)}, so these are not the cpu backend's figures")

@@ -93,6 +93,7 @@ class Scoreboard:
     def __init__(self) -> None:
         self.targets = 0
         self.misses: list[str] = []
+        self.speed_ups: dict[str, list[float]] = {}  # by section, over the fastest peer
         self._title = ""
         self._columns: Sequence[str] = ()
 
@@ -108,6 +109,8 @@ class Scoreboard:
             for name in self._columns
         )
         print(f"{label:<32}{cells}  {', '.join(map(str, ratios))}", flush=True)
+        if OURS in times and times.keys() - {OURS, MEMCPY}:
+            self.speed_ups.setdefault(self._title, []).append(speed_up(times, 1).value)
         self.targets += len(ratios)
         self.misses += [f"{self._title}: {label}: {ratio}" for ratio in ratios if ratio.missed]
 
