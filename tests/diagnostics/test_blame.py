@@ -11,7 +11,6 @@ from pathlib import Path
 import paddle
 import pytest
 
-import normdispatch as nd
 from normdispatch.diagnostics.probes import cases
 from normdispatch.ops.batch_norm import composed
 from normdispatch.testing import check_case

@@ -1,4 +1,4 @@
-"""Released names and signatures keep working. To add one, run this file as a script, and check that the diff only adds."""
+"""Released names and signatures keep working. To add one, run this file as a script; the diff may only add."""
 
 import dataclasses
 import inspect
