@@ -6,8 +6,9 @@ import pytest
 from emulation import take_launches
 
 import normdispatch as nd
+from normdispatch.dispatch import paddle_private
 from normdispatch.testing import check_backend
-from normdispatch_cuda import adapter, plugin, tensors
+from normdispatch_cuda import adapter, plugin
 
 BACKEND = "emulated"
 
@@ -16,8 +17,9 @@ BACKEND = "emulated"
 def streams(monkeypatch):
     """Paddle's current stream for each card, which a test may change."""
     current = {0: 5}
-    monkeypatch.setattr(tensors, "place_of", lambda call: paddle.CPUPlace())
-    monkeypatch.setattr(tensors.core, "_get_current_stream", lambda card: Stream(current[card]))
+    read_stream = paddle_private.stream_reader
+    monkeypatch.setattr(paddle_private, "stream_reader", lambda device, card: read_stream("gpu", card))
+    monkeypatch.setattr(paddle_private.core, "_get_current_stream", lambda card: Stream(current[card]))
     kernels = [nd.register(kernel) for kernel in adapter.kernels(BACKEND, "cpu")]
     yield current
     for kernel in kernels:

@@ -1,0 +1,59 @@
+"""The `rms_norm` kernel."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from paddle import Tensor
+
+import normdispatch as nd
+from normdispatch.kit import addresses, allocator, gradient_spec, stream_reader
+
+from .. import rms_norm
+from ..driver import card
+from .common import Function, Maybe, Ops, workspace
+
+
+def _described(call: nd.Call) -> rms_norm.RmsNorm:
+    *leading, width = call.inputs["x"].shape
+    dtypes: dict[str, Any] = {name: spec.dtype for name, spec in call.inputs.items()}
+    options = {name: call.options[name] for name in ("round_to", "epsilon", "weight_offset")}
+    return rms_norm.RmsNorm(math.prod(leading), width, y=call.outputs["y"].dtype, **dtypes, **options)
+
+
+def _prepare_forward(call: nd.Call) -> Function:
+    launch, stream = rms_norm.plan_forward(card(call.device_id), _described(call)), stream_reader(call)
+    new_y, new_total = (allocator(call, call.outputs.get(name)) for name in ("y", "total"))
+
+    def forward(x: Tensor, weight: Maybe, epsilon: float, bias: Maybe = None, residual: Maybe = None) -> Any:
+        y, total = new_y(), new_total()
+        launch(stream(), *addresses(x, residual, weight, bias, y, total))
+        return y if total is None else (y, total)
+
+    return forward
+
+
+def _prepare_backward(call: nd.Call) -> Function:
+    dx = (
+        call.outputs.get("total", call.inputs["x"])
+        if gradient_spec(call, "x") or gradient_spec(call, "residual")
+        else None
+    )
+    dweight, dbias = gradient_spec(call, "weight"), gradient_spec(call, "bias")
+    plan = rms_norm.BackwardPlan(card(call.device_id), _described(call), dweight is not None, dbias is not None)
+    allocators = [*(allocator(call, spec) for spec in (dx, dweight, dbias)), workspace(call, plan.workspace_bytes)]
+    stream = stream_reader(call)
+
+    def backward(
+        grad: Tensor, x: Tensor, weight: Maybe, epsilon: float, bias: Maybe = None, total_grad: Maybe = None
+    ) -> Any:
+        results = [new() for new in allocators]
+        plan.run(stream(), *addresses(grad, x, weight, total_grad, *results))
+        return results[: 2 if bias is None else 3]
+
+    return backward
+
+
+_FEATURES = ["bias", "residual", "no_weight", "mixed_dtypes", "weight_offset", "round_to", "out_dtype"]
+OPS: Ops = {"rms_norm": (_prepare_forward, _prepare_backward, _FEATURES)}
