@@ -1,19 +1,15 @@
 """Building the kernels' own sources for the CPU, behind a stand-in libcuda.so.1."""
 
-import hashlib
-import os
 import re
 import subprocess
-import tempfile
 from pathlib import Path
 
 from normdispatch_cuda import catalogue
 from normdispatch_cuda.launch import Kernel
+from support.builds import BUILDS, COMPILER, compile_once, digest
 
 SHIM = Path(__file__).parent / "shim"
 KERNELS = Path(catalogue.__file__).parent / "kernels"
-BUILDS = Path(__file__).parents[2] / "build" / "cuda"
-COMPILER = os.environ.get("CXX", "c++")
 
 PLANTED = {
     name: Kernel("planted.cu", name, "Planted", is_per_dtype=False)
@@ -52,25 +48,12 @@ def build_shim():
     """The folder to name in LD_LIBRARY_PATH."""
     source, flags = _library_source(), [*_FLAGS, *_SANITIZERS]
     version = subprocess.check_output([COMPILER, "--version"])
-    recipe = [version, flags, source, *(path.read_text() for path in sorted([*SHIM.iterdir(), *KERNELS.iterdir()]))]
-    folder = BUILDS / hashlib.sha256(repr(recipe).encode()).hexdigest()[:12]
-    folder.mkdir(parents=True, exist_ok=True)
+    folder = BUILDS / "cuda" / digest([version, flags, source], [*SHIM.iterdir(), *KERNELS.iterdir()])
     driver = [*_FLAGS, SHIM / "driver.cpp", SHIM / "blocks.cpp", "-Wl,-soname,libcuda.so.1", "-pthread", "-ldl"]
-    _compile(folder / "libcuda.so.1", driver)
-    _compile(
-        folder / "libkernels.so",
-        [*flags, f"-I{SHIM}", f"-I{KERNELS}", "-xc++", "-", f"-L{folder}", "-l:libcuda.so.1"],
-        source,
-    )
+    kernels = [*flags, f"-I{SHIM}", f"-I{KERNELS}", "-xc++", "-", f"-L{folder}", "-l:libcuda.so.1"]
+    compile_once(folder / "libcuda.so.1", [COMPILER, *driver])
+    compile_once(folder / "libkernels.so", [COMPILER, *kernels], source)
     return folder
-
-
-def _compile(target, arguments, source=""):
-    if not target.exists():
-        with tempfile.TemporaryDirectory(dir=BUILDS) as unfinished:  # another environment may be building it too
-            built = Path(unfinished) / target.name
-            subprocess.run([COMPILER, *arguments, "-o", built], input=source, text=True, check=True, timeout=300)
-            built.replace(target)
 
 
 def shim_environment():

@@ -1,17 +1,15 @@
 """Real plug-in devices, built from device/ against the installed Paddle. Each runs in a child process."""
 
-import hashlib
-import os
-import subprocess
 from pathlib import Path
 
 import paddle
 
-from support.processes import TESTS, run_python
+from support.builds import BUILDS, COMPILER, compile_once, digest
+from support.processes import run_python
 
 SOURCES = Path(__file__).parent / "device"
 PADDLE = Path(paddle.__file__).parent
-BUILDS = TESTS.parent / "build" / "devices"
+DEVICE_BUILDS = BUILDS / "devices"
 
 # What PaddleCustomDevice's custom_cpu does: the rank-4 product is never allocated, and the rank-3 one is wrong.
 BROKEN_MATMUL = "matmul:rank4=unallocated,matmul:rank3=wrong"
@@ -19,18 +17,13 @@ BROKEN_MATMUL = "matmul:rank4=unallocated,matmul:rank3=wrong"
 
 def build_device(name, kernels=(), opaque=False):
     """The folder to name in CUSTOM_DEVICE_ROOT."""
-    command = [os.environ.get("CXX", "c++"), "-std=c++17", "-O1", "-shared", "-fPIC", f"-I{PADDLE}/include"]
+    command = [COMPILER, "-std=c++17", "-O1", "-shared", "-fPIC", f"-I{PADDLE}/include"]
     command += [f"-DDEVICE_NAME={name}", *["-DOPAQUE"] * opaque, str(SOURCES / "runtime.cpp")]
     if kernels:
         command += [f"-DWITH_{kernel}" for kernel in sorted(kernels)]
         command += ["-DPADDLE_WITH_CUSTOM_DEVICE", str(SOURCES / "kernels.cpp"), f"-L{PADDLE}/base", "-l:libpaddle.so"]
-    recipe = [*command, paddle.__version__, *(path.read_text() for path in sorted(SOURCES.iterdir()))]
-    folder = BUILDS / f"{name}-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:12]}"
-    if not (folder / "device.so").exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        unfinished = BUILDS / f"unfinished-{os.getpid()}"  # Paddle would load whatever is in the folder
-        subprocess.run([*command, "-o", unfinished], check=True, timeout=300)
-        unfinished.replace(folder / "device.so")
+    folder = DEVICE_BUILDS / f"{name}-{digest([*command, paddle.__version__], SOURCES.iterdir())}"
+    compile_once(folder / "device.so", command)
     return folder
 
 

@@ -1,6 +1,5 @@
 """The SYCL test device. It needs icpx, which `make test-sycl` provides."""
 
-import hashlib
 import os
 import shutil
 import subprocess
@@ -9,7 +8,8 @@ from pathlib import Path
 
 import paddle
 
-from support.devices import BUILDS, PADDLE
+from support.builds import compile_once, digest
+from support.devices import DEVICE_BUILDS, PADDLE
 
 SOURCE = Path(__file__).with_name("sycl_device.cpp")
 
@@ -18,12 +18,8 @@ def sycl_environment(name="sycl", is_declared=True):
     compiler = Path(shutil.which(os.environ.get("SYCL_CXX", "icpx")))
     command = [compiler, "-fsycl", "-O1", "-shared", "-fPIC", f"-I{PADDLE}/include", SOURCE]
     command.append(f"-Wl,-rpath,{compiler.parent.parent / 'lib'}")
-    recipe = repr([command, paddle.__version__, SOURCE.read_text()])
-    folder = BUILDS / f"sycl-{hashlib.sha256(recipe.encode()).hexdigest()[:12]}"
-    if not (folder / "device.so").exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        subprocess.run([*command, "-o", folder / "unfinished"], check=True, timeout=300)
-        (folder / "unfinished").replace(folder / "device.so")
+    folder = DEVICE_BUILDS / f"sycl-{digest([command, paddle.__version__], [SOURCE])}"
+    compile_once(folder / "device.so", command)
     declared = {"TEST_SYCL_DECLARED": "1"} if is_declared else {}
     return {"CUSTOM_DEVICE_ROOT": str(folder), "TEST_SYCL_NAME": name, **declared}
 

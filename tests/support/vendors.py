@@ -2,16 +2,15 @@
 
 import collections
 import ctypes
-import hashlib
 import os
 import shutil
-import subprocess
 from pathlib import Path
 
 import paddle
 
 import normdispatch as nd
-from support.devices import BUILDS, PADDLE, SOURCES, build_device
+from support.builds import COMPILER, compile_once, digest
+from support.devices import DEVICE_BUILDS, PADDLE, SOURCES, build_device
 
 VENDOR_SOURCES = Path(__file__).parent / "vendor_device"
 PACKAGES = VENDOR_SOURCES / "packages"  # for the Python path
@@ -20,18 +19,11 @@ FUSED_RMS_NORM = "fused_rms_norm_quant" if hasattr(paddle._C_ops, "fused_rms_nor
 
 
 def _build_library():
-    command = [os.environ.get("CXX", "c++"), "-std=c++17", "-O1", "-shared", "-fPIC", f"-I{PADDLE}/include"]
+    command = [COMPILER, "-std=c++17", "-O1", "-shared", "-fPIC", f"-I{PADDLE}/include"]
     command += ["-DOPAQUE", "-DPADDLE_WITH_CUSTOM_DEVICE", f'-DFUSED_RMS_NORM="{FUSED_RMS_NORM}"']
     command += [str(VENDOR_SOURCES / "plugin.cpp"), f"-L{PADDLE}/base", "-l:libpaddle.so", "-ldl"]
-    sources = sorted([*SOURCES.iterdir(), *VENDOR_SOURCES.glob("*.*")])
-    recipe = [*command, paddle.__version__, *(path.read_text() for path in sources)]
-    library = BUILDS / f"vendor-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:12]}.so"
-    if not library.exists():
-        BUILDS.mkdir(parents=True, exist_ok=True)
-        unfinished = BUILDS / f"unfinished-{os.getpid()}"
-        subprocess.run([*command, "-o", unfinished], check=True, timeout=300)
-        unfinished.replace(library)
-    return library
+    version = digest([*command, paddle.__version__], [*SOURCES.iterdir(), *VENDOR_SOURCES.glob("*.*")])
+    return compile_once(DEVICE_BUILDS / f"vendor-{version}.so", command)
 
 
 def install_stand_ins(folder, vendors=VENDORS, bare=()):
