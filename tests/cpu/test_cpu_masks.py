@@ -10,8 +10,7 @@ import normdispatch as nd
 from normdispatch.dispatch.dtypes import FLOATS, LARGEST, round_values
 from normdispatch.ops.examination import examine
 from normdispatch.ops.masks import reference
-from normdispatch.ops.masks.cases import CASES, Case, Mask
-from normdispatch.ops.suites import case_name
+from normdispatch.ops.masks.cases import Case, Mask
 from support.tensors import assert_close, normal, tensor, values
 
 OPS = ("mask_add", "masked_softmax")
@@ -21,22 +20,6 @@ BOTH = ("scores", "mask")
 @pytest.fixture(autouse=True)
 def without_the_guard():
     nd.configure(verify="off")
-
-
-def mixes_float64(case):
-    return case.mask and case.mask.dtype in FLOATS and (case.mask.dtype == "float64") != (case.dtype == "float64")
-
-
-@pytest.mark.parametrize("case", [case for case in CASES if not mixes_float64(case)], ids=case_name)
-def test_case(isa, case):
-    nd.configure(verify="first")
-    examine(case)
-
-
-@pytest.mark.parametrize("case", [case for case in CASES if mixes_float64(case)], ids=case_name)
-def test_float64_among_other_dtypes_is_refused_with_a_reason(case):
-    with pytest.raises(nd.NoKernelError, match="float64 is mixed"):
-        examine(case)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

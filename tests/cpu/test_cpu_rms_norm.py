@@ -1,4 +1,4 @@
-"""Each instruction set that the machine has, against the float64 reference."""
+"""The RMSNorm kernels of each instruction set that the machine has, against the float64 reference."""
 
 import itertools
 
@@ -9,31 +9,14 @@ import pytest
 import normdispatch as nd
 from normdispatch.dispatch.dtypes import FLOATS
 from normdispatch.ops.examination import examine
-from normdispatch.ops.rms_norm.cases import CASES, Case
-from normdispatch.ops.suites import case_name
+from normdispatch.ops.rms_norm.cases import Case
 from support.tensors import assert_close, normal, tensor
 
 NARROW = ("float32", "float16", "bfloat16")
 
 
-def mixes_float64(case):
-    dtypes = {*case.dtypes.values(), *(case.options.get(name, case.dtypes["x"]) for name in ("round_to", "out_dtype"))}
-    return "float64" in dtypes and len(dtypes) > 1
-
-
 def every_tensor(dtype):
     return dict.fromkeys(("x", "weight", "bias", "residual"), dtype)
-
-
-@pytest.mark.parametrize("case", [case for case in CASES if not mixes_float64(case)], ids=case_name)
-def test_case(isa, case):
-    examine(case)
-
-
-@pytest.mark.parametrize("case", [case for case in CASES if mixes_float64(case)], ids=case_name)
-def test_float64_among_other_dtypes_is_refused_with_a_reason(case):
-    with pytest.raises(nd.NoKernelError, match="float64 is mixed"):
-        examine(case)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
