@@ -16,6 +16,7 @@ import paddle
 from paddle import Tensor
 
 import normdispatch as nd
+from normdispatch.kit import channel_sizes
 
 from ._entry import FLOAT32, FLOAT64, Entry
 from ._layout import aligned
@@ -26,8 +27,8 @@ _is_unbiased: dict[tuple[str, Any, int, bool], bool] = {}
 
 
 def values_per_channel(call: nd.Call) -> int:
-    x = call.inputs["x"]
-    return x.size // x.shape[-1 if call.options["channels_last"] else 1]
+    outer, _, inner = channel_sizes(call)
+    return outer * inner
 
 
 def _data_format(channels_last: bool) -> str:

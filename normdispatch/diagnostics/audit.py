@@ -7,6 +7,7 @@ from collections.abc import Collection
 
 from normdispatch.diagnostics.children import ERROR, HANG, Children, Job, Outcome
 from normdispatch.diagnostics.findings import RAISES, Primitive
+from normdispatch.diagnostics.machine import device_type
 from normdispatch.diagnostics.probes.primitive_table import ROWS
 
 _PROBE = "normdispatch.diagnostics.probes.primitives:audit"
@@ -18,7 +19,7 @@ ROW_OF = {name: row for row in ROWS.values() for name in (row.name, row.backward
 
 def black_list_variable(device: str) -> str | None:
     """The variable whose ops Paddle runs on the CPU instead of this device, if there is one."""
-    return _BLACK_LISTS.get(device.partition(":")[0], "CUSTOM_DEVICE_BLACK_LIST")
+    return _BLACK_LISTS.get(device_type(device), "CUSTOM_DEVICE_BLACK_LIST")
 
 
 def value_in(children: Children, variable: str) -> str:

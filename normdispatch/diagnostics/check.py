@@ -11,10 +11,11 @@ from normdispatch.diagnostics.children import Children
 from normdispatch.diagnostics.document import Block, Printable
 from normdispatch.diagnostics.findings import OK, Failure, Row
 from normdispatch.diagnostics.machine import Backend, Machine, Names, choose_dtypes, choose_ops, survey_machine
-from normdispatch.diagnostics.trials import BACKWARD, FORWARD, REFUSED, Group, Trial, run_groups
+from normdispatch.diagnostics.trials import REFUSED, Group, Trial, run_groups
 from normdispatch.dispatch.contract import ANY_DEVICE, family
 from normdispatch.dispatch.dtypes import FLOATS
 from normdispatch.dispatch.errors import SettingError
+from normdispatch.dispatch.health import BACKWARD, FORWARD
 from normdispatch.ops.suites import CASES, SUITES
 
 _BUILT_IN = [

@@ -14,9 +14,10 @@ from normdispatch.diagnostics.document import Block, Printable
 from normdispatch.diagnostics.findings import FATAL, OK, UNTESTED, Cell, DeviceReport, Loss, Timing
 from normdispatch.diagnostics.machine import Machine, Names, choose_dtypes, choose_ops, survey_machine
 from normdispatch.diagnostics.report_layout import lay_out_report
-from normdispatch.diagnostics.trials import BACKWARD, FORWARD, Group, Trial, run_groups
+from normdispatch.diagnostics.trials import Group, Trial, run_groups
 from normdispatch.dispatch.dtypes import FLOATS
 from normdispatch.dispatch.errors import SettingError
+from normdispatch.dispatch.health import BACKWARD, FORWARD
 from normdispatch.ops.suites import CASES, SUITES
 
 

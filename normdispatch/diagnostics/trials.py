@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from normdispatch.diagnostics.children import ERROR, Children, Job, Outcome
 from normdispatch.diagnostics.findings import OK, RAISES, Loss
+from normdispatch.dispatch.health import FORWARD
 
-FORWARD, BACKWARD = "forward", "backward"
 REFUSED = "refused"
 
 

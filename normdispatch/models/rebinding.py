@@ -8,6 +8,8 @@ from typing import Any
 
 import paddle
 
+Forward = Callable[..., Any]
+
 
 def with_globals(function: Callable[..., Any], **overrides: object) -> Callable[..., Any]:
     """A twin of `function` that sees `overrides` in place of those globals of its module."""

@@ -14,13 +14,13 @@ import paddle
 from normdispatch.diagnostics.findings import OK, RAISES, WRONG
 from normdispatch.diagnostics.probes.survey import places
 from normdispatch.diagnostics.probes.tracing import Trace
-from normdispatch.diagnostics.trials import BACKWARD, FORWARD, REFUSED, Trial
+from normdispatch.diagnostics.trials import REFUSED, Trial
 from normdispatch.diagnostics.worker import note, retire_after_this_job
 from normdispatch.dispatch.configuration import configure, resumed_scope
 from normdispatch.dispatch.contract import Kernel, family
 from normdispatch.dispatch.errors import DispatchWarning, describe_exception
 from normdispatch.dispatch.guard import BadResultError
-from normdispatch.dispatch.health import forget_health
+from normdispatch.dispatch.health import BACKWARD, FORWARD, forget_health
 from normdispatch.dispatch.op import OPS
 from normdispatch.dispatch.referee import Referee, observer
 from normdispatch.dispatch.registry import HOST

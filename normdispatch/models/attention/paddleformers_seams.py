@@ -8,8 +8,8 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from normdispatch.models.attention.seam import Forward, Seam
-from normdispatch.models.rebinding import is_defined_in, snapshot, uses_names, with_globals
+from normdispatch.models.attention.seam import Seam
+from normdispatch.models.rebinding import Forward, is_defined_in, snapshot, uses_names, with_globals
 from normdispatch.nn.class_swap import LayerClass
 from normdispatch.ops.attention import attention
 

@@ -11,8 +11,8 @@ import paddle
 from paddle import Tensor
 
 from normdispatch.models.attention import paddlenlp_functions as functions
-from normdispatch.models.attention.seam import Forward, Seam
-from normdispatch.models.rebinding import StandIn, is_defined_in, snapshot, with_globals
+from normdispatch.models.attention.seam import Seam
+from normdispatch.models.rebinding import Forward, StandIn, is_defined_in, snapshot, with_globals
 from normdispatch.nn.class_swap import LayerClass
 from normdispatch.ops.attention import attention
 

@@ -1,7 +1,6 @@
 """What every way into an attention class shares: the choice, at each call, between our route and the stock code."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from typing import Any
 
 import paddle
@@ -9,10 +8,8 @@ import paddle
 from normdispatch.dispatch.device import device_of
 from normdispatch.dispatch.tracing import hidden_from_tracers
 from normdispatch.models.devices import FASTER_IN_STOCK
-from normdispatch.models.rebinding import named_as
+from normdispatch.models.rebinding import Forward, named_as
 from normdispatch.nn.class_swap import LayerClass
-
-Forward = Callable[..., Any]
 
 
 class Seam(ABC):

@@ -2,7 +2,6 @@
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -11,10 +10,8 @@ import paddle
 
 from normdispatch.dispatch.tracing import hidden_from_tracers
 from normdispatch.models.losses.averages import MENDED_PADDLE, TokenLosses
-from normdispatch.models.rebinding import StandIn, named_as, with_globals
+from normdispatch.models.rebinding import Forward, StandIn, named_as, with_globals
 from normdispatch.nn.class_swap import LayerClass
-
-Forward = Callable[..., Any]
 
 SFT_MODULE = "paddleformers.nn.criterion.sft_loss"
 _BY_MASKED_MEAN = "nd.masked_mean, so that a batch without labels gives zero"
