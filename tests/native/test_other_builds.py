@@ -1,0 +1,82 @@
+"""The CPU kernels under the sanitizers, and their NEON build under QEMU, on every shared case."""
+
+import hashlib
+import platform
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+import normdispatch_cpu
+from native.remote import PLANS, send_plans_to
+from normdispatch.ops.batch_norm.cases import Case as BatchNormCase
+from normdispatch.ops.examination import examine
+from normdispatch.ops.rms_norm.cases import Case as RmsNormCase
+from normdispatch.testing import check_backend
+from support.processes import TESTS
+
+SOURCES = TESTS.parent / "backends" / "normdispatch_cpu" / "native"
+FLAGS = ["-std=c++17", "-g1", "-O1", "-ffp-contract=off", "-fno-math-errno", "-pthread", f"-I{SOURCES}"]
+X86 = {"baseline": [], "avx2": ["-mavx2", "-mfma", "-mf16c"]}
+MEMORY = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+# The compiler, its flags, and what runs the program. The thread sanitizer cannot cope with all address layouts.
+BUILDS = {
+    "memory": ("c++", MEMORY, []),
+    "threads": ("c++", ["-fsanitize=thread"], ["setarch", "-R"]),
+    "arm": ("aarch64-linux-gnu-g++", ["-static"], ["qemu-aarch64"]),
+}
+# Large enough for every worker, and for stores past the cache.
+LARGE = [
+    RmsNormCase("", (900, 4096), {"x": "float32", "weight": "float32"}),
+    *(BatchNormCase("", (8, 64, 80, 80), "float32", channels_last) for channels_last in (False, True)),
+]
+
+
+def build(compiler, flags, instruction_set):
+    sets = {"baseline": [], instruction_set: X86.get(instruction_set, [])}
+    common = [compiler, *FLAGS, *flags]
+    units = [
+        [*common, f"-DND_ISA={name}", f"-DND_ISA_{name}", *own, SOURCES / "kernels" / "table.cpp"]
+        for name, own in sets.items()
+    ]
+    plain = [path for path in sorted(SOURCES.glob("*.cpp")) if path.name != "module.cpp"]
+    units += [
+        [*common, *(f"-DND_HAS_{name}" for name in sets), path]
+        for path in (*plain, Path(__file__).with_name("server.cpp"))
+    ]
+    folder = TESTS.parent / "build" / "other-builds"
+    folder.mkdir(parents=True, exist_ok=True)
+    headers = [path.read_text() for path in sorted(SOURCES.rglob("*.h"))]
+
+    def compiled(unit):
+        target = folder / f"{hashlib.sha256(repr([unit, headers, unit[-1].read_text()]).encode()).hexdigest()[:16]}.o"
+        if not target.exists():
+            subprocess.run([*unit, "-c", "-o", target], check=True)
+        return target
+
+    with ThreadPoolExecutor(2) as pool:
+        subprocess.run([*common, *pool.map(compiled, units), "-o", folder / "server"], check=True)
+    return folder / "server"
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the builds are those of an x86-64 host")
+@pytest.mark.parametrize(
+    ("kind", "instruction_set"), [("arm", "neon"), ("memory", "avx2"), ("memory", "baseline"), ("threads", "baseline")]
+)
+def test_every_case(kind, instruction_set, monkeypatch):
+    compiler, flags, runner = BUILDS[kind]
+    for tool in (compiler, *runner[:1]):
+        assert shutil.which(tool), f"install {tool}; Debian has qemu-user and g++-aarch64-linux-gnu"
+    if kind != "arm" and instruction_set not in normdispatch_cpu.instruction_sets():
+        pytest.skip(f"this processor has no {instruction_set}")
+    command = [*runner, build(compiler, flags, instruction_set), instruction_set]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
+        calls = send_plans_to(server, monkeypatch)
+        assert check_backend("cpu", device="cpu") > 700
+        for case in LARGE:
+            examine(case)
+        server.stdin.close()
+    assert server.returncode == 0  # a sanitizer that found anything sets it
+    assert set(calls) == {method for methods, _ in PLANS.values() for method in methods.split()}
