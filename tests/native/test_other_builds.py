@@ -1,6 +1,5 @@
 """The CPU kernels under the sanitizers, and their NEON build under QEMU, on every shared case."""
 
-import hashlib
 import platform
 import shutil
 import subprocess
@@ -15,6 +14,7 @@ from normdispatch.ops.batch_norm.cases import Case as BatchNormCase
 from normdispatch.ops.examination import examine
 from normdispatch.ops.rms_norm.cases import Case as RmsNormCase
 from normdispatch.testing import check_backend
+from support.builds import BUILDS, COMPILER, compile_once, digest
 from support.processes import TESTS
 
 SOURCES = TESTS.parent / "backends" / "normdispatch_cpu" / "native"
@@ -22,9 +22,9 @@ FLAGS = ["-std=c++17", "-g1", "-O1", "-ffp-contract=off", "-fno-math-errno", "-p
 X86 = {"baseline": [], "avx2": ["-mavx2", "-mfma", "-mf16c"]}
 MEMORY = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 # The compiler, its flags, and what runs the program. The thread sanitizer cannot cope with all address layouts.
-BUILDS = {
-    "memory": ("c++", MEMORY, []),
-    "threads": ("c++", ["-fsanitize=thread"], ["setarch", "-R"]),
+KINDS = {
+    "memory": (COMPILER, MEMORY, []),
+    "threads": (COMPILER, ["-fsanitize=thread"], ["setarch", "-R"]),
     "arm": ("aarch64-linux-gnu-g++", ["-static"], ["qemu-aarch64"]),
 }
 # Large enough for every worker, and for stores past the cache.
@@ -46,15 +46,10 @@ def build(compiler, flags, instruction_set):
         [*common, *(f"-DND_HAS_{name}" for name in sets), path]
         for path in (*plain, Path(__file__).with_name("server.cpp"))
     ]
-    folder = TESTS.parent / "build" / "other-builds"
-    folder.mkdir(parents=True, exist_ok=True)
-    headers = [path.read_text() for path in sorted(SOURCES.rglob("*.h"))]
+    folder, headers = BUILDS / "other-builds", list(SOURCES.rglob("*.h"))
 
     def compiled(unit):
-        target = folder / f"{hashlib.sha256(repr([unit, headers, unit[-1].read_text()]).encode()).hexdigest()[:16]}.o"
-        if not target.exists():
-            subprocess.run([*unit, "-c", "-o", target], check=True)
-        return target
+        return compile_once(folder / f"{digest(unit, [*headers, unit[-1]])}.o", [*unit, "-c"])
 
     with ThreadPoolExecutor(2) as pool:
         subprocess.run([*common, *pool.map(compiled, units), "-o", folder / "server"], check=True)
@@ -66,7 +61,7 @@ def build(compiler, flags, instruction_set):
     ("kind", "instruction_set"), [("arm", "neon"), ("memory", "avx2"), ("memory", "baseline"), ("threads", "baseline")]
 )
 def test_every_case(kind, instruction_set, monkeypatch):
-    compiler, flags, runner = BUILDS[kind]
+    compiler, flags, runner = KINDS[kind]
     for tool in (compiler, *runner[:1]):
         assert shutil.which(tool), f"install {tool}; Debian has qemu-user and g++-aarch64-linux-gnu"
     if kind != "arm" and instruction_set not in normdispatch_cpu.instruction_sets():

@@ -184,7 +184,8 @@ void blend_running(Dtype dtype, Index channels, double momentum, const void* old
     with_compute_type(dtype, [&](auto compute) {
         using C = decltype(compute);
         const C *before = static_cast<const C*>(old), *now = static_cast<const C*>(batch);
-        for (Index i = 0; i < channels; ++i) static_cast<C*>(result)[i] = C(before[i] * momentum + now[i] * (1 - momentum));
+        C* blended = static_cast<C*>(result);
+        for (Index i = 0; i < channels; ++i) blended[i] = C(before[i] * momentum + now[i] * (1 - momentum));
     });
 }
 

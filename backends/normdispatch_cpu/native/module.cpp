@@ -142,8 +142,8 @@ void bind_masks(nb::module_& module) {
 }
 
 void bind_batch_norm(nb::module_& module) {
-    module.def("blend_running", [](Dtype dtype, Index channels, double momentum, Address old, Address batch, Address to) {
-        blend_running(dtype, channels, momentum, pointer(old), pointer(batch), pointer(to));
+    module.def("blend_running", [](Dtype dtype, Index size, double momentum, Address old, Address batch, Address to) {
+        blend_running(dtype, size, momentum, pointer(old), pointer(batch), pointer(to));
     });
     nb::class_<BatchNormPlan>(module, "BatchNormPlan")
         .def(
