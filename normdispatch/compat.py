@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import math
+import numbers
 from typing import Any
 
 import numpy as np
 from paddle import Tensor
 
-from normdispatch.dispatch.arguments import check_tensor, common_device
+from normdispatch.dispatch.arguments import SYMBOLIC, check_tensor, common_device
 from normdispatch.dispatch.contract import TensorSpec
+from normdispatch.dispatch.device import Device
 from normdispatch.dispatch.dtypes import compute_dtype
+from normdispatch.dispatch.empty import empty_outputs
 from normdispatch.dispatch.paddle_private import is_grad_enabled, tensor_dtype
 from normdispatch.dispatch.tracing import hidden_from_tracers
 from normdispatch.ops.checks import check_floats, finite_number, same_shape
-from normdispatch.ops.primitives import cast, sizes
+from normdispatch.ops.primitives import cast, expand, sizes
 from normdispatch.ops.rms_norm.functional import add_rms_norm, normalised_axis, rms_norm
 
 __all__ = ["fused_rms_norm"]
@@ -55,9 +58,7 @@ def fused_rms_norm(
         dtype = tensor_dtype(x)
         addends = [] if residual is None else [cast(residual, dtype)]
         if bias is not None:
-            # Expanded in float32 or wider, since that is where its gradient is summed.
-            wide = cast(bias, compute_dtype(dtype)).reshape(trailing)
-            addends.append(cast(wide.expand(sizes(x)), dtype))
+            addends.append(_bias_like(x, bias, trailing, device))
         if len(addends) == 2:
             x = add_rms_norm(x, addends.pop(0))[1]
         options: dict[str, Any] = {
@@ -72,6 +73,14 @@ def fused_rms_norm(
         if quantised:
             out = _quantise(out.detach(), quant_scale, quant_round_type, quant_max_bound, quant_min_bound)
     return out, None if residual is None else total
+
+
+def _bias_like(x: Tensor, bias: Tensor, trailing: list[int], device: Device) -> Tensor:
+    dtype = tensor_dtype(x)
+    if device is not SYMBOLIC and 0 in x.shape:  # Paddle 3.0 crashes in the backward of an empty expand
+        return empty_outputs({"y": TensorSpec(tuple(x.shape), dtype)}, device, {"bias": bias})["y"]
+    # Expanded in float32 or wider, since that is where its gradient is summed.
+    return cast(expand(cast(bias, compute_dtype(dtype)).reshape(trailing), sizes(x)), dtype)
 
 
 def _check_tensors(tensors: dict[str, Tensor], begin_norm_axis: int) -> list[int]:
@@ -98,7 +107,7 @@ def _check_quantisation(round_type: int, max_bound: float, min_bound: float) -> 
     _, lowest = _QUANTISED[int(max_bound)]
     if not lowest <= finite_number(min_bound, "quant_min_bound") < max_bound or min_bound == 0:
         raise ValueError(f"quant_min_bound must be from {lowest} to below {max_bound}, and not 0; it is {min_bound}")
-    if round_type not in (0, 1):
+    if not isinstance(round_type, numbers.Real) or round_type not in (0, 1):
         raise ValueError(f"quant_round_type must be 0 (ties to even) or 1 (ties away from zero), not {round_type!r}")
 
 

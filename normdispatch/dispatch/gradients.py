@@ -171,7 +171,8 @@ def _join(node: _Node, trainable: Tensors, inputs: Mapping[str, _Input]) -> Tens
     alive = weakref.ref(array)
     del array, factors, stand_in
     if (survivor := alive()) is not None:  # otherwise saved-tensor hooks are in charge of what is kept
-        node.token = weakref.ref(survivor, lambda _, kept=node.kept: kept.clear())  # type: ignore[misc]
+        # The callback clears the list without a Python frame, in which a pending Ctrl-C would be raised and lost.
+        node.token = weakref.ref(survivor, functools.partial(next, map(list.clear, [node.kept])))
     return join
 
 

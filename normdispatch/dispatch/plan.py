@@ -141,6 +141,8 @@ class Plan:
             result = self.op.run_backward(backward, self.call, grads, saved)
         gradients = self._check_gradients(result)
         if checking:
+            # Paddle accumulates into a gradient in place. An incoming one is not used again, and may be passed on.
+            check_no_alias(saved, {f"the gradient of {name}": grad for name, grad in gradients.items()})
             self.referee.check_values(kernel, BACKWARD, self.op.sample_backward(self.call, grads, saved, gradients))
         return gradients
 

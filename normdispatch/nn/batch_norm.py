@@ -50,6 +50,8 @@ class BatchNorm(BatchNormBase):
         self._num_features = integer(num_features, "num_features")
         if self._num_features < 1:
             raise ValueError(f"num_features must be positive, not {num_features}")
+        if name is not None and not isinstance(name, str):
+            raise TypeError(f"name must be text, not {type(name).__name__}")
         self._momentum = checked_momentum(momentum)
         self._epsilon = finite_number(epsilon, "epsilon", lowest=0)
         self._data_format = "NHWC" if is_channels_last(data_format) else "NCHW"

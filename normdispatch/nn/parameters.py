@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import paddle
 from paddle import Tensor
+
+_MOST_ELEMENTS = 1 << 48  # beyond any address space, and short of where Paddle's byte counts overflow
 
 
 def constant_parameter(
@@ -14,5 +17,7 @@ def constant_parameter(
     """In the layer's dtype. False gives none; True and None give one that starts at `value`."""
     if attr is False:
         return None
+    if math.prod(shape) > _MOST_ELEMENTS:
+        raise ValueError(f"a parameter of shape {shape} is too large to allocate")
     initializer = paddle.nn.initializer.Constant(value)
     return layer.create_parameter(shape, None if attr is True else attr, layer._dtype, is_bias, initializer)

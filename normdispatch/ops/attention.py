@@ -64,7 +64,7 @@ def attention(
         layout = _checked(tensors)
         if signature is not None:
             put_bounded(_layouts, signature, layout)
-    if dropout != 0 or type(training) is not bool or type(return_weights) is not bool:
+    if type(dropout) is not float or dropout or type(training) is not bool or type(return_weights) is not bool:
         _check_options(dropout, training, return_weights)
 
     def weigh(scores: Tensor) -> Tensor:

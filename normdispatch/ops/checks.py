@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from normdispatch.dispatch.contract import TensorSpec
-from normdispatch.dispatch.dtypes import FLOATS
+from normdispatch.dispatch.dtypes import FLOATS, LARGEST
 
 
 def check_floats(inputs: Mapping[str, TensorSpec]) -> None:
@@ -19,12 +19,19 @@ def check_floats(inputs: Mapping[str, TensorSpec]) -> None:
 
 
 def finite_number(value: object, name: str, lowest: float = -math.inf) -> float:
+    """Finite in float32 too, which is how kernels take their options."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
-    if not math.isfinite(value) or value < lowest:
+    try:
+        number = float(value)
+    except OverflowError:
+        number = math.inf
+    if not math.isfinite(number) or number < lowest:
         bound = "" if lowest == -math.inf else f" and at least {lowest:g}"
-        raise ValueError(f"{name} must be finite{bound}, not {value}")
-    return float(value)
+        raise ValueError(f"{name} must be finite{bound}, not {number}")
+    if abs(number) > LARGEST["float32"]:
+        raise ValueError(f"{name} must be within float32's range, not {number}")
+    return number
 
 
 def integer(value: object, name: str) -> int:

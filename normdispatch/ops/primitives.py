@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from normdispatch.dispatch.tensors import from_values
 
 # Paddle adds float32 values one after another, so its sums drift with their length.
 _BLOCK = 32
+_MOST_AXES_TO_EXPAND = 6
 
 
 def cast(tensor: Tensor, dtype: str) -> Tensor:
@@ -71,13 +73,23 @@ def constant(value: float, like: Tensor) -> Tensor:
     return result
 
 
+def expand(tensor: Tensor, shape: Sequence[Any]) -> Tensor:
+    """At any rank. Paddle's stops short of the nine axes that a tensor may have."""
+    if len(shape) <= _MOST_AXES_TO_EXPAND or is_symbolic(tensor):
+        return tensor.expand(shape)
+    for axis, size in enumerate([1] * (len(shape) - tensor.ndim) + list(tensor.shape)):
+        if size != shape[axis]:
+            tensor = tensor.reshape([math.prod(shape[:axis]), 1, -1]).expand([-1, shape[axis], -1])
+    return tensor.reshape(shape)
+
+
 def select(keep: Tensor | None, values: Tensor, otherwise: float) -> Tensor:
     """`values` where `keep`, which broadcasts; None keeps all. Nothing leaks from a position that is not kept."""
     if keep is None:
         return values
     # paddle.where would broadcast by adding zeros, on the default device.
     shape = sizes(values)
-    return paddle.where(keep.expand(shape), values, constant(otherwise, values).expand(shape))
+    return paddle.where(expand(keep, shape), values, expand(constant(otherwise, values), shape))
 
 
 def non_zero(mask: Tensor) -> Tensor:

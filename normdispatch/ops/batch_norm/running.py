@@ -38,6 +38,8 @@ def _write(target: Tensor, new: Tensor) -> None:
         paddle.assign(new, target)
     elif target.is_contiguous():
         target.copy_(new, False)
+    elif 0 in target.strides and target.size > 1:
+        raise ValueError("running_mean and running_var are written to, so they must not be expanded views")
     else:
         try:
             target.detach()[:] = new

@@ -10,7 +10,7 @@ from paddle import Tensor
 
 from normdispatch.dispatch.dtypes import compute_dtype
 from normdispatch.dispatch.paddle_private import tensor_dtype
-from normdispatch.ops.primitives import blocked_sum, cast, constant, non_zero, select, sizes
+from normdispatch.ops.primitives import blocked_sum, cast, constant, expand, non_zero, select, sizes
 
 
 def forward(values: Tensor, mask: Tensor) -> Tensor:
@@ -30,7 +30,7 @@ def backward(grad: Tensor, mask: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 def _flat(tensor: Tensor, shape: Sequence[Any]) -> Tensor:
     """A 0-d tensor is expanded, since reshaping one needs a kernel that poor devices lack."""
-    return tensor.expand(list(shape) or [1]).reshape([-1])
+    return expand(tensor, list(shape) or [1]).reshape([-1])
 
 
 def _count(keep: Tensor, dtype: str) -> Tensor:

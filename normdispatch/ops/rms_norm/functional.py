@@ -15,6 +15,9 @@ from normdispatch.ops.layout import reshape
 from normdispatch.ops.primitives import sizes
 from normdispatch.ops.rms_norm.definition import RMS_NORM
 
+# Compared by identity, since a tensor would answer == with its own errors. Any other -1 takes the longer way.
+_LAST = -1
+
 
 @not_rewritten
 def rms_norm(
@@ -38,7 +41,7 @@ def rms_norm(
         round_to: A dtype to round the normalised value to before the multiply, as Llama and Mistral do.
         out_dtype: The result's dtype, by default x's.
     """
-    if begin_norm_axis != -1:
+    if begin_norm_axis is not _LAST:
         return _over_axes((x, weight, bias, None), (epsilon, weight_offset, round_to, out_dtype), begin_norm_axis)
     return dispatch(RMS_NORM, (x, weight, bias, None), (epsilon, weight_offset, round_to, out_dtype))
 
@@ -65,7 +68,9 @@ def add_rms_norm(
         raise TypeError("residual must be a paddle.Tensor, not None; without one, call rms_norm")
     tensors, options = (x, weight, bias, residual), (epsilon, weight_offset, round_to, out_dtype)
     result: tuple[Tensor, Tensor] = (
-        dispatch(RMS_NORM, tensors, options) if begin_norm_axis == -1 else _over_axes(tensors, options, begin_norm_axis)
+        dispatch(RMS_NORM, tensors, options)
+        if begin_norm_axis is _LAST
+        else _over_axes(tensors, options, begin_norm_axis)
     )
     return result
 
