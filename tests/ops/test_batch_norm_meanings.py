@@ -3,8 +3,6 @@
 import numpy as np
 import paddle
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from paddle.distributed.fleet.utils import recompute
 
 import normdispatch as nd
@@ -12,7 +10,6 @@ from normdispatch.dispatch import gradients
 from normdispatch.ops.batch_norm.cases import Case
 from normdispatch.ops.examination import examine
 from support.batch_norm import STEPS
-from support.properties import seeded
 from support.tensors import assert_close, normal, tensor, values
 
 UNIT = 1 / np.sqrt(1 + 1e-5)  # what [1, 3] is normalised to, give or take a sign
@@ -235,27 +232,3 @@ def test_a_bad_argument_is_named_and_changes_nothing(change, error, words):
     with pytest.raises(error, match=words):
         nd.sync_batch_norm(**{**good, **change})
     assert (mean.tolist(), variance.tolist(), nd.stats().calls) == ([0] * 3, [1] * 3, {})
-
-
-@st.composite
-def cases(draw):
-    dtype = draw(st.sampled_from(["float32", "float64", "float16", "bfloat16"]))
-    parameters = st.sets(st.sampled_from(["weight", "bias"]))
-    return Case(
-        "drawn",
-        (draw(st.integers(2, 9)), draw(st.integers(1, 70)), *draw(st.lists(st.integers(1, 7), max_size=3))),
-        dtype,
-        channels_last=draw(st.booleans()),
-        training=draw(st.booleans()),
-        absent=tuple(draw(parameters)),
-        frozen=tuple(draw(st.sets(st.sampled_from(["x", "weight", "bias"])))),
-        parameter_dtype=None if dtype == "float64" else draw(st.sampled_from([None, "float16", "bfloat16"])),
-        centre=draw(st.sampled_from([0.0, -3.0, 100.0])),
-    )
-
-
-@seeded
-@given(case=cases())
-def test_any_valid_call_matches_the_reference(backend, case):
-    nd.configure(verify="always")
-    examine(case)

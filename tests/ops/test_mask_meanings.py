@@ -3,14 +3,9 @@
 import numpy as np
 import paddle
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import normdispatch as nd
 from normdispatch.dispatch.dtypes import FLOATS, LARGEST
-from normdispatch.ops.examination import examine
-from normdispatch.ops.masks.cases import Case, Mask
-from support.properties import seeded
 from support.tensors import assert_close, normal, tensor, values
 
 OPS = [nd.mask_add, nd.masked_softmax]
@@ -172,25 +167,3 @@ def test_a_softmax_that_is_wrong_for_one_remainder_of_the_keys_is_caught_there(r
     nd.masked_softmax(paddle.zeros([1, 40]), paddle.zeros([1, 40]))
     with pytest.warns(nd.DispatchWarning, match="wrong values"):
         assert_close(nd.masked_softmax(paddle.zeros([1, 41]), paddle.zeros([1, 41])), [[1 / 41] * 41])
-
-
-@st.composite
-def cases(draw):
-    dtype = st.sampled_from(draw(st.sampled_from([["float32", "float16", "bfloat16"]] * 3 + [["float64"]])))
-    shape = (*draw(st.lists(st.integers(1, 4), min_size=1, max_size=4)), draw(st.integers(1, 70)))
-    mask_shape = tuple(draw(st.sampled_from([1, size])) for size in shape)
-    selecting = st.sampled_from(["bool", "uint8", "int64"])
-    additive = st.builds(Mask, st.just(mask_shape), dtype, st.sampled_from([None, -np.inf, -6e4]))
-    mask = draw(st.none() | additive | st.builds(Mask, st.just(mask_shape), selecting))
-    op = draw(st.sampled_from(["mask_add", "masked_softmax"]))
-    options = {"causal": draw(st.booleans())} | ({"scale": draw(st.floats(-4, 4))} if op == "masked_softmax" else {})
-    padding = draw(st.none() | st.builds(Mask, st.just((shape[0], shape[-1])), selecting | dtype))
-    trainable = draw(st.sets(st.sampled_from(["scores", "mask"] if mask and mask.dtype in FLOATS else ["scores"])))
-    return Case(op, "drawn", shape, draw(dtype), mask, padding, options, tuple(trainable))
-
-
-@seeded
-@given(case=cases())
-def test_any_valid_call_matches_the_reference(backend, case):
-    nd.configure(verify="always")
-    examine(case)

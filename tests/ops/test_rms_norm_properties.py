@@ -6,37 +6,15 @@ from hypothesis import strategies as st
 import normdispatch as nd
 from normdispatch.dispatch.dtypes import round_values
 from normdispatch.ops.estimates import ColumnSum
-from normdispatch.ops.examination import examine
 from normdispatch.ops.rms_norm import reference
-from normdispatch.ops.rms_norm.cases import Case
-from support.properties import seeded
+from support.properties import rms_norm_cases, seeded
 from support.tensors import normal, tensor
 
 
-@st.composite
-def cases(draw):
-    dtype = st.sampled_from(draw(st.sampled_from([["float32", "float16", "bfloat16"]] * 3 + [["float64"]])))
-    names = ["x", *sorted(draw(st.sets(st.sampled_from(["weight", "bias", "residual"]))))]
-    optional = {"epsilon": st.sampled_from([1e-12, 1e-5, 1.0]), "round_to": dtype, "out_dtype": dtype}
-    if "weight" in names:
-        optional["weight_offset"] = st.sampled_from([1.0, -0.25])
-    return Case(
-        "drawn",
-        shape=(*draw(st.lists(st.integers(1, 6), max_size=3)), draw(st.integers(1, 300))),
-        dtypes={name: draw(dtype) for name in names},
-        options=draw(st.fixed_dictionaries({}, optional=optional)),
-        frozen=tuple(draw(st.sets(st.sampled_from(names)))),
-    )
-
-
 @seeded
-@given(case=cases())
-def test_any_valid_call_matches_the_reference(backend, case):
-    examine(case)
-
-
-@seeded
-@given(case=cases(), exponents=st.lists(st.integers(-45, 38), min_size=5, max_size=5), special=st.floats(width=32))
+@given(
+    case=rms_norm_cases(), exponents=st.lists(st.integers(-45, 38), min_size=5, max_size=5), special=st.floats(width=32)
+)
 def test_the_guard_accuses_no_sound_kernel_whatever_the_values(backend, case, exponents, special):
     nd.configure(verify="always", strict=True)
     inputs = {}

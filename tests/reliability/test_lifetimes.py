@@ -1,0 +1,78 @@
+"""Results are the caller's own: they outlive the pool, and may be changed in place."""
+
+import gc
+from types import FunctionType
+
+import numpy as np
+import paddle
+import pytest
+
+import normdispatch as nd
+import normdispatch_cpu
+from normdispatch.dispatch import gradients
+from normdispatch.ops.examination import Examination
+from support.tensors import normal, tensor, values
+from support.workload import POOLED, cases, label
+
+
+@pytest.mark.parametrize("case", cases(*POOLED)[:6], ids=label)
+def test_results_and_gradients_outlive_the_pool_and_later_calls(case):
+    first, second = Examination(case), Examination(case, flipped=True)
+    first.forward()
+    normdispatch_cpu.empty_pool()
+    first.backward()
+    assert normdispatch_cpu.pool_usage().used_bytes
+    for _ in range(2):
+        normdispatch_cpu.empty_pool()
+        gc.collect(0)
+        paddle.autograd.backward(list(second.call()))
+    first.check_unchanged()
+
+
+@pytest.mark.parametrize("backend", ["cpu", "composed", "host"])
+@pytest.mark.parametrize("case", cases(4, 9), ids=label)
+def test_results_and_gradients_share_memory_with_nothing(backend, case):
+    examination = Examination(case)
+    with nd.use_backends(*dict.fromkeys([backend, "composed"])):
+        for _ in range(2):  # checked, and then trusted
+            results = examination.call()
+    incoming = [tensor(normal(*result.shape)) for result in results]
+    paddle.autograd.backward(list(results), incoming)
+    grads = [examination.inputs[name].grad for name in case.trainable]
+    everything = [*results, *grads, *incoming, *examination.inputs.values()]
+    expected = [values(it) for it in everything]
+    for index, changed in enumerate([*results, *grads]):
+        changed.detach().add_(paddle.ones_like(changed))
+        expected[index] = values(changed)
+        for found, right in zip(everything, expected, strict=True):
+            np.testing.assert_array_equal(values(found), right)
+
+
+@pytest.mark.parametrize("case", cases(*POOLED), ids=label)
+def test_a_result_changed_in_place_gives_the_right_gradient_or_an_error(case):
+    plain, doubled = Examination(case), Examination(case)
+    (plain.call()[0] * 2).backward()
+    y = doubled.call()[0].scale_(2.0)
+    if case.op == "masked_softmax":
+        with pytest.raises((OSError, RuntimeError), match="y, which backward needs, was changed in place"):
+            y.backward()
+        return
+    y.backward()
+    for name in case.trainable:
+        np.testing.assert_array_equal(values(doubled.inputs[name].grad), values(plain.inputs[name].grad))
+
+
+def test_releasing_a_graph_runs_no_python_frame_that_could_swallow_a_ctrl_c():
+    """An exception in a weak reference's callback is printed and dropped."""
+    y = nd.rms_norm(tensor([[1, 2]], trainable=True))
+    callbacks = [it.token.__callback__ for it in gc.get_objects() if type(it) is gradients._Node and it.token]
+    assert any(callbacks)
+    assert not any(isinstance(getattr(it, "func", it), FunctionType) for it in callbacks)
+    y.backward()
+
+
+def test_a_gradient_that_is_passed_straight_on_is_not_accumulated_into(backend):
+    scores, mask, grad = tensor(normal(2, 3), trainable=True), tensor(normal(2, 3)), tensor(np.ones((2, 3)))
+    for _ in range(3):
+        nd.mask_add(scores, mask).backward(grad)
+    assert (scores.grad.tolist(), grad.tolist()) == ([[3] * 3] * 2, [[1] * 3] * 2)
