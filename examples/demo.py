@@ -18,7 +18,7 @@ SHAPES = [(1, 4096), (128, 4096), (2048, 4096)]
 
 
 def composed_paddle(x: paddle.Tensor, weight: paddle.Tensor, epsilon: float) -> paddle.Tensor:
-    return paddle.rsqrt(x.pow(2).mean(-1, keepdim=True) + epsilon) * x * weight
+    return paddle.rsqrt((x * x).mean(-1, keepdim=True) + epsilon) * x * weight
 
 
 def microseconds(function: Callable[[], object]) -> float:

@@ -103,9 +103,7 @@ def prepare_training_backward(call: nd.Call) -> Callable[..., Any]:
     sums, input_gradient, count = prepare_sums(steps), prepare_input_gradient(steps), x.size // vector.size
     wants_dx = x.needs_grad
 
-    def backward(
-        grad: Tensor, x: Tensor, mean: Tensor, variance: Tensor, weight: Any, bias: Any, epsilon: float
-    ) -> Any:
+    def backward(grad: Tensor, x: Tensor, mean: Tensor, variance: Tensor, weight: Any, epsilon: float) -> Any:
         totals = sums(x, grad, mean, variance, epsilon)
         return input_gradient(x, grad, mean, variance, weight, *totals, epsilon, count) if wants_dx else None, *totals
 

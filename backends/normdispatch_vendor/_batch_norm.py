@@ -108,16 +108,14 @@ def _training_backward(
     mean: Tensor,
     variance: Tensor,
     weight: Tensor | None,
-    bias: Tensor | None,
     epsilon: float,
     *,
     state: Sequence[Tensor | None],
     channels_last: bool = False,
-) -> tuple[Tensor | None, ...]:
+) -> Any:
     saved = (part if is_allocated(part) else None for part in state)  # not every kernel makes a reserve space
-    tensors = x, *_parameters(x, weight, bias, channels_last), mean, variance, *saved, grad
-    dx, dweight, dbias = _native_gradients(tensors, epsilon, channels_last, training=True)
-    return dx, None if weight is None else dweight, None if bias is None else dbias
+    tensors = x, *_parameters(x, weight, None, channels_last), mean, variance, *saved, grad
+    return _native_gradients(tensors, epsilon, channels_last, training=True)
 
 
 def _moments(x: Tensor, channels_last: bool = False) -> Any:

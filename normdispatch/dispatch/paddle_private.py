@@ -1,4 +1,4 @@
-"""Every private Paddle call that the core makes. The tests run it on each supported release."""
+"""The private Paddle calls of dispatch, ops and diagnostics. The tests run it on each supported release."""
 
 from __future__ import annotations
 

@@ -91,3 +91,13 @@ def test_a_fusion_hides_no_step_that_ranks_higher_and_runs_none_that_is_off(regi
     assert first_op() == (TRAINING.name, "cpu")
     register(composed.moments, "batch_norm.moments")
     assert first_op() == ("batch_norm.moments", "acme")
+
+
+def test_the_bias_may_change_before_backward_as_with_the_steps():
+    examination = Examination(CASE)
+    (y,), bias = examination.call(), examination.inputs["bias"]
+    with paddle.no_grad():
+        bias.add_(paddle.ones_like(bias))
+    y.sum().backward()
+    assert_close(bias.grad, [60.0] * 19)
+    assert nd.stats().backward_calls == {(TRAINING.name, "cpu"): 1}

@@ -15,6 +15,7 @@ from normdispatch.ops.masks.cases import Case as MaskCase
 from normdispatch.ops.masks.cases import Mask
 from normdispatch.ops.rms_norm.cases import Case as RmsNormCase
 from support.on_device import card
+from support.properties import check_properties
 from support.rms_norm import X, Y
 from support.tensors import assert_close, tensor, values
 
@@ -74,3 +75,8 @@ def check_order_with_paddles_work(index):
     assert_close(copy, Y)
     assert str(y.place) == str(x.place)
     assert served_by_sycl_alone()
+
+
+def check_drawn_calls():
+    for op in ("rms_norm", "mask_add", "masked_softmax", "batch_norm"):
+        check_properties("sycl", op, card(1), 20, dtypes=("float32", "float16", "bfloat16"), poor_device=True)

@@ -46,6 +46,7 @@ def test_edges_determinism_and_order(gpu_geometry):
     check_hidden_and_visible_nans()
     check_order_with_paddles_work(0)
     check_order_with_paddles_work(1)
+    check_drawn_calls()
     """
     run(source, NORMDISPATCH_SYCL_GPU_GEOMETRY=gpu_geometry, NORMDISPATCH_STRICT="1")
 

@@ -79,10 +79,7 @@ class Trace:
             for loss in _losses(referee, winner, phase, forward.get(referee))
         ]
         for referee in self._passed_over if self.phase == FORWARD else ():
-            fused = (
-                loss for loss in _losses(referee, None, FORWARD, None) if family(loss.backend) not in (COMPOSED, HOST)
-            )
-            losses += [loss for loss in fused if loss.kind in ("failed", "refused")]
+            losses += [it for it in _losses(referee, None, FORWARD, None) if it.kind in ("failed", "refused")]
         return tuple(dict.fromkeys(losses))
 
 
@@ -90,6 +87,8 @@ def _losses(referee: Referee, winner: Kernel | None, phase: str, forward: Kernel
     for backend, kernel, refusal in referee.candidates:
         obstacle = kernel and referee.obstacle(kernel, phase, forward)
         failure = kernel and referee.failure(kernel, phase)
+        if referee.op.fuses and phase == FORWARD and family(backend) in (COMPOSED, HOST):
+            continue  # they never serve a fusion's forward
         if failure:
             yield Loss(backend, failure, "failed")
         elif winner is not None and backend == winner.backend:

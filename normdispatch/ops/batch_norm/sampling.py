@@ -12,6 +12,7 @@ from normdispatch.dispatch.contract import Call
 from normdispatch.dispatch.dtypes import Array
 from normdispatch.dispatch.guard import Sample, sample_positions
 from normdispatch.dispatch.op import Tensors
+from normdispatch.dispatch.paddle_private import tensor_dtype
 from normdispatch.dispatch.tensors import read_rows, row_blocks
 from normdispatch.ops.batch_norm import reference
 from normdispatch.ops.estimates import Estimate, in_range
@@ -115,7 +116,9 @@ def training_gradients(call: Call, inputs: Tensors, gradients: Tensors) -> Itera
     dweight, dbias = reference.sums(blocks(), len(picked))
     for name, total in (("weight", dweight), ("bias", dbias)):
         if name in gradients:
-            yield Sample(f"the gradient of {name}", _vector(gradients, name, picked), *total, call.inputs[name].dtype)
+            yield Sample(
+                f"the gradient of {name}", _vector(gradients, name, picked), *total, tensor_dtype(gradients[name])
+            )
     if "x" not in gradients:
         return
     weight, variance = (in_range(_vector(inputs, name, picked, 1.0)) for name in ("weight", "variance"))

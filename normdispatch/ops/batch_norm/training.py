@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -12,7 +13,7 @@ from normdispatch.dispatch.contract import Call, TensorSpec
 from normdispatch.dispatch.dtypes import compute_dtype
 from normdispatch.dispatch.guard import Sample
 from normdispatch.dispatch.op import Description, Op, Tensors
-from normdispatch.dispatch.paddle_private import is_grad_enabled, tensor_dtype
+from normdispatch.dispatch.paddle_private import is_grad_enabled
 from normdispatch.ops.batch_norm import composed, sampling
 from normdispatch.ops.batch_norm.definition import INPUT_GRADIENT, MOMENTS, NORMALISE, SUMS
 from normdispatch.ops.primitives import cast
@@ -31,22 +32,16 @@ def _composed_backward(
     mean: Tensor,
     variance: Tensor,
     weight: Tensor | None,
-    bias: Tensor | None,
     epsilon: float,
     *,
     channels_last: bool = False,
-) -> tuple[Tensor | None, ...]:
+) -> tuple[Tensor, ...]:
     # Under create_graph the statistics must be functions of x.
     statistics = composed.moments(x, channels_last=channels_last) if is_grad_enabled() else (mean, variance)
     sums = composed.sums(x, grad, *statistics, epsilon, channels_last=channels_last)
-    count = _values_per_channel(TensorSpec(tuple(x.shape), ""), channels_last)
+    count = math.prod(x.shape) // mean.shape[0]
     dx = composed.input_gradient(x, grad, *statistics, weight, *sums, epsilon, count, channels_last=channels_last)
-    pairs = zip(sums, (weight, bias), strict=True)
-    return dx, *(None if parameter is None else cast(total, tensor_dtype(parameter)) for total, parameter in pairs)
-
-
-def _values_per_channel(x: TensorSpec, channels_last: bool) -> int:
-    return x.size // x.shape[-1 if channels_last else 1]
+    return dx, *sums
 
 
 class Training(Op):
@@ -71,14 +66,18 @@ class Training(Op):
         return [compute_dtype(call.dtype)]  # each sample adds its own dtype, so the statistics are held to this
 
     def saved(self, call: Call) -> tuple[str, ...]:
-        return (*call.inputs, "mean", "variance")
+        return (*(name for name in call.inputs if name != "bias"), "mean", "variance")
 
     def run_backward(self, backward: Callable[..., Any], call: Call, grads: Tensors, saved: Tensors) -> Any:
-        tensors = (saved.get(name) for name in ("x", "mean", "variance", "weight", "bias"))
+        tensors = (saved.get(name) for name in ("x", "mean", "variance", "weight"))
         return backward(grads["y"], *tensors, call.options["epsilon"])
 
     def gradient_specs(self, call: Call) -> Mapping[str, TensorSpec | None]:
-        return {name: call.inputs.get(name) for name in self.inputs}
+        sums = {name: spec._replace(dtype=compute_dtype(call.dtype)) for name, spec in call.inputs.items()}
+        return {"x": call.inputs["x"], "weight": sums.get("weight"), "bias": sums.get("bias")}
+
+    def input_gradients(self, call: Call, gradients: Tensors) -> Tensors:
+        return {name: cast(gradient, call.inputs[name].dtype) for name, gradient in gradients.items()}
 
     def sample_forward(self, call: Call, inputs: Tensors, outputs: Tensors) -> Iterator[Sample]:
         statistics = {name: call.outputs[name] for name in self.without_gradient}

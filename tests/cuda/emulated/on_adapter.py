@@ -9,6 +9,7 @@ import normdispatch as nd
 from normdispatch.dispatch import paddle_private
 from normdispatch.testing import check_backend
 from normdispatch_cuda import adapter, plugin
+from support.properties import check_properties
 
 BACKEND = "emulated"
 
@@ -36,6 +37,12 @@ def test_the_shared_cases_pass_through_the_dispatcher(op, streams):
     dtypes = ["float32", "float16", "bfloat16"]
     assert check_backend(BACKEND, device="cpu", op=op, dtype=dtypes) == len(nd.testing.case_names(op, dtypes))
     assert {launch[1:] for launch in take_launches()} == {(0, 5)}
+
+
+@pytest.mark.parametrize("op", ["rms_norm", "mask_add", "masked_softmax", "batch_norm"])
+def test_drawn_calls(op, streams):
+    check_properties(BACKEND, op, examples=20, dtypes=("float32", "float16", "bfloat16"))
+    assert take_launches()
 
 
 @pytest.mark.parametrize(
