@@ -2,6 +2,8 @@
 PYTHON ?= python3
 CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 PIP_INSTALL = pip install --quiet --no-compile
+# Without cached bytecode, each of the tests' many processes would spend three seconds compiling Paddle.
+unexport PYTHONDONTWRITEBYTECODE
 IN_PARALLEL = --jobs=2 $(if $(filter output-sync,$(.FEATURES)),--output-sync)
 files_in = $(shell find $(1) -name __pycache__ -prune -o -print)
 SOURCES := pyproject.toml CMakeLists.txt $(call files_in,normdispatch backends)
