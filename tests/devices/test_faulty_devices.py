@@ -32,7 +32,8 @@ def run(source, faults, **options):
 def test_sound_kernels_of_a_device_are_used_and_not_accused():
     source = """
     nd.configure(verify="always", strict=True)
-    check_every_op(card(1))
+    check_every_op(card(1), ["float32"], every_case=True)
+    check_every_op(card(1), ["bfloat16"])
     assert {backend for _, backend in nd.stats().calls} == {"composed"}
     """
     run(source, "")

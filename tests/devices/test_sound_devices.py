@@ -25,7 +25,7 @@ def test_an_opaque_device_really_kills_whoever_reads_its_pointer():
 def test_every_op_is_right_on_the_second_card_of_an_opaque_device(stride_kernels):
     """https://github.com/PaddlePaddle/PaddleNLP/issues/9403 and https://github.com/NVIDIA/apex/issues/1736"""
     source = """
-    check_every_op(card(1), ("float32", "float64", "float16", "bfloat16"))
+    check_every_op(card(1), ("float32", "float64", "float16", "bfloat16"), every_case=True)
     assert {backend for _, backend in nd.stats().calls} == {"composed"}
     assert not nd.stats().fallbacks
     assert paddle.get_device() == "sycl:0" and str((tensor(X) * 2).place) == "Place(sycl:0)"

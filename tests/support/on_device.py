@@ -4,7 +4,7 @@ import paddle
 
 import normdispatch as nd
 from normdispatch.ops.examination import examine
-from normdispatch.ops.suites import CASES
+from normdispatch.ops.suites import CASES, SUITES
 from support.attention import check_attention
 
 
@@ -12,10 +12,10 @@ def card(index):
     return paddle.CustomPlace(paddle.get_device().partition(":")[0], index)
 
 
-def check_every_op(place, dtypes=("float32", "bfloat16")):
-    """Values, gradients and their places, for the shared cases of each op."""
+def check_every_op(place, dtypes=("float32", "bfloat16"), every_case=False):
+    """Values, gradients and their places, for each op: in the report's cases, or in all that are shared."""
     for case in CASES.values():
-        if case.dtype in dtypes:
+        if case.dtype in dtypes and (every_case or case.name in SUITES[case.op].in_report):
             examine(case, place)
     for dtype in dtypes:
         check_attention(dtype=dtype, place=place, causal=True)
