@@ -78,12 +78,13 @@ def test_an_ops_other_forms_are_tried_after_a_crash_but_not_after_a_hang():
 def test_each_row_runs_only_the_kernel_that_its_black_list_name_stands_for():
     """On a device without kernels, Paddle logs each one that it runs."""
     script = """
-        import sys
+        import os, sys
         from normdispatch.diagnostics import worker
         from normdispatch.diagnostics.probes import primitives
 
         worker.note = lambda note: print("trying:", note.get("trying"), file=sys.stderr, flush=True)
         primitives.audit("npu:0", list(primitives.ROWS), [])
+        os._exit(0)  # as the worker does: after the audit, Paddle's exit handlers sometimes abort and then hang
     """
     variables = {"GLOG_vmodule": "kernel_factory=3", "FLAGS_use_stride_kernel": "0"}
     kernels = {}
