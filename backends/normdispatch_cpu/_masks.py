@@ -8,7 +8,7 @@ from typing import Any
 from paddle import Tensor
 
 import normdispatch as nd
-from normdispatch.kit import item_bytes
+from normdispatch.kit import addresses, item_bytes
 
 from . import _native
 from ._kernel import FLOATS, cpu_kernel
@@ -47,7 +47,7 @@ def prepare_add_backward(call: nd.Call) -> Callable[..., Any]:
 
     def backward(grad: Tensor, mask: Tensor | None, padding_mask: Tensor | None = None) -> _Gradients:
         gradients = allocate(grad, mask)
-        run(*[0 if tensor is None else tensor.data_ptr() for tensor in (grad, mask, padding_mask, *gradients)])
+        run(*addresses(grad, mask, padding_mask, *gradients))
         return gradients
 
     return backward
@@ -59,7 +59,7 @@ def prepare_softmax_backward(call: nd.Call) -> Callable[..., Any]:
 
     def backward(grad: Tensor, y: Tensor, scale: float, mask: Tensor | None = None) -> _Gradients:
         gradients = allocate(grad, mask)
-        run(*[0 if tensor is None else tensor.data_ptr() for tensor in (grad, y, *gradients)])
+        run(*addresses(grad, y, *gradients))
         return gradients
 
     return backward

@@ -9,6 +9,7 @@ from typing import Any
 from paddle import Tensor
 
 import normdispatch as nd
+from normdispatch.kit import addresses
 
 from . import _native
 from ._kernel import cpu_kernel
@@ -61,7 +62,7 @@ def prepare_backward(call: nd.Call) -> Callable[..., Any]:
             None if allocator is None else allocator[0](like, allocator[1], allocator[2])
             for like, allocator in zip((x, weight, bias), allocators, strict=True)
         ]
-        run(*[0 if tensor is None else tensor.data_ptr() for tensor in (grad, x, weight, total_grad, *gradients)])
+        run(*addresses(grad, x, weight, total_grad, *gradients))
         return gradients[:2] if bias is None else gradients
 
     return backward
