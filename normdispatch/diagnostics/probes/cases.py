@@ -8,11 +8,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-import numpy as np
 import paddle
 
 from normdispatch.diagnostics.findings import OK, RAISES, WRONG
-from normdispatch.diagnostics.probes.survey import places
+from normdispatch.diagnostics.probes.survey import device_answers, places
 from normdispatch.diagnostics.probes.tracing import Trace
 from normdispatch.diagnostics.trials import REFUSED, Trial
 from normdispatch.diagnostics.worker import note, retire_after_this_job
@@ -36,7 +35,7 @@ def run_cases(device: str, names: Sequence[str], backend: str | None) -> None:
     for name in names:
         for trial in _trials(Trace(name), place) if backend is None else trials_of_backend(backend, name, place):
             note(("trial", asdict(trial)))
-        if not _still_works(place):
+        if not device_answers(place):
             retire_after_this_job()
             return
 
@@ -135,10 +134,3 @@ def _failed(trace: Trace, error: Exception) -> Trial:
     detail = str(error) if is_wrong else describe_exception(error)
     status = WRONG if is_wrong else RAISES
     return Trial(trace.case, trace.running_phase, status, detail, None, trace.calls(), trace.losses())
-
-
-def _still_works(place: Any) -> bool:
-    try:
-        return bool(paddle.to_tensor(np.ones(1, np.float32), place=place).numpy() == 1)
-    except Exception:
-        return False

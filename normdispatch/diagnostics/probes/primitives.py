@@ -14,6 +14,7 @@ from paddle import Tensor
 from normdispatch.diagnostics import worker
 from normdispatch.diagnostics.findings import CPU_FALLBACK, MISSING, NATIVE, RAISES, UNALLOCATED, WRONG, Primitive
 from normdispatch.diagnostics.probes.primitive_table import ROWS, SIZES, Row
+from normdispatch.diagnostics.probes.survey import device_answers
 from normdispatch.dispatch.dtypes import Array
 from normdispatch.dispatch.errors import describe_exception
 from normdispatch.dispatch.paddle_private import is_allocated
@@ -41,7 +42,7 @@ def audit(device: str, names: list[str], black_list: list[str]) -> None:
         found = _examine(row.name, row, _forward, not set(row.op.split(",")).isdisjoint(black_list))
         if row.gradients is not None and not found.is_faulty:
             found = _examine(row.backward_name, row, _backward, row.backward_op in black_list)
-        if found.status == RAISES and not _device_answers():
+        if found.status == RAISES and not device_answers():
             worker.retire_after_this_job()
             return
 
@@ -163,11 +164,3 @@ def _without_fallback() -> Iterator[None]:
         yield
     finally:
         paddle.set_flags({_FALLBACK_FLAG: previous})
-
-
-def _device_answers() -> bool:
-    """After an illegal access a GPU fails every call, and the next primitive would get the blame."""
-    try:
-        return bool(_tensor(np.ones(1)).numpy()[0] == 1)
-    except Exception:
-        return False

@@ -41,6 +41,14 @@ def places() -> dict[str, Any]:
     return found
 
 
+def device_answers(place: Any = None) -> bool:
+    """After an illegal access a GPU fails every call, and whatever ran next would get the blame."""
+    try:
+        return bool(paddle.to_tensor(np.ones(1, np.float32), place=place).numpy()[0] == 1)
+    except Exception:
+        return False
+
+
 def survey() -> Machine:
     check_names(settings())
     known = inventory()
