@@ -68,7 +68,7 @@ def dispatch(op: Op, tensors: Arguments, options: tuple[Any, ...]) -> Any:
     if fingerprint(result) != shortcut.expected:
         return plan.recover(shortcut, tensors, result, None)
     shortcut.tally.count += 1
-    return result
+    return plan.with_gradient(shortcut.kernel, None, tensors, result) if plan.trainable else result
 
 
 def _dispatch_new(op: Op, tensors: Arguments, options: tuple[Any, ...], key: Hashable) -> Any:

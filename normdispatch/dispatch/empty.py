@@ -10,7 +10,7 @@ from normdispatch.dispatch.contract import TensorSpec
 from normdispatch.dispatch.device import Device
 from normdispatch.dispatch.gradients import attach
 from normdispatch.dispatch.op import Tensors
-from normdispatch.dispatch.paddle_private import is_grad_enabled, replace_storage, tensor_dtype
+from normdispatch.dispatch.paddle_private import is_grad_enabled, lend_storage, tensor_dtype
 from normdispatch.dispatch.tensors import zeros
 
 
@@ -28,7 +28,7 @@ def empty_outputs(
             base = zeros(spec.shape, "float32", device.place)
             base.stop_gradient = False  # on a device without kernels, Paddle's backward raises if one operand is frozen
             linked = (base + link).astype(spec.dtype)
-            replace_storage(linked, results[name])  # Paddle leaves an empty result of a CPU fallback on the CPU
+            lend_storage(results[name], linked)  # Paddle leaves an empty result of a CPU fallback on the CPU
             results[name] = linked
         return results
 

@@ -11,8 +11,8 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import paddle
@@ -21,6 +21,7 @@ from paddle import Tensor
 from normdispatch.dispatch import paddle_private as private
 from normdispatch.dispatch.dtypes import narrow
 from normdispatch.dispatch.op import Tensors
+from normdispatch.dispatch.paddle_private import add_grad_hook, lend_storage, reshape, tensor_dtype
 from normdispatch.dispatch.tensors import zeros
 
 # (gradients of the outputs in use, saved tensors, create_graph) -> a gradient for each trainable input
@@ -32,38 +33,63 @@ def _scalar(dtype: str) -> Tensor:
     return private.wrap_array(narrow(np.zeros(1), dtype))
 
 
-def _stand_in(tensor: Tensor, dtype: str) -> Tensor:
-    """One element with the tensor's history, which does not keep the tensor's memory alive."""
-    stand_in = private.view(tensor)
-    private.replace_storage(stand_in, _scalar(dtype))
-    return stand_in
-
-
-class _Input(NamedTuple):
-    history: Tensor
-    shape: Sequence[int]
-    dtype: str
-
-
-class _Kept(NamedTuple):
+class _Kept:
     """All that is released when Paddle frees this part of the graph."""
 
-    backward: Backward
-    inputs: dict[str, _Input]
-    store: Any
-    saved: list[tuple[str, weakref.ref[Tensor], int]]  # name, the tensor as stored, its version then
+    __slots__ = ("backward", "inputs", "saved", "store")
+
+    def __init__(self, backward: Backward, saved: Tensors) -> None:
+        self.backward = backward
+        self.inputs: list[tuple[str, Tensor, Sequence[int], str]] = []  # name, history, shape, dtype
+        self.saved: list[tuple[str, weakref.ref[Tensor], int]] = []  # name, the tensor as stored, its version then
+        detached = []
+        for name, tensor in saved.items():
+            detached.append(stored := tensor.detach())
+            self.saved.append((name, weakref.ref(stored), private.version(stored)))
+        self.store = private.new_saved_tensor_store()
+        self.store.save_for_backward(*detached)
+
+    def unpack(self) -> dict[str, Tensor]:
+        tensors = {}
+        for (name, stored, version), tensor in zip(self.saved, self.store.saved_tensor() or (), strict=True):
+            # What a saved-tensor hook gives back is another tensor, with a version of its own.
+            if private.version(tensor) != version and tensor is stored():
+                raise RuntimeError(f"{name}, which backward needs, was changed in place after the forward call")
+            tensors[name] = tensor
+        return tensors
+
+    def with_history(self, saved: Tensors, output_names: Sequence[str]) -> dict[str, Tensor]:
+        """Put the saved tensors back into the graph, so that backward can itself be differentiated."""
+        saved_outputs = {name: saved[name] for name in output_names if name in saved}
+        inputs = {}
+        for name, history, shape, dtype in self.inputs:
+            if name in saved or saved_outputs:
+                inputs[name] = history
+                if not history.is_leaf:
+                    place = next(iter(saved.values())).place
+                    lend_storage(saved[name] if name in saved else zeros(shape, dtype, place), history)
+        # An output gets a new node, since holding on to its own would be a cycle that nothing can collect.
+        outputs = attach(saved_outputs, inputs, saved, self.backward) if saved_outputs else {}
+        return {name: outputs.get(name, inputs.get(name, tensor)) for name, tensor in saved.items()}
+
+
+class _Anchor(np.ndarray[Any, Any]):
+    """The memory of the product's last operand. Paddle saves that, so it dies exactly when Paddle frees the product."""
+
+    __slots__ = ("kept",)
+    kept: _Kept
 
 
 class _Node:
-    __slots__ = ("input_grads", "kept", "output_grads", "output_names", "running", "token")
+    __slots__ = ("anchor", "input_grads", "kept", "output_grads", "output_names", "running")
+    anchor: weakref.ref[_Anchor]
+    input_grads: dict[str, Tensor]
 
-    def __init__(self, kept: _Kept, output_names: Sequence[str]) -> None:
-        self.kept = [kept]
+    def __init__(self, output_names: Sequence[str]) -> None:
         self.output_names = output_names
-        self.token: object = None
+        self.kept: _Kept | None = None  # only where the anchor cannot hold it
         self.running: tuple[_Kept, dict[str, Tensor]] | None = None
         self.output_grads: dict[str, Tensor] = {}
-        self.input_grads: dict[str, Tensor] = {}
 
     def take_output_grad(self, name: str, dtype: str, grad: Tensor) -> Tensor:
         if len(self.output_names) == 1:
@@ -87,18 +113,19 @@ class _Node:
 
     def _begin(self) -> None:
         """Take the saved tensors now: Paddle frees the product, and so them, before the inputs' hooks run."""
-        if not self.kept:
+        kept = self.kept if (anchor := self.anchor()) is None else anchor.kept
+        if kept is None:
             raise RuntimeError("backward ran twice through a freed graph; pass retain_graph=True the first time")
-        self.running = self.kept[0], _unpack(self.kept[0])
+        self.running = kept, kept.unpack()
 
     def give_input_grad(self, name: str, placeholder: Tensor) -> Tensor:
         if self.running is not None:
             (kept, saved), grads = self.running, self.output_grads
             self.running, self.output_grads = None, {}
-            # The grad mode is always on in a hook, but the multiplies are traced only under create_graph.
+            # The grad mode in a hook is the caller's, but the multiplies are traced only under create_graph.
             create_graph = not placeholder.stop_gradient and placeholder.grad_fn is not None
             if create_graph:
-                saved = _with_history(kept, saved, self.output_names)
+                saved = kept.with_history(saved, self.output_names)
             self.input_grads = dict(kept.backward(grads, saved, create_graph))
         grad = self.input_grads.pop(name)
         if not private.is_on_host(grad):
@@ -106,86 +133,61 @@ class _Node:
         return grad
 
 
-def _unpack(kept: _Kept) -> dict[str, Tensor]:
-    tensors = {}
-    for (name, stored, version), tensor in zip(kept.saved, kept.store.saved_tensor() or (), strict=True):
-        # What a saved-tensor hook gives back is another tensor, with a version of its own.
-        if tensor.inplace_version != version and tensor is stored():
-            raise RuntimeError(f"{name}, which backward needs, was changed in place after the forward call")
-        tensors[name] = tensor
-    return tensors
-
-
-def _with_history(kept: _Kept, saved: Tensors, output_names: Sequence[str]) -> dict[str, Tensor]:
-    """Put the saved tensors back into the graph, so that backward can itself be differentiated."""
-    saved_outputs = {name: saved[name] for name in output_names if name in saved}
-    inputs = {}
-    for name, (history, shape, dtype) in kept.inputs.items():
-        if name in saved or saved_outputs:
-            inputs[name] = history
-            if not history.is_leaf:
-                storage = saved[name] if name in saved else zeros(shape, dtype, next(iter(saved.values())).place)
-                private.replace_storage(history, storage)
-    # An output gets a new node, since holding on to its own would be a cycle that nothing can collect.
-    outputs = attach(saved_outputs, inputs, saved, kept.backward) if saved_outputs else {}
-    return {name: outputs.get(name, inputs.get(name, tensor)) for name, tensor in saved.items()}
-
-
 def attach(outputs: Tensors, trainable: Tensors, saved: Tensors, backward: Backward) -> dict[str, Tensor]:
     """Return `outputs` as functions of `trainable`. All are non-empty, and their names are distinct."""
-    with private.Isolated(None, grad=False):  # a pack hook can leave the grad mode changed
-        detached = {name: tensor.detach() for name, tensor in saved.items()}
-        versions = [(name, weakref.ref(tensor), tensor.inplace_version) for name, tensor in detached.items()]
-        store = private.new_saved_tensor_store()
-        store.save_for_backward(*detached.values())
-    with private.Isolated(None, grad=True):
-        inputs = {}
-        for name, tensor in trainable.items():
-            dtype = private.tensor_dtype(tensor)
-            # Holding any but a leaf could make a cycle, if it is later changed in place.
-            history = tensor if tensor.is_leaf else _stand_in(tensor, dtype)
-            inputs[name] = _Input(history, tensor.shape, dtype)
-        node = _Node(_Kept(backward, inputs, store, versions), tuple(outputs))
-        join = _join(node, trainable, inputs)
-        if len(outputs) > 1:
-            private.add_grad_hook(join, node.gather_output_grads)
-        return {name: _carry(node, join, name, output, len(outputs) > 1) for name, output in outputs.items()}
+    node, shared, results = _Node(tuple(outputs)), len(outputs) > 1, {}
+    with private.Isolated(None, grad=False):
+        kept = _Kept(backward, saved)
+        private.set_grad_enabled(True)  # only now, since a pack hook can leave it changed
+        join = _join(node, kept, trainable)
+        if shared:
+            add_grad_hook(join, node.gather_output_grads)
+        for name, output in outputs.items():
+            results[name] = _carry(node, join, name, output, shared)
+    return results
 
 
-def _join(node: _Node, trainable: Tensors, inputs: Mapping[str, _Input]) -> Tensor:
+def _stand_in(tensor: Tensor, shape: list[int], dtype: str) -> Tensor:
+    """One element with the tensor's history, which does not keep the tensor's memory alive."""
+    stand_in = reshape(tensor, shape)
+    lend_storage(_scalar(dtype), stand_in)
+    return stand_in
+
+
+def _join(node: _Node, kept: _Kept, trainable: Tensors) -> Tensor:
     factors = []
     for name, tensor in trainable.items():
-        dtype = inputs[name].dtype
-        stand_in = _stand_in(tensor, dtype)
-        private.add_grad_hook(stand_in, functools.partial(node.give_input_grad, name))
+        shape, dtype = tensor.shape, tensor_dtype(tensor)
+        # Holding any but a leaf could make a cycle, if it is later changed in place.
+        kept.inputs.append((name, tensor if tensor.is_leaf else _stand_in(tensor, shape, dtype), shape, dtype))
+        stand_in = _stand_in(tensor, shape, dtype)
+        add_grad_hook(stand_in, functools.partial(node.give_input_grad, name))
         factors.append(stand_in if dtype == "float32" else private.cast(stand_in, paddle.float32))
 
     if len(factors) == 1:
         factors.append(_scalar("float32").detach())
         factors[1].stop_gradient = False  # so that backward is traced under create_graph
 
-    # The last multiply saves its operand, so this array dies exactly when Paddle frees this part of the graph.
-    array = np.zeros(1, np.float32)
-    private.replace_storage(factors[-1], private.wrap_array(array))
+    anchor = _Anchor(1, np.float32)
+    anchor[0], anchor.kept, node.anchor = 0, kept, weakref.ref(anchor)
+    lend_storage(private.wrap_array(anchor), factors[-1])
     join = functools.reduce(private.multiply, factors)
-    alive = weakref.ref(array)
-    del array, factors, stand_in
-    if (survivor := alive()) is not None:  # otherwise saved-tensor hooks are in charge of what is kept
-        # The callback clears the list without a Python frame, in which a pending Ctrl-C would be raised and lost.
-        node.token = weakref.ref(survivor, functools.partial(next, map(list.clear, [node.kept])))
+    del anchor, factors, stand_in
+    if node.anchor() is None:  # saved-tensor hooks are in charge of what is kept
+        node.kept = kept
     return join
 
 
 def _carry(node: _Node, join: Tensor, name: str, output: Tensor, shared: bool) -> Tensor:
-    dtype = private.tensor_dtype(output)
+    dtype = tensor_dtype(output)
     carrier = join
     if dtype != "float32":
         carrier = private.cast(join, output.dtype)
     elif shared:
         carrier = private.view(join)
-    private.replace_storage(carrier, output)
-    private.add_grad_hook(carrier, functools.partial(node.take_output_grad, name, dtype))
-    return private.view(carrier)  # users' hooks go on this view, and see the true gradient
+    lend_storage(output, carrier)
+    add_grad_hook(carrier, functools.partial(node.take_output_grad, name, dtype))
+    return reshape(carrier, output.shape)  # users' hooks go on this view, and see the true gradient
 
 
 def self_test() -> bool:

@@ -24,6 +24,10 @@ multiply: Callable[[Tensor, Tensor], Tensor] = core.eager.ops.multiply
 reshape: Callable[[Tensor, list[int]], Tensor] = core.eager.ops.reshape
 transpose: Callable[[Tensor, list[int]], Tensor] = core.eager.ops.transpose
 cast: Callable[[Tensor, Any], Tensor] = core.eager.ops.cast
+version: Callable[[Tensor], int] = Tensor._inplace_version
+add_grad_hook: Callable[[Tensor, Callable[[Tensor], Tensor | None]], object] = Tensor._register_grad_hook
+# Gives the second tensor the data and shape of the first. Its history stays, and no other tensor is affected.
+lend_storage: Callable[[Tensor, Tensor], None] = Tensor._share_underline_tensor_to
 
 BatchNormBase: Any = _BatchNormBase
 
@@ -175,18 +179,9 @@ def view(tensor: Tensor) -> Tensor:
     return reshape(tensor, tensor.shape)
 
 
-def replace_storage(tensor: Tensor, source: Tensor) -> None:
-    """Give `tensor` the data and shape of `source`. Its history stays, and no other tensor is affected."""
-    source._share_underline_tensor_to(tensor)
-
-
 def overwrite_storage(tensor: Tensor, source: Tensor) -> None:
-    """As replace_storage, but seen through every handle of `tensor`, the autograd engine's included."""
+    """As lend_storage(source, tensor), but seen through every handle of `tensor`, the autograd engine's included."""
     tensor.get_tensor()._share_data_with(source.get_tensor())
-
-
-def add_grad_hook(tensor: Tensor, hook: Callable[[Tensor], Tensor | None]) -> None:
-    tensor._register_grad_hook(hook)
 
 
 def sgd_step(weight: Tensor, rate: Tensor, grad: Tensor) -> Tensor:
@@ -206,9 +201,8 @@ class _NeverApplied(paddle.autograd.PyLayer):  # type: ignore[misc]
     forward = backward = staticmethod(lambda context: None)
 
 
-def new_saved_tensor_store() -> Any:
-    """A PyLayer's context on its own: it holds tensors in a way that obeys saved_tensors_hooks, and so recompute."""
-    return _NeverApplied._backward_function()
+# A PyLayer's context on its own: it holds tensors in a way that obeys saved_tensors_hooks, and so recompute.
+new_saved_tensor_store: Callable[[], Any] = _NeverApplied._backward_function
 
 
 def saved_tensor_hooks_active() -> bool:

@@ -1,4 +1,4 @@
-"""All that a repeat of a call needs, once its kernel is trusted and there is nothing to copy or attach."""
+"""All that a repeat of a call needs, once its kernel is trusted and there is nothing to copy."""
 
 from __future__ import annotations
 

@@ -68,6 +68,64 @@ def test_a_faulty_backward_moves_on_and_leaves_the_forward_in_use(register, faul
     assert nd.stats().backward_calls == {("rms_norm", "cpu"): 2}
 
 
+def input_gradient(y, x):
+    return paddle.grad(y, x)[0]
+
+
+@pytest.mark.parametrize("fault", STRUCTURAL_FAULTS)
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+def test_a_kernel_that_is_trusted_in_training_is_still_checked_on_every_call(register, fault, phase):
+    spoil, words = STRUCTURAL_FAULTS[fault]
+    spoilers = {"forward": [lambda good: good] * 4, "backward": [lambda good: good] * 4}
+    spoilers[phase][-1] = spoil
+
+    def backward(*arguments):
+        dx, dweight = kernels.backward(*arguments)
+        return spoilers["backward"].pop(0)(dx), dweight
+
+    register(lambda *arguments: spoilers["forward"].pop(0)(kernels.forward(*arguments)), backward=backward)
+    x, weight = inputs(trainable=True)
+    for _ in range(3):
+        input_gradient(nd.rms_norm(x, weight), x)
+    with pytest.warns(nd.DispatchWarning, match=words):
+        assert_close(input_gradient(nd.rms_norm(x, weight), x), DX.repeat(ROWS, 0))
+    served = nd.stats().calls if phase == "forward" else nd.stats().backward_calls
+    assert served == {("rms_norm", "acme"): 3, ("rms_norm", "cpu"): 1}
+
+
+def test_a_quarantine_also_holds_for_graphs_that_were_built_before_it(register):
+    runs = []
+
+    def backward(*arguments):
+        runs.append(1)
+        if len(runs) > 2:
+            raise RuntimeError("worn out")
+        return kernels.backward(*arguments)
+
+    register(kernels.forward, backward=backward)
+    x, weight = inputs(trainable=True)
+    results = [nd.rms_norm(x, weight) for _ in range(5)]
+    with pytest.warns(nd.DispatchWarning, match="worn out"):
+        grads = [input_gradient(y, x) for y in results]
+    for grad in grads:
+        assert_close(grad, DX.repeat(ROWS, 0))
+    assert len(runs) == 3
+
+
+def test_a_trusted_backward_is_never_handed_a_strided_tensor(register):
+    def backward(grad, x, *rest):
+        assert grad.is_contiguous()
+        assert x.is_contiguous()
+        return kernels.backward(grad, x, *rest)
+
+    register(kernels.forward, backward=backward)
+    plain, weight = inputs(trainable=True)
+    strided = tensor(np.transpose(X * ROWS), trainable=True).t()
+    for x in (plain, plain, strided, strided, strided, plain):
+        assert_close(input_gradient(nd.rms_norm(x, weight), x), DX.repeat(ROWS, 0))
+    assert nd.stats().backward_calls == {("rms_norm", "acme"): 6}
+
+
 def test_a_weight_gradient_of_zeros_is_caught_over_many_half_precision_rows(register):
     def backward(grad, x, weight, epsilon):
         with nd.use_backends("cpu"):

@@ -53,13 +53,14 @@ def after_other_ops(op):
 @pytest.fixture(params=[ours, ours_unfused, after_other_ops(ours)], ids=["fused", "unfused", "inner"])
 def behaves_as_ordinary_ops(request):
     def check(scenario, frozen=()):
-        actual, expected = scenario(request.param, inputs(frozen)), scenario(ordinary, inputs(frozen))
+        expected = scenario(ordinary, inputs(frozen))
         assert any(grad is not None for grad in expected)
-        for grad, right in zip(actual, expected, strict=True):
-            assert (grad is None) == (right is None)
-            if right is not None:
-                # Paddle's own float64 ops take some constants in float32.
-                assert_close(grad, values(right), rounded_to="float32")
+        for _ in range(2):  # checked, and then trusted
+            for grad, right in zip(scenario(request.param, inputs(frozen)), expected, strict=True):
+                assert (grad is None) == (right is None)
+                if right is not None:
+                    # Paddle's own float64 ops take some constants in float32.
+                    assert_close(grad, values(right), rounded_to="float32")
 
     return check
 
@@ -194,8 +195,11 @@ def test_changing_a_saved_tensor_in_place_is_an_error():
         (lambda layer, x: x._clear_data(), "x, which backward needs, was cleared"),
     ],
 )
-def test_swapping_the_storage_of_a_saved_tensor_is_an_error_that_blames_no_kernel(change, words):
+@pytest.mark.parametrize("earlier_steps", [0, 2])
+def test_swapping_the_storage_of_a_saved_tensor_is_an_error_that_blames_no_kernel(change, words, earlier_steps):
     layer, x = nd.nn.RMSNorm(5), tensor(normal(3, 5), trainable=True) * 2
+    for _ in range(earlier_steps):
+        layer(x).backward(tensor(normal(3, 5, seed=1)), retain_graph=True)
     y = layer(x)
     change(layer, x)
     with pytest.raises(OSError, match=words):
@@ -304,5 +308,5 @@ def test_a_release_that_fails_the_self_test_trains_through_paddles_autograd(beha
     monkeypatch.setattr(gradients, "CAN_ATTACH", False)
     with pytest.warns(nd.DispatchWarning, match="self-test"):
         behaves_as_ordinary_ops(lambda op, t: loss(*op(*t)).backward() or grads_of(t))
-    assert nd.stats().calls == {("rms_norm", "composed"): 1}
+    assert nd.stats().calls == {("rms_norm", "composed"): 2}
     assert not nd.stats().backward_calls

@@ -1,7 +1,8 @@
 """Results are the caller's own: they outlive the pool, and may be changed in place."""
 
 import gc
-from types import FunctionType
+import sys
+import weakref
 
 import numpy as np
 import paddle
@@ -9,7 +10,7 @@ import pytest
 
 import normdispatch as nd
 import normdispatch_cpu
-from normdispatch.dispatch import gradients
+from normdispatch.dispatch.paddle_private import wrap_array
 from normdispatch.ops.examination import Examination
 from support.tensors import normal, tensor, values
 from support.workload import POOLED, cases, label
@@ -63,12 +64,17 @@ def test_a_result_changed_in_place_gives_the_right_gradient_or_an_error(case):
 
 
 def test_releasing_a_graph_runs_no_python_frame_that_could_swallow_a_ctrl_c():
-    """An exception in a weak reference's callback is printed and dropped."""
-    y = nd.rms_norm(tensor([[1, 2]], trainable=True))
-    callbacks = [it.token.__callback__ for it in gc.get_objects() if type(it) is gradients._Node and it.token]
-    assert any(callbacks)
-    assert not any(isinstance(getattr(it, "func", it), FunctionType) for it in callbacks)
-    y.backward()
+    """An exception in a finaliser, or in a weak reference's callback, is printed and dropped."""
+    memory = normal(1, 2)
+    x, saved, frames = wrap_array(memory), weakref.ref(memory), []
+    x.stop_gradient = False
+    graph = [nd.rms_norm(x)]
+    del x, memory
+    assert saved() is not None
+    sys.setprofile(lambda frame, event, _: event == "call" and frames.append(frame.f_code.co_name))
+    graph.clear()
+    sys.setprofile(None)
+    assert (saved(), frames) == (None, [])
 
 
 def test_a_gradient_that_is_passed_straight_on_is_not_accumulated_into(backend):
