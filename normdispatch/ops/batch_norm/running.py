@@ -11,13 +11,16 @@ from paddle import Tensor
 from normdispatch.dispatch.arguments import is_symbolic
 from normdispatch.dispatch.dispatcher import dispatch
 from normdispatch.dispatch.notices import warn_once
+from normdispatch.ops.batch_norm.arguments import Signature
 from normdispatch.ops.batch_norm.definition import RUNNING
 
 # The functions of Paddle's recompute modules that repeat a forward, in its reentrant mode and in the other.
 _REPLAYING_FUNCTIONS = frozenset({"backward", "unpack"})
 
 
-def update_running(running: tuple[Tensor, Tensor], batch: tuple[Tensor, Tensor], momentum: float, count: int) -> None:
+def update_running(
+    running: tuple[Tensor, Tensor], batch: tuple[Tensor, Tensor], signature: Signature, count: int
+) -> None:
     """Call with the grad mode off. A count of -1 is not known yet."""
     if count == 1:
         warn_once(
@@ -27,7 +30,12 @@ def update_running(running: tuple[Tensor, Tensor], batch: tuple[Tensor, Tensor],
         )
     if count in (0, 1) or _is_replay():
         return
-    writes = list(zip(running, dispatch(RUNNING, (*running, *batch), (momentum,)), strict=True))
+    updated = dispatch(RUNNING, running + batch, (signature.momentum,))
+    if signature.has_plain_statistics:
+        running[0].copy_(updated[0], False)
+        running[1].copy_(updated[1], False)
+        return
+    writes = zip(running, updated, strict=True)
     # Only a strided write needs a kernel, so it goes first: if that is missing, nothing has changed.
     for target, new in sorted(writes, key=lambda write: is_symbolic(write[0]) or write[0].is_contiguous()):
         _write(target, new)

@@ -69,14 +69,16 @@ class Training(Op):
         return (*(name for name in call.inputs if name != "bias"), "mean", "variance")
 
     def run_backward(self, backward: Callable[..., Any], call: Call, grads: Tensors, saved: Tensors) -> Any:
-        tensors = (saved.get(name) for name in ("x", "mean", "variance", "weight"))
-        return backward(grads["y"], *tensors, call.options["epsilon"])
+        statistics = saved["mean"], saved["variance"]
+        return backward(grads["y"], saved["x"], *statistics, saved.get("weight"), call.options["epsilon"])
 
     def gradient_specs(self, call: Call) -> Mapping[str, TensorSpec | None]:
         sums = {name: spec._replace(dtype=compute_dtype(call.dtype)) for name, spec in call.inputs.items()}
         return {"x": call.inputs["x"], "weight": sums.get("weight"), "bias": sums.get("bias")}
 
     def input_gradients(self, call: Call, gradients: Tensors) -> Tensors:
+        if "mixed_dtypes" not in call.features:
+            return gradients
         return {name: cast(gradient, call.inputs[name].dtype) for name, gradient in gradients.items()}
 
     def sample_forward(self, call: Call, inputs: Tensors, outputs: Tensors) -> Iterator[Sample]:
