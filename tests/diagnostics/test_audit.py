@@ -78,15 +78,15 @@ def test_an_ops_other_forms_are_tried_after_a_crash_but_not_after_a_hang():
 def test_each_row_runs_only_the_kernel_that_its_black_list_name_stands_for():
     """On a device without kernels, Paddle logs each one that it runs."""
     script = """
-        import os, sys
+        import sys
         from normdispatch.diagnostics import worker
         from normdispatch.diagnostics.probes import primitives
 
         worker.note = lambda note: print("trying:", note.get("trying"), file=sys.stderr, flush=True)
         primitives.audit("npu:0", list(primitives.ROWS), [])
-        os._exit(0)  # as the worker does: after the audit, Paddle's exit handlers sometimes abort and then hang
     """
-    variables = {"GLOG_vmodule": "kernel_factory=3", "FLAGS_use_stride_kernel": "0"}
+    # Not kernel_factory in full: at exit Paddle frees a GLOG_vmodule of over 15 characters twice, and may hang.
+    variables = {"GLOG_vmodule": "kernel_fact*=3", "FLAGS_use_stride_kernel": "0"}
     kernels = {}
     for part in run_python(script, **device_environment("npu"), **variables).stderr.split("trying: ")[1:]:
         kernels.setdefault(part.partition("\n")[0], set()).update(re.findall(r"missing \S+ kernel: (\w+)", part))
