@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import math
 import numbers
 from typing import Any
 
 import numpy as np
 from paddle import Tensor
 
-from normdispatch.dispatch.arguments import SYMBOLIC, check_tensor, common_device
+from normdispatch.dispatch.arguments import SYMBOLIC, common_device
 from normdispatch.dispatch.contract import TensorSpec
 from normdispatch.dispatch.device import Device
 from normdispatch.dispatch.dtypes import compute_dtype
 from normdispatch.dispatch.empty import empty_outputs
 from normdispatch.dispatch.paddle_private import is_grad_enabled, tensor_dtype
 from normdispatch.dispatch.tracing import hidden_from_tracers
-from normdispatch.ops.checks import check_floats, finite_number, same_shape
+from normdispatch.ops.checks import check_floats, finite_number
 from normdispatch.ops.primitives import cast, expand, sizes
-from normdispatch.ops.rms_norm.functional import add_rms_norm, normalised_axis, rms_norm
+from normdispatch.ops.rms_norm.functional import add_rms_norm, normalised_shape, rms_norm
 
 __all__ = ["fused_rms_norm"]
 
@@ -51,7 +50,8 @@ def fused_rms_norm(
         _check_quantisation(quant_round_type, quant_max_bound, quant_min_bound)
     named = {"x": x, "norm_weight": norm_weight, "norm_bias": norm_bias, "bias": bias, "residual": residual}
     tensors = {name: tensor for name, tensor in named.items() if tensor is not None or name == "x"}
-    trailing = _check_tensors(tensors, begin_norm_axis)
+    trailing = normalised_shape(tensors, begin_norm_axis)  # checked here, so that errors use this function's names
+    check_floats({name: TensorSpec((), tensor_dtype(tensor)) for name, tensor in tensors.items()})
     device = common_device(tensors)
 
     with device.isolated(is_grad_enabled()):
@@ -81,24 +81,6 @@ def _bias_like(x: Tensor, bias: Tensor, trailing: list[int], device: Device) -> 
         return empty_outputs({"y": TensorSpec(tuple(x.shape), dtype)}, device, {"bias": bias})["y"]
     # Expanded in float32 or wider, since that is where its gradient is summed.
     return cast(expand(cast(bias, compute_dtype(dtype)).reshape(trailing), sizes(x)), dtype)
-
-
-def _check_tensors(tensors: dict[str, Tensor], begin_norm_axis: int) -> list[int]:
-    """Checked here so that errors use this function's names. Returns the shape of the normalised axes."""
-    for name, tensor in tensors.items():
-        check_tensor(name, tensor)
-    check_floats({name: TensorSpec((), tensor_dtype(tensor)) for name, tensor in tensors.items()})
-    shape = list(tensors["x"].shape)
-    trailing = shape[normalised_axis(begin_norm_axis, len(shape)) :]
-    flat = [-1 if -1 in trailing else math.prod(trailing)]
-    for name, tensor in tensors.items():
-        valid = [shape] if name in ("x", "residual") else [flat, trailing]
-        if not any(same_shape(tensor.shape, option) for option in valid):
-            raise ValueError(
-                f"{name} must have shape {valid[0]} to fit x of shape {shape} with begin_norm_axis={begin_norm_axis}, "
-                f"not {list(tensor.shape)}"
-            )
-    return trailing
 
 
 def _check_quantisation(round_type: int, max_bound: float, min_bound: float) -> None:

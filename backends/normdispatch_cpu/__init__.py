@@ -20,6 +20,6 @@ def normdispatch_kernels() -> Iterator[nd.Kernel | nd.Unavailable]:
 
     from . import _batch_norm, _masks, _rms_norm
 
-    yield _rms_norm.KERNEL
+    yield from _rms_norm.KERNELS
     yield from _masks.KERNELS
     yield from _batch_norm.KERNELS

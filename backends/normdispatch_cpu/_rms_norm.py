@@ -89,4 +89,4 @@ def _plan(call: nd.Call) -> _native.RmsNormPlan:
 
 _FEATURES = ["bias", "residual", "no_weight", "mixed_dtypes", "weight_offset", "round_to", "out_dtype"]
 
-KERNEL = cpu_kernel("rms_norm", prepare_forward, prepare_backward, _FEATURES, mixes_float64)
+KERNELS = [cpu_kernel("rms_norm", prepare_forward, prepare_backward, _FEATURES, mixes_float64)]

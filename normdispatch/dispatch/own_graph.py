@@ -41,13 +41,13 @@ def may_keep_own_graph(
     outputs = forward(copies)
     watching = observer.get()
     if watching is not None:
-        watching.admits(referee, kernel, BACKWARD)
+        watching.on_running(kernel, BACKWARD)
     try:
         _try_backward(referee, kernel, copies, outputs)
     except Exception as error:
         referee.fail(kernel, BACKWARD, error)
     if watching is not None:
-        watching.admits(referee, kernel, FORWARD)
+        watching.on_running(kernel, FORWARD)
     return referee.failure(kernel, BACKWARD) is None
 
 

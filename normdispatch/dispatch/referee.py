@@ -24,7 +24,9 @@ from normdispatch.dispatch.statistics import count_fallback, served_tally
 class Observer(Protocol):
     """Follows the kernels of each call, so that the diagnostics know who served, and who was running at a crash."""
 
-    def admits(self, referee: Referee, kernel: Kernel, phase: str) -> bool: ...
+    def admits(self, kernel: Kernel) -> bool: ...
+
+    def on_running(self, kernel: Kernel, phase: str) -> None: ...
 
     def on_served(self, referee: Referee, kernel: Kernel | None, phase: str) -> None:
         """The kernel is None for an optional op that none took."""
@@ -49,7 +51,7 @@ class Referee:
 
     def obstacle(self, kernel: Kernel, phase: str, forward_kernel: Kernel | None = None) -> str | None:
         """Why a kernel that was selected cannot run this phase now."""
-        if phase != BACKWARD and self.op.fuses and family(kernel.backend) in (COMPOSED, HOST):
+        if self.leaves_to_steps(kernel.backend, phase):
             return "the op's separate steps serve in its place"
         if phase == BACKWARD and kernel.backward is None and not (kernel.differentiable and kernel is forward_kernel):
             return "has no backward"
@@ -57,6 +59,10 @@ class Referee:
             return "its backward needs the state of its own forward"
         reason = self.failure(kernel, phase)
         return reason and f"quarantined for calls like this one: {reason}"
+
+    def leaves_to_steps(self, backend: str, phase: str) -> bool:
+        """The fallbacks have no fused forward to offer."""
+        return phase != BACKWARD and bool(self.op.fuses) and family(backend) in (COMPOSED, HOST)
 
     def failure(self, kernel: Kernel, phase: str) -> str | None:
         return health.quarantine_reason((kernel, phase, self._class))
@@ -69,8 +75,10 @@ class Referee:
         for kernel in kernels:
             if self.obstacle(kernel, phase, forward_kernel) or (phase == BACKWARD and kernel.backward is None):
                 continue
-            if watching is not None and not watching.admits(self, kernel, phase):
-                continue
+            if watching is not None:
+                if not watching.admits(kernel):
+                    continue
+                watching.on_running(kernel, phase)
             if kernel.backend == HOST and self.device.name != CPU:
                 message = f"{self.op.name} on {self.device} is computed on the CPU and copied back, which is slow"
                 warn_once((HOST, self.op.name, self.device.name), message)

@@ -26,7 +26,7 @@ BAD_ARGUMENTS = [
     ({"epsilon": paddle.ones([1])}, TypeError, "epsilon must be a number"),
     ({"begin_norm_axis": 2}, ValueError, "begin_norm_axis is 2, but x has 2 axes"),
     ({"begin_norm_axis": 0.5}, TypeError, "begin_norm_axis must be an integer"),
-    ({"begin_norm_axis": 0, "weight": paddle.ones([3])}, ValueError, r"weight must have shape \[1, 2\] or \[2\]"),
+    ({"begin_norm_axis": 0, "weight": paddle.ones([3])}, ValueError, r"weight must have shape \[2\] or \[1, 2\]"),
     ({"weight": None, "weight_offset": 1}, ValueError, "weight_offset needs a weight"),
     ({"round_to": "int8"}, TypeError, "round_to must be one of"),
     ({"out_dtype": "flaot32"}, TypeError, "out_dtype must be one of"),

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from normdispatch.diagnostics.findings import NO_KERNEL, Loss
 from normdispatch.diagnostics.worker import note
-from normdispatch.dispatch.contract import ANY_DEVICE, Kernel, family
+from normdispatch.dispatch.contract import ANY_DEVICE, Kernel
 from normdispatch.dispatch.health import BACKWARD, FORWARD
 from normdispatch.dispatch.referee import Referee
-from normdispatch.dispatch.registry import COMPOSED, HOST, inventory
+from normdispatch.dispatch.registry import inventory
 
 
 class Step(NamedTuple):
@@ -34,13 +34,13 @@ class Trace:
         self.failure: Exception | None = None  # of the kernel that is running
         self._announce()
 
-    def admits(self, referee: Referee, kernel: Kernel, phase: str) -> bool:
-        if kernel in self.barred:
-            return False
+    def admits(self, kernel: Kernel) -> bool:
+        return kernel not in self.barred
+
+    def on_running(self, kernel: Kernel, phase: str) -> None:
         self.running, self.failure = kernel, None
         self.running_phase = BACKWARD if phase == BACKWARD else self.phase  # an own graph is tried within the forward
         self._announce()
-        return True
 
     def on_served(self, referee: Referee, kernel: Kernel | None, phase: str) -> None:
         if kernel is None:
@@ -87,8 +87,8 @@ def _losses(referee: Referee, winner: Kernel | None, phase: str, forward: Kernel
     for backend, kernel, refusal in referee.candidates:
         obstacle = kernel and referee.obstacle(kernel, phase, forward)
         failure = kernel and referee.failure(kernel, phase)
-        if referee.op.fuses and phase == FORWARD and family(backend) in (COMPOSED, HOST):
-            continue  # they never serve a fusion's forward
+        if referee.leaves_to_steps(backend, phase):
+            continue
         if failure:
             yield Loss(backend, failure, "failed")
         elif winner is not None and backend == winner.backend:

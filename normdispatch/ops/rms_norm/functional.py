@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from paddle import Tensor
@@ -17,6 +18,7 @@ from normdispatch.ops.rms_norm.definition import RMS_NORM
 
 # Compared by identity, since a tensor would answer == with its own errors. Any other -1 takes the longer way.
 _LAST = -1
+_LIKE_X = ("x", "residual")
 
 
 @not_rewritten
@@ -80,32 +82,34 @@ def _over_axes(tensors: tuple[Tensor | None, ...], options: tuple[Any, ...], axi
     """Kernels normalise the last axis alone, so merge the normalised axes into one."""
     x: Tensor = tensors[0]
     check_tensor("x", x)
-    shape = list(x.shape)
-    first = normalised_axis(axis, len(shape))
-    if first == len(shape) - 1:
+    if (first := _normalised_axis(axis, x.ndim)) == x.ndim - 1:
         return dispatch(RMS_NORM, tensors, options)
-
-    trailing = shape[first:]
-    width = -1 if -1 in trailing else math.prod(trailing)
-    merged = []
-    for name, tensor in zip(RMS_NORM.inputs, tensors, strict=True):
-        if tensor is not None:
-            check_tensor(name, tensor)
-            is_parameter = name in ("weight", "bias")
-            valid = [trailing, [width]] if is_parameter else [shape]
-            if not any(same_shape(tensor.shape, option) for option in valid):
-                raise ValueError(
-                    f"{name} must have shape {' or '.join(map(str, valid))} to fit x of shape {shape} "
-                    f"with begin_norm_axis={axis}, not {list(tensor.shape)}"
-                )
-            tensor = _merge_axes(tensor, 0 if is_parameter else first)
-        merged.append(tensor)
-    result = dispatch(RMS_NORM, tuple(merged), options)
+    given = {name: tensor for name, tensor in zip(RMS_NORM.inputs, tensors, strict=True) if tensor is not None}
+    normalised_shape(given, axis)
+    merged = {name: _merge_axes(tensor, first if name in _LIKE_X else 0) for name, tensor in given.items()}
+    result = dispatch(RMS_NORM, tuple(map(merged.get, RMS_NORM.inputs)), options)
     restored = sizes(x)
     return tuple(reshape(t, restored) for t in result) if isinstance(result, tuple) else reshape(result, restored)
 
 
-def normalised_axis(axis: object, rank: int) -> int:
+def normalised_shape(tensors: Mapping[str, Any], axis: object) -> list[int]:
+    """Of x's axes from `axis` on. Raises unless the residual fits x, and each other tensor those axes."""
+    for name, tensor in tensors.items():
+        check_tensor(name, tensor)
+    shape = list(tensors["x"].shape)
+    trailing = shape[_normalised_axis(axis, len(shape)) :]
+    flat = [-1 if -1 in trailing else math.prod(trailing)]
+    for name, tensor in tensors.items():
+        valid = [shape] if name in _LIKE_X else [flat] if flat == trailing else [flat, trailing]
+        if not any(same_shape(tensor.shape, option) for option in valid):
+            raise ValueError(
+                f"{name} must have shape {' or '.join(map(str, valid))} to fit x of shape {shape} "
+                f"with begin_norm_axis={axis}, not {list(tensor.shape)}"
+            )
+    return trailing
+
+
+def _normalised_axis(axis: object, rank: int) -> int:
     index = integer(axis, "begin_norm_axis")
     if not -rank <= index < rank:
         raise ValueError(f"begin_norm_axis is {axis}, but x has {rank} axes")
