@@ -15,7 +15,7 @@ from normdispatch.dispatch.fallbacks import fallback_kernels
 from normdispatch.dispatch.guard import UNWATCHED, StructureCheck, check_no_alias, inputs_unchanged
 from normdispatch.dispatch.health import BACKWARD
 from normdispatch.dispatch.op import STATE, Tensors
-from normdispatch.dispatch.paddle_private import fingerprint
+from normdispatch.dispatch.paddle_private import call_isolated, fingerprint
 from normdispatch.dispatch.referee import Referee, is_observed
 from normdispatch.dispatch.statistics import Tally, served_tally
 
@@ -43,22 +43,23 @@ class BackwardPlan:
 
     def run(self, forward: Kernel, state: Any, grads: Tensors, saved: Tensors, create_graph: bool) -> Tensors:
         """The gradient of each trainable input."""
+        return call_isolated(self.device.card, create_graph, self._run, forward, state, grads, saved, create_graph)
+
+    def _run(self, forward: Kernel, state: Any, grads: Tensors, saved: Tensors, create_graph: bool) -> Tensors:
         situation = forward, fingerprint((*grads.values(), *saved.values())), create_graph, *grads
-        repeat = self._repeat
-        with self.device.isolated(create_graph):
-            if repeat and repeat.situation == situation and repeat.plans is plan_cache.plans and not is_observed():
-                try:
-                    gradients: Tensors = self._check_gradients(self._run_kernel(repeat.kernel, state, grads, saved))
-                except Exception as error:
-                    self.referee.fail(repeat.kernel, BACKWARD, error)
-                else:
-                    repeat.tally.count += 1
-                    return self.op.input_gradients(self.call, gradients)
-            plans = plan_cache.plans
-            kernel, gradients = self._choose_and_run(forward, state, grads, saved, create_graph)
-            if kernel and not create_graph and _are_plain(grads, saved) and self.referee.is_trusted(kernel, BACKWARD):
-                self._repeat = _Repeat(situation, plans, kernel, served_tally(kernel.op, kernel.backend, BACKWARD))
-            return self.op.input_gradients(self.call, gradients)
+        repeat, plans = self._repeat, plan_cache.plans
+        if repeat and repeat.situation == situation and repeat.plans is plans and not is_observed():
+            try:
+                gradients: Tensors = self._check_gradients(self._run_kernel(repeat.kernel, state, grads, saved))
+            except Exception as error:
+                self.referee.fail(repeat.kernel, BACKWARD, error)
+            else:
+                repeat.tally.count += 1
+                return self.op.input_gradients(self.call, gradients)
+        kernel, gradients = self._choose_and_run(forward, state, grads, saved, create_graph)
+        if kernel and not create_graph and _are_plain(grads, saved) and self.referee.is_trusted(kernel, BACKWARD):
+            self._repeat = _Repeat(situation, plans, kernel, served_tally(kernel.op, kernel.backend, BACKWARD))
+        return self.op.input_gradients(self.call, gradients)
 
     def _choose_and_run(
         self, forward: Kernel, state: Any, grads: Tensors, saved: Tensors, create_graph: bool

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,12 +23,17 @@ class Device:
     def __str__(self) -> str:
         return self.name if self.name == CPU else f"{self.name}:{self.index}"
 
+    @functools.cached_property
+    def card(self) -> Any:
+        """The place that must be current while ops run on its tensors, if any."""
+        return None if self.name == CPU else self.place
+
     def holds(self, tensor: Tensor) -> bool:
         return is_on(tensor, self.place)
 
     def isolated(self, grad: bool = False) -> Isolated:
         """Paddle runs an op on the *current* card, whichever card its inputs are on, so make that this one."""
-        return Isolated(None if self.name == CPU else self.place, grad)
+        return Isolated(self.card, grad)
 
 
 def device_of(tensor: Tensor) -> Device:

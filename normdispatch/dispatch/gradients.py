@@ -135,16 +135,16 @@ class _Node:
 
 def attach(outputs: Tensors, trainable: Tensors, saved: Tensors, backward: Backward) -> dict[str, Tensor]:
     """Return `outputs` as functions of `trainable`. All are non-empty, and their names are distinct."""
-    node, shared, results = _Node(tuple(outputs)), len(outputs) > 1, {}
-    with private.Isolated(None, grad=False):
-        kept = _Kept(backward, saved)
-        private.set_grad_enabled(True)  # only now, since a pack hook can leave it changed
-        join = _join(node, kept, trainable)
-        if shared:
-            add_grad_hook(join, node.gather_output_grads)
-        for name, output in outputs.items():
-            results[name] = _carry(node, join, name, output, shared)
-    return results
+    return private.call_isolated(None, False, _build_nodes, outputs, trainable, saved, backward)
+
+
+def _build_nodes(outputs: Tensors, trainable: Tensors, saved: Tensors, backward: Backward) -> dict[str, Tensor]:
+    node, kept, shared = _Node(tuple(outputs)), _Kept(backward, saved), len(outputs) > 1
+    private.set_grad_enabled(True)  # only now, since a pack hook can leave it changed
+    join = _join(node, kept, trainable)
+    if shared:
+        add_grad_hook(join, node.gather_output_grads)
+    return {name: _carry(node, join, name, output, shared) for name, output in outputs.items()}
 
 
 def _stand_in(tensor: Tensor, shape: list[int], dtype: str) -> Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import paddle
@@ -14,6 +14,8 @@ from paddle.base import core, dygraph_utils, framework
 from paddle.nn.layer.norm import _BatchNormBase
 
 from normdispatch.dispatch.dtypes import FLOATS, Array, dtype_name
+
+Result = TypeVar("Result")
 
 is_grad_enabled: Callable[[], bool] = core._has_grad
 set_grad_enabled: Callable[[bool], None] = core._set_has_grad
@@ -247,3 +249,16 @@ class Isolated:
         if _HAS_ACCELERATOR:
             core._get_amp_attrs()._amp_level = self._amp_level
         set_grad_enabled(self._previous_grad)
+
+
+def call_isolated(place: Any | None, grad: bool, function: Callable[..., Result], /, *arguments: Any) -> Result:
+    """As within Isolated, for hot paths. It is cheaper, and no Ctrl-C can skip the restoring of the grad mode."""
+    previous = is_grad_enabled()
+    try:
+        if _HAS_ACCELERATOR:
+            with Isolated(place, grad):
+                return function(*arguments)
+        set_grad_enabled(grad)
+        return function(*arguments)
+    finally:
+        set_grad_enabled(previous)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
-from typing import Any
+import functools
+from collections.abc import Hashable
 
 from normdispatch.dispatch.binding import BoundForward
 from normdispatch.dispatch.contract import Kernel
 from normdispatch.dispatch.device import Device
 from normdispatch.dispatch.health import FORWARD
-from normdispatch.dispatch.paddle_private import is_isolation_needed
+from normdispatch.dispatch.paddle_private import call_isolated, is_isolation_needed
 from normdispatch.dispatch.statistics import served_tally
 
 
@@ -18,15 +18,8 @@ class Shortcut:
 
     def __init__(self, kernel: Kernel, bound: BoundForward, device: Device, expected: Hashable) -> None:
         self.kernel = kernel
-        function, self.pick, self.options = bound
-        self.function = _isolated(function, device) if is_isolation_needed() else function
+        self.function, self.pick, self.options = bound
+        if is_isolation_needed():
+            self.function = functools.partial(call_isolated, device.card, False, self.function)
         self.expected = expected  # the fingerprint of a result that passed the guard
         self.tally = served_tally(kernel.op, kernel.backend, FORWARD)
-
-
-def _isolated(function: Callable[..., Any], device: Device) -> Callable[..., Any]:
-    def run(*arguments: Any) -> Any:
-        with device.isolated():
-            return function(*arguments)
-
-    return run

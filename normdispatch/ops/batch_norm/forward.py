@@ -16,7 +16,7 @@ from normdispatch.dispatch.dispatcher import dispatch
 from normdispatch.dispatch.empty import empty_outputs
 from normdispatch.dispatch.errors import SyncError
 from normdispatch.dispatch.op import Tensors
-from normdispatch.dispatch.paddle_private import is_grad_enabled, tensor_dtype, view
+from normdispatch.dispatch.paddle_private import call_isolated, is_grad_enabled, tensor_dtype, view
 from normdispatch.dispatch.tensors import zeros
 from normdispatch.ops.batch_norm.arguments import NAMES, Operands, checked_signature
 from normdispatch.ops.batch_norm.backward import Backward
@@ -61,8 +61,8 @@ class Forward:
             mean, variance = mean.detach(), variance.detach()
         else:
             y, mean, variance = fused
-        with signature.device.isolated():
-            update_running((running_mean, running_var), (mean, variance), signature, count)
+        running = running_mean, running_var
+        call_isolated(signature.device.card, False, update_running, running, (mean, variance), signature, count)
         return y
 
     def _by_steps(
