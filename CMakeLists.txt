@@ -39,6 +39,7 @@ set(native backends/normdispatch_cpu/native)
 
 nanobind_add_module(_native NOMINSIZE NB_DOMAIN normdispatch
   ${native}/batch_norm_plan.cpp
+  ${native}/batch_norm_training.cpp
   ${native}/buffer_pool.cpp
   ${native}/channel_sums.cpp
   ${native}/channel_tiles.cpp

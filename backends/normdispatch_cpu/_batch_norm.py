@@ -87,25 +87,27 @@ def prepare_running(call: nd.Call) -> Callable[..., Any]:
 
 
 def prepare_training(call: nd.Call) -> Callable[..., Any]:
-    """The same steps, for one dispatch in place of two in each direction."""
-    moments, normalise = prepare_moments(call), prepare_normalise(call)
+    run: Callable[..., None] = _plan(call).training
+    allocate_y, dtype, place = output_allocator(call, call.outputs["y"])
+    allocate = allocator(call, call.outputs["mean"])
 
     def forward(x: Tensor, weight: Tensor | None, bias: Tensor | None, epsilon: float) -> Any:
-        statistics = moments(x)
-        return normalise(x, *statistics, weight, bias, epsilon), *statistics
+        results = allocate_y(x, dtype, place), allocate(), allocate()
+        run(*addresses(x, weight, bias), epsilon, *addresses(*results))
+        return results
 
     return forward
 
 
 def prepare_training_backward(call: nd.Call) -> Callable[..., Any]:
-    x, vector = call.inputs["x"], call.outputs["mean"]
-    steps = replace(call, outputs={"dweight": vector, "dx": x})
-    sums, input_gradient, count = prepare_sums(steps), prepare_input_gradient(steps), x.size // vector.size
-    wants_dx = x.needs_grad
+    run: Callable[..., None] = _plan(call).training_backward
+    allocate_dx, dtype, place = output_allocator(call, call.inputs["x"])
+    allocate, wants_dx = allocator(call, call.outputs["mean"]), call.inputs["x"].needs_grad
 
     def backward(grad: Tensor, x: Tensor, mean: Tensor, variance: Tensor, weight: Any, epsilon: float) -> Any:
-        totals = sums(x, grad, mean, variance, epsilon)
-        return input_gradient(x, grad, mean, variance, weight, *totals, epsilon, count) if wants_dx else None, *totals
+        gradients = allocate_dx(x, dtype, place) if wants_dx else None, allocate(), allocate()
+        run(*addresses(x, grad, mean, variance, weight), epsilon, *addresses(*gradients))
+        return gradients
 
     return backward
 

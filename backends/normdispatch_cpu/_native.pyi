@@ -88,6 +88,20 @@ class BatchNormPlan:
     def sums(
         self, x: int, grad: int, mean: int, variance: int, epsilon: float, dweight: int, dbias: int, /
     ) -> None: ...
+    def training(self, x: int, weight: int, bias: int, epsilon: float, y: int, mean: int, variance: int, /) -> None: ...
+    def training_backward(
+        self,
+        x: int,
+        grad: int,
+        mean: int,
+        variance: int,
+        weight: int,
+        epsilon: float,
+        dx: int,
+        dweight: int,
+        dbias: int,
+        /,
+    ) -> None: ...
     def input_gradient(
         self,
         x: int,

@@ -14,6 +14,8 @@ from support.tensors import assert_close, normal, tensor, values
 
 # Long planes, short planes, planes below a pack, and wide and narrow rows; each spans several tiles.
 TILED_SHAPES = [(1, 3, 140_001), (170, 61, 49), (600, 250, 3), (530, 2100), (300_001, 3)]
+# In float32 and bfloat16, it is taken in blocks of a few channels, and the last block is a smaller one.
+BLOCKED_SHAPE = (3, 1361, 2080)
 
 
 @pytest.fixture(autouse=True)
@@ -76,6 +78,16 @@ def test_every_tail_length(isa, dtype):
 @pytest.mark.parametrize("shape", TILED_SHAPES, ids=str)
 def test_shapes_of_several_tiles(isa, shape, dtype):
     examine(Case("tiled", shape, dtype))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_tensor_beyond_the_cache_goes_by_blocks_of_channels_on_any_number_of_threads(dtype):
+    examine(Case("blocked", BLOCKED_SHAPE, dtype))
+    x, grad = (tensor(normal(*BLOCKED_SHAPE, seed=seed), dtype) for seed in range(2))
+    nd.configure(num_threads=1)
+    alone = bits(train(x, grad))
+    nd.configure(num_threads=3)
+    assert bits(train(x, grad)) == alone
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

@@ -17,7 +17,7 @@ PLANS = {
         "shape dtype causal mask added padding scale",
     ),
     "BatchNormPlan": (
-        "moments normalise sums input_gradient",
+        "moments normalise sums input_gradient training training_backward",
         "outer channels inner x mean variance weight bias dweight dbias",
     ),
 }

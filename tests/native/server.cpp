@@ -101,6 +101,8 @@ void run_batch_norm(Request& r, Index method) {
     if (method == 1) plan.normalise(r[0], {r[1], r[2], epsilon}, r[3], r[4], r[5]);
     if (method == 2) plan.sums(r[0], r[1], {r[2], r[3], epsilon}, r[4], r[5]);
     if (method == 3) plan.input_gradient(r[0], r[1], {r[2], r[3], epsilon}, r[4], r[5], r[6], r.number(), r[7]);
+    if (method == 4) plan.training(r[0], r[1], r[2], epsilon, r[3], r[4], r[5]);
+    if (method == 5) plan.training_backward(r[0], r[1], {r[2], r[3], epsilon}, r[4], r[5], r[6], r[7]);
 }
 
 void run(Request& request) {

@@ -27,10 +27,10 @@ KINDS = {
     "threads": (COMPILER, ["-fsanitize=thread"], ["setarch", "-R"]),
     "arm": ("aarch64-linux-gnu-g++", ["-static"], ["qemu-aarch64"]),
 }
-# Large enough for every worker, and for stores past the cache.
+# Large enough for every worker, for stores past the cache, and for blocks of channels.
 LARGE = [
     RmsNormCase("", (900, 4096), {"x": "float32", "weight": "float32"}),
-    *(BatchNormCase("", (8, 64, 80, 80), "float32", channels_last) for channels_last in (False, True)),
+    *(BatchNormCase("", (4, 167, 80, 80), "float32", channels_last) for channels_last in (False, True)),
 ]
 
 

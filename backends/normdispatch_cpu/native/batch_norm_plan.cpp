@@ -84,10 +84,18 @@ public:
 
     // `scale` is needed only with `grad`.
     void run(const void* x, const void* grad, void* target, int max_threads) const {
-        const Index elements = layout_.elements(), bytes = layout_.bytes() * (grad ? 3 : 2);
-        const bool stream = worth_streaming(bytes) && can_stream(target, kMaxPackSize * size_of(layout_.dtype));
-        const ChannelMapArgs args{x, grad, target, layout_.dtype, row(centre), row(slope), row(shift), row(scale),
-                                  run_, period_, stream, paired_};
+        const Index item = size_of(layout_.dtype), stride = layout_.stride();
+        const Index bytes = layout_.outer * stride * item * (grad ? 3 : 2);
+        const bool is_block = layout_.other_channels > 0;
+        const bool stream = worth_streaming(bytes) && can_stream(target, is_block ? stride * item : kCacheLine);
+        ChannelMapArgs args{x, grad, target, layout_.dtype, row(centre), row(slope), row(shift), row(scale),
+                            run_, period_, 1, 0, kPrefetchBytes / item, stream, paired_};
+        if (is_block) {
+            // This block is in the cache, so fetching the next one keeps memory busy in both directions.
+            args.rows = layout_.outer, args.stride = stride, args.ahead = layout_.next_block * layout_.inner;
+            return kernels_.map_channels(args, 0, layout_.width());
+        }
+        const Index elements = layout_.elements();
         const int threads = useful_threads(bytes, max_threads);
         const RowChunks chunks{elements, whole_packs(balanced_chunks(elements, bytes, threads).rows_per_chunk)};
         parallel_for(chunks.count(), threads,
@@ -97,6 +105,7 @@ public:
 private:
     // Both lane orders give the same bits. Reordering the coefficients pays only over enough rows.
     static constexpr Index kMinRowsToPair = 16;
+    static constexpr Index kPrefetchBytes = 2048;
 
     C* row(Coefficient kind) const { return reinterpret_cast<C*>(table_.data()) + kind * stride_; }
 

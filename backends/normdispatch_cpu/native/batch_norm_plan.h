@@ -29,6 +29,13 @@ struct BatchNormPlan {
     // Without `dweight` and `dbias` the statistics are constants: dx = weight * r * grad, and x is not read.
     void input_gradient(const void* x, const void* grad, const Statistics& statistics, const void* weight,
                         const void* dweight, const void* dbias, double count, void* dx) const;
+
+    // `moments` and `normalise`; `sums` and `input_gradient`. All per-channel tensors have the compute dtype.
+    void training(const void* x, const void* weight, const void* bias, double epsilon, void* y, void* mean,
+                  void* variance) const;
+    // `dx` may be null.
+    void training_backward(const void* x, const void* grad, const Statistics& statistics, const void* weight, void* dx,
+                           void* dweight, void* dbias) const;
 };
 
 // result = old * momentum + batch * (1 - momentum), all in float32 or all in float64.

@@ -78,7 +78,7 @@ private:
     void sum_spaced(const ChannelTile& tile, Index spacing, const C* centres, int slot) const {
         const Index offset = tile.offset * size_of(layout_.dtype);
         const CentredSumsArgs args{x_ + offset, grad_ ? grad_ + offset : nullptr, layout_.dtype,
-                                   tile.rows, spacing * layout_.width(), tile.channels, layout_.inner, tile.length,
+                                   tile.rows, spacing * layout_.stride(), tile.channels, layout_.inner, tile.length,
                                    centres, sums(tile.part) + tile.first_channel,
                                    products(tile.part) + tile.first_channel};
         std::fill_n(args.sums, args.groups, 0.0);

@@ -51,7 +51,7 @@ ChannelTile ChannelTiles::operator[](Index index) const {
     return {part,
             channel,
             channels_.end(group) - channel,
-            rows_.first(band) * layout_.width() + channel * layout_.inner + plane_.first(piece),
+            rows_.first(band) * layout_.stride() + channel * layout_.inner + plane_.first(piece),
             rows_.end(band) - rows_.first(band),
             plane_.end(piece) - plane_.first(piece)};
 }

@@ -6,11 +6,14 @@
 
 namespace nd {
 
-// A contiguous [outer, channels, inner] tensor: `outer` rows, each with a plane per channel.
+// A contiguous [outer, channels, inner] tensor, or a block of its channels: `outer` rows, with a plane per channel.
 struct ChannelLayout {
     Index outer, channels, inner;
     Dtype dtype;
+    Index other_channels = 0;  // those of the tensor that are outside the block
+    Index next_block = 0;      // the distance in channels to the block that this thread will take next
 
+    Index stride() const { return (channels + other_channels) * inner; }
     Index width() const { return channels * inner; }
     Index elements() const { return outer * width(); }
     Index bytes() const { return elements() * size_of(dtype); }

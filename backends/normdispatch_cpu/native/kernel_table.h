@@ -106,6 +106,8 @@ struct ChannelMapArgs {
     Dtype dtype;
     const void *centre, *slope, *shift, *scale;  // each goes on cyclically for kMaxPackSize more entries
     Index run, period;                           // `run` is at least a pack, or it is 1 and `period` is
+    Index rows, stride;                          // unless `run` is 1, the range is repeated for these rows
+    Index ahead;                                 // how many elements on to prefetch
     bool stream;
     bool paired;  // `run` is 1, the dtype is bfloat16, and the coefficients have been through `pair_lanes`
 };

@@ -177,6 +177,22 @@ void bind_batch_norm(nb::module_& module) {
                                pointer(dweight), pointer(dbias));
                  });
              })
+        .def("training",
+             [](const BatchNormPlan& plan, Address x, Address weight, Address bias, double epsilon, Address y,
+                Address mean, Address variance) {
+                 run_kernel(plan.layout.elements(), [&] {
+                     plan.training(pointer(x), pointer(weight), pointer(bias), epsilon, pointer(y), pointer(mean),
+                                   pointer(variance));
+                 });
+             })
+        .def("training_backward",
+             [](const BatchNormPlan& plan, Address x, Address grad, Address mean, Address variance, Address weight,
+                double epsilon, Address dx, Address dweight, Address dbias) {
+                 run_kernel(plan.layout.elements(), [&] {
+                     plan.training_backward(pointer(x), pointer(grad), {pointer(mean), pointer(variance), epsilon},
+                                            pointer(weight), pointer(dx), pointer(dweight), pointer(dbias));
+                 });
+             })
         .def("input_gradient", [](const BatchNormPlan& plan, Address x, Address grad, Address mean, Address variance,
                                   Address weight, Address dweight, Address dbias, double epsilon, double count,
                                   Address dx) {

@@ -2,7 +2,7 @@
 //
 //   target = (x - centre) * slope + shift      or      target = ((x - centre) * slope + shift + grad) * scale
 //
-// The tensor is walked as one flat array, so that stores are whole and aligned however short its rows are.
+// A tensor, or a row of a block, is walked as one flat array, so that stores are whole and aligned.
 #pragma once
 
 #include "rows.h"
@@ -29,13 +29,12 @@ struct ChannelMap {
     // `Element` is T, or AnyOrder<T> if all lanes have the same coefficients.
     template <class Element, class Count>
     ND_INLINE void apply(Index i, Count count, const Coefficients<C>& with) const {
-        constexpr Index prefetch_distance = 2048 / sizeof(T);
         const Element* x = static_cast<const Element*>(args.x) + i;
-        prefetch(x, prefetch_distance);
+        prefetch(x, args.ahead);
         Pack<C> result = multiply_add(load(x, count) - with.centre, with.slope, with.shift);
         if constexpr (WithGrad) {
             const Element* grad = static_cast<const Element*>(args.grad) + i;
-            prefetch(grad, prefetch_distance);
+            prefetch(grad, args.ahead);
             result = (result + load(grad, count)) * with.scale;
         }
         store(static_cast<Element*>(args.target) + i, result, count, args.stream);
@@ -43,7 +42,7 @@ struct ChannelMap {
 };
 
 template <class T, bool WithGrad, class C = Compute<T>>
-void map_planes(const ChannelMapArgs& args, Index first, Index end) {
+ND_INLINE void map_planes_once(const ChannelMapArgs& args, Index first, Index end) {
     constexpr Index step = Pack<C>::size;
     const ChannelMap<T, WithGrad> map{args};
     const Index run = args.run, period = args.period;
@@ -61,6 +60,17 @@ void map_planes(const ChannelMapArgs& args, Index first, Index end) {
             i += step;
         }
         if (++channel == period) channel = 0;
+    }
+}
+
+template <class T, bool WithGrad>
+void map_planes(const ChannelMapArgs& args, Index first, Index end) {
+    ChannelMapArgs own = args;
+    for (Index row = 0; row < args.rows; ++row) {
+        own.x = static_cast<const T*>(args.x) + row * args.stride;
+        if (WithGrad) own.grad = static_cast<const T*>(args.grad) + row * args.stride;
+        own.target = static_cast<T*>(args.target) + row * args.stride;
+        map_planes_once<T, WithGrad>(own, first, end);
     }
 }
 

@@ -1,0 +1,93 @@
+// Batch norm's steps in pairs. Where it can, a pair takes a few channels at a time, so that its second step finds
+// them in the cache.
+#include <atomic>
+#include <new>
+#include <type_traits>
+
+#include "batch_norm_plan.h"
+
+namespace nd {
+namespace {
+
+// Measured on an AMD Zen 3 with 32 MiB of L3 cache. A smaller tensor is still there for the second step anyway.
+constexpr Index kMinTensorBytes = 16 << 20;
+constexpr Index kMinPlaneBytes = 4096;  // shorter runs defeat the prefetchers
+constexpr Index kMinBlockBytes = 128 << 10, kMaxBlockBytes = 2 << 20;
+constexpr Index kMinBlocks = 16;  // threads take whole blocks
+
+// It depends on the shape alone, so that sums have the same bits for any number of threads.
+RowChunks channel_blocks(const ChannelLayout& layout) {
+    const Index plane = layout.inner * size_of(layout.dtype), channel = layout.outer * plane;
+    const RowChunks blocks{layout.channels, (kMinBlockBytes + channel - 1) / channel};
+    const bool pays = layout.bytes() >= kMinTensorBytes && plane >= kMinPlaneBytes && plane % kCacheLine == 0 &&
+                      channel <= kMaxBlockBytes && blocks.count() >= kMinBlocks && blocks.count() <= kMaxChunks;
+    return pays ? blocks : RowChunks{layout.channels, layout.channels};
+}
+
+// Where a block's part of each tensor starts. Null stays null.
+struct Offsets {
+    Index first_channel;
+    const ChannelLayout& layout;
+
+    template <class Void>
+    Void* planes(Void* tensor) const {
+        return shifted(tensor, layout.inner * size_of(layout.dtype));
+    }
+
+    template <class Void>
+    Void* vector(Void* values) const {
+        return shifted(values, size_of(compute_dtype(layout.dtype)));
+    }
+
+    template <class Void>
+    Void* shifted(Void* start, Index bytes_per_channel) const {
+        using Byte = std::conditional_t<std::is_const_v<Void>, const char, char>;
+        return start ? static_cast<Byte*>(start) + first_channel * bytes_per_channel : nullptr;
+    }
+};
+
+// Calls steps(plan of a block, its offsets). `tensors` is how many of x's size the steps read and write.
+template <class Steps>
+void for_each_block(const BatchNormPlan& whole, int tensors, const Steps& steps) {
+    const RowChunks blocks = channel_blocks(whole.layout);
+    if (blocks.count() == 1) return steps(whole, Offsets{0, whole.layout});
+    std::atomic<bool> out_of_memory{false};
+    const int threads = useful_threads(tensors * whole.layout.bytes(), whole.max_threads);
+    parallel_for(blocks.count(), threads, [&](Index block, int slot) {
+        BatchNormPlan part = whole;
+        part.max_threads = 1;
+        part.layout.channels = blocks.end(block) - blocks.first(block);
+        part.layout.other_channels = whole.layout.channels - part.layout.channels;
+        part.layout.next_block = slot == 0 ? blocks.rows_per_chunk : -blocks.rows_per_chunk;  // workers go backwards
+        try {
+            steps(part, Offsets{blocks.first(block), whole.layout});
+        } catch (const std::bad_alloc&) {
+            out_of_memory = true;
+        }
+    });
+    if (out_of_memory) throw std::bad_alloc();
+}
+
+}  // namespace
+
+void BatchNormPlan::training(const void* x, const void* weight, const void* bias, double epsilon, void* y, void* mean,
+                             void* variance) const {
+    for_each_block(*this, 2, [&](const BatchNormPlan& plan, const Offsets& at) {
+        plan.moments(at.planes(x), at.vector(mean), at.vector(variance));
+        const Statistics found{at.vector(mean), at.vector(variance), epsilon};
+        plan.normalise(at.planes(x), found, at.vector(weight), at.vector(bias), at.planes(y));
+    });
+}
+
+void BatchNormPlan::training_backward(const void* x, const void* grad, const Statistics& statistics,
+                                      const void* weight, void* dx, void* dweight, void* dbias) const {
+    if (!dx) return sums(x, grad, statistics, dweight, dbias);
+    for_each_block(*this, 3, [&](const BatchNormPlan& plan, const Offsets& at) {
+        const Statistics own{at.vector(statistics.mean), at.vector(statistics.variance), statistics.epsilon};
+        plan.sums(at.planes(x), at.planes(grad), own, at.vector(dweight), at.vector(dbias));
+        plan.input_gradient(at.planes(x), at.planes(grad), own, at.vector(weight), at.vector(dweight),
+                            at.vector(dbias), double(layout.outer * layout.inner), at.planes(dx));
+    });
+}
+
+}  // namespace nd
