@@ -83,11 +83,13 @@ public:
     }
 
     // `scale` is needed only with `grad`.
-    void run(const void* x, const void* grad, void* target, int max_threads) const {
+    void run(const void* x, const void* grad, void* target, const BatchNormPlan& plan) const {
         const Index item = size_of(layout_.dtype), stride = layout_.stride();
-        const Index bytes = layout_.outer * stride * item * (grad ? 3 : 2);
+        const Index tensor_bytes = layout_.outer * stride * item, bytes = tensor_bytes * (grad ? 3 : 2);
         const bool is_block = layout_.other_channels > 0;
-        const bool stream = worth_streaming(bytes) && can_stream(target, is_block ? stride * item : kCacheLine);
+        // In training x, y and both their gradients compete for the cache.
+        const bool stream = worth_streaming(plan.is_training ? 4 * tensor_bytes : bytes) &&
+                            can_stream(target, is_block ? stride * item : kCacheLine);
         ChannelMapArgs args{x, grad, target, layout_.dtype, row(centre), row(slope), row(shift), row(scale),
                             run_, period_, 1, 0, kPrefetchBytes / item, stream, paired_};
         if (is_block) {
@@ -96,7 +98,7 @@ public:
             return kernels_.map_channels(args, 0, layout_.width());
         }
         const Index elements = layout_.elements();
-        const int threads = useful_threads(bytes, max_threads);
+        const int threads = useful_threads(bytes, plan.max_threads);
         const RowChunks chunks{elements, whole_packs(balanced_chunks(elements, bytes, threads).rows_per_chunk)};
         parallel_for(chunks.count(), threads,
                      [&](Index chunk, int) { kernels_.map_channels(args, chunks.first(chunk), chunks.end(chunk)); });
@@ -148,7 +150,7 @@ void BatchNormPlan::normalise(const void* x, const Statistics& statistics, const
         map.set(map.centre, [&](Index i) { return standard.mean[i]; });
         map.set(map.slope, [&](Index i) { return standard.r()[i] * (weights ? weights[i] : 1); });
         map.set(map.shift, [&](Index i) { return biases ? biases[i] : 0; });
-        map.run(x, nullptr, y, max_threads);
+        map.run(x, nullptr, y, *this);
     });
 }
 
@@ -176,7 +178,7 @@ void BatchNormPlan::input_gradient(const void* x, const void* grad, const Statis
             map.set(map.centre, [](Index) { return 0; });
             map.set(map.slope, scale);
             map.set(map.shift, [](Index) { return 0; });
-            return map.run(grad, nullptr, dx, max_threads);
+            return map.run(grad, nullptr, dx, *this);
         }
         const PerChannel<C> dweights(kernels, dweight, dweight_dtype, layout.channels);
         const PerChannel<C> dbiases(kernels, dbias, dbias_dtype, layout.channels);
@@ -185,7 +187,7 @@ void BatchNormPlan::input_gradient(const void* x, const void* grad, const Statis
         map.set(map.slope, [&](Index i) { return -dweights[i] * share * standard.r()[i]; });
         map.set(map.shift, [&](Index i) { return -dbiases[i] * share; });
         map.set(map.scale, scale);
-        map.run(x, grad, dx, max_threads);
+        map.run(x, grad, dx, *this);
     });
 }
 

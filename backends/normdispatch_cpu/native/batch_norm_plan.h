@@ -19,6 +19,7 @@ struct BatchNormPlan {
     ChannelLayout layout;
     Dtype mean_dtype, variance_dtype, weight_dtype, bias_dtype, dweight_dtype, dbias_dtype;  // as inputs
     int max_threads;
+    bool is_training = false;  // set by the two methods of that name, for their steps
 
     void validate() const;
 

@@ -48,7 +48,8 @@ struct Offsets {
 
 // Calls steps(plan of a block, its offsets). `tensors` is how many of x's size the steps read and write.
 template <class Steps>
-void for_each_block(const BatchNormPlan& whole, int tensors, const Steps& steps) {
+void for_each_block(BatchNormPlan whole, int tensors, const Steps& steps) {
+    whole.is_training = true;
     const RowChunks blocks = channel_blocks(whole.layout);
     if (blocks.count() == 1) return steps(whole, Offsets{0, whole.layout});
     std::atomic<bool> out_of_memory{false};
