@@ -40,7 +40,6 @@ ND_INLINE Pack<C> exponential(Pack<C> x) {
     using B = Vector<Bits<C>>;
     const Pack<C> underflows = less(x, broadcast(E::cutoff));
     if (all_set(underflows)) return broadcast(C(0));
-    x = except(underflows, x);
     // Adding this rounds to an integer, and leaves the exponent field of 2^n in the lowest bits.
     const Pack<C> rounder = broadcast(C((Bits<C>(3) << (E::fraction_bits - 1)) + E::bias));
     const Pack<C> rounded = multiply_add(x, broadcast(C(1.4426950408889634)), rounder);
@@ -48,7 +47,7 @@ ND_INLINE Pack<C> exponential(Pack<C> x) {
     const Pack<C> r = multiply_add(n, broadcast(-E::ln2_low), multiply_add(n, broadcast(-E::ln2_high), x));
     const Pack<C> power{(Vector<C>)((B)rounded.low << E::fraction_bits),
                         (Vector<C>)((B)rounded.high << E::fraction_bits)};
-    return exponential_series(r) * except(underflows, power);
+    return except(underflows, exponential_series(r) * power);
 }
 
 }  // namespace nd::ND_ISA
