@@ -24,7 +24,7 @@ class _Repeat(NamedTuple):
     """A backward that needs no more choosing, copying or checking of values."""
 
     situation: Hashable  # the forward kernel, and the gradients and saved tensors that it was given
-    plans: object  # those of the time: any quarantine or change of settings replaces them
+    generation: int  # of the plan cache, which any quarantine or change of settings ends
     kernel: Kernel
     tally: Tally
 
@@ -47,8 +47,8 @@ class BackwardPlan:
 
     def _run(self, forward: Kernel, state: Any, grads: Tensors, saved: Tensors, create_graph: bool) -> Tensors:
         situation = forward, fingerprint((*grads.values(), *saved.values())), create_graph, *grads
-        repeat, plans = self._repeat, plan_cache.plans
-        if repeat and repeat.situation == situation and repeat.plans is plans and not is_observed():
+        repeat, generation = self._repeat, plan_cache.generation
+        if repeat and repeat.situation == situation and repeat.generation == generation and not is_observed():
             try:
                 gradients: Tensors = self._check_gradients(self._run_kernel(repeat.kernel, state, grads, saved))
             except Exception as error:
@@ -58,7 +58,7 @@ class BackwardPlan:
                 return self.op.input_gradients(self.call, gradients)
         kernel, gradients = self._choose_and_run(forward, state, grads, saved, create_graph)
         if kernel and not create_graph and _are_plain(grads, saved) and self.referee.is_trusted(kernel, BACKWARD):
-            self._repeat = _Repeat(situation, plans, kernel, served_tally(kernel.op, kernel.backend, BACKWARD))
+            self._repeat = _Repeat(situation, generation, kernel, served_tally(kernel.op, kernel.backend, BACKWARD))
         return self.op.input_gradients(self.call, gradients)
 
     def _choose_and_run(

@@ -10,14 +10,16 @@ MOST_ENTRIES = 1024
 
 
 class PlanCache:
-    __slots__ = ("plans",)
+    __slots__ = ("generation", "plans")
 
     def __init__(self) -> None:
         self.plans: dict[Hashable, Any] = {}
+        self.generation = 0  # for what outlives its plan's place here, as a pending backward does
 
     def invalidate(self) -> None:
         """A new dict, not a cleared one: a plan that another thread is still building lands in the old one."""
         self.plans = {}
+        self.generation += 1
 
 
 plan_cache = PlanCache()
