@@ -16,7 +16,7 @@ from normdispatch.dispatch.guard import UNWATCHED, StructureCheck, check_no_alia
 from normdispatch.dispatch.health import BACKWARD
 from normdispatch.dispatch.op import STATE, Tensors
 from normdispatch.dispatch.paddle_private import call_isolated, fingerprint
-from normdispatch.dispatch.referee import Referee, is_observed
+from normdispatch.dispatch.referee import Failure, Referee, is_observed
 from normdispatch.dispatch.statistics import Tally, served_tally
 
 
@@ -47,22 +47,23 @@ class BackwardPlan:
 
     def _run(self, forward: Kernel, state: Any, grads: Tensors, saved: Tensors, create_graph: bool) -> Tensors:
         situation = forward, fingerprint((*grads.values(), *saved.values())), create_graph, *grads
-        repeat, generation = self._repeat, plan_cache.generation
+        repeat, generation, failure = self._repeat, plan_cache.generation, None
         if repeat and repeat.situation == situation and repeat.generation == generation and not is_observed():
             try:
                 gradients: Tensors = self._check_gradients(self._run_kernel(repeat.kernel, state, grads, saved))
             except Exception as error:
                 self.referee.fail(repeat.kernel, BACKWARD, error)
+                failure = Failure(repeat.kernel, error)
             else:
                 repeat.tally.count += 1
                 return self.op.input_gradients(self.call, gradients)
-        kernel, gradients = self._choose_and_run(forward, state, grads, saved, create_graph)
+        kernel, gradients = self._choose_and_run(forward, state, grads, saved, create_graph, failure)
         if kernel and not create_graph and _are_plain(grads, saved) and self.referee.is_trusted(kernel, BACKWARD):
             self._repeat = _Repeat(situation, generation, kernel, served_tally(kernel.op, kernel.backend, BACKWARD))
         return self.op.input_gradients(self.call, gradients)
 
     def _choose_and_run(
-        self, forward: Kernel, state: Any, grads: Tensors, saved: Tensors, create_graph: bool
+        self, forward: Kernel, state: Any, grads: Tensors, saved: Tensors, create_graph: bool, failure: Failure | None
     ) -> tuple[Kernel | None, Tensors]:
         check_unchanged_since_forward(saved, self.saved_specs, self.device)
         prepare = differentiable_operand if create_graph else make_contiguous
@@ -73,7 +74,7 @@ class BackwardPlan:
         # Only Paddle's own ops can be differentiated again.
         kernels = fallback_kernels(self.op) if create_graph else self._kernels
         served: tuple[Kernel, Tensors] = self.referee.first_success(
-            BACKWARD, kernels, forward, lambda kernel: (kernel, self._guarded(kernel, state, grads, saved))
+            BACKWARD, kernels, forward, lambda kernel: (kernel, self._guarded(kernel, state, grads, saved)), failure
         )
         return served
 

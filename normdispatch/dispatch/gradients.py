@@ -10,9 +10,9 @@ So a few native nodes are built over one-element CPU tensors, and hooks carry th
 from __future__ import annotations
 
 import functools
+import sys
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import paddle
@@ -73,21 +73,14 @@ class _Kept:
         return {name: outputs.get(name, inputs.get(name, tensor)) for name, tensor in saved.items()}
 
 
-class _Anchor(np.ndarray[Any, Any]):
-    """The memory of the product's last operand. Paddle saves that, so it dies exactly when Paddle frees the product."""
-
-    __slots__ = ("kept",)
-    kept: _Kept
-
-
 class _Node:
-    __slots__ = ("anchor", "input_grads", "kept", "output_grads", "output_names", "running")
-    anchor: weakref.ref[_Anchor]
+    __slots__ = ("input_grads", "kept", "output_grads", "output_names", "running", "token")
+    token: object
     input_grads: dict[str, Tensor]
 
-    def __init__(self, output_names: Sequence[str]) -> None:
+    def __init__(self, kept: _Kept, output_names: Sequence[str]) -> None:
         self.output_names = output_names
-        self.kept: _Kept | None = None  # only where the anchor cannot hold it
+        self.kept = [kept]
         self.running: tuple[_Kept, dict[str, Tensor]] | None = None
         self.output_grads: dict[str, Tensor] = {}
 
@@ -113,24 +106,31 @@ class _Node:
 
     def _begin(self) -> None:
         """Take the saved tensors now: Paddle frees the product, and so them, before the inputs' hooks run."""
-        kept = self.kept if (anchor := self.anchor()) is None else anchor.kept
-        if kept is None:
+        if not self.kept:
             raise RuntimeError("backward ran twice through a freed graph; pass retain_graph=True the first time")
-        self.running = kept, kept.unpack()
+        self.running = self.kept[0], self.kept[0].unpack()
 
     def give_input_grad(self, name: str, placeholder: Tensor) -> Tensor:
         if self.running is not None:
             (kept, saved), grads = self.running, self.output_grads
             self.running, self.output_grads = None, {}
             # The grad mode in a hook is the caller's, but the multiplies are traced only under create_graph.
-            create_graph = not placeholder.stop_gradient and placeholder.grad_fn is not None
+            create_graph = not (placeholder.stop_gradient or placeholder.is_leaf)  # reading grad_fn would leak it
             if create_graph:
                 saved = kept.with_history(saved, self.output_names)
             self.input_grads = dict(kept.backward(grads, saved, create_graph))
+            if create_graph:
+                private.add_final_hook(functools.partial(_drop_unclaimed, self.input_grads, id(sys._getframe(1))))
         grad = self.input_grads.pop(name)
         if not private.is_on_host(grad):
             private.overwrite_storage(placeholder, grad)
         return grad
+
+
+def _drop_unclaimed(input_grads: dict[str, Tensor], caller: int) -> None:
+    """paddle.grad may want only some. The graphs of the rest lead back to their node, which would never be freed."""
+    if id(sys._getframe(1)) == caller:  # and not the caller of a nested backward
+        input_grads.clear()
 
 
 def attach(outputs: Tensors, trainable: Tensors, saved: Tensors, backward: Backward) -> dict[str, Tensor]:
@@ -139,7 +139,8 @@ def attach(outputs: Tensors, trainable: Tensors, saved: Tensors, backward: Backw
 
 
 def _build_nodes(outputs: Tensors, trainable: Tensors, saved: Tensors, backward: Backward) -> dict[str, Tensor]:
-    node, kept, shared = _Node(tuple(outputs)), _Kept(backward, saved), len(outputs) > 1
+    kept = _Kept(backward, saved)
+    node, shared = _Node(kept, tuple(outputs)), len(outputs) > 1
     private.set_grad_enabled(True)  # only now, since a pack hook can leave it changed
     join = _join(node, kept, trainable)
     if shared:
@@ -168,13 +169,16 @@ def _join(node: _Node, kept: _Kept, trainable: Tensors) -> Tensor:
         factors.append(_scalar("float32").detach())
         factors[1].stop_gradient = False  # so that backward is traced under create_graph
 
-    anchor = _Anchor(1, np.float32)
-    anchor[0], anchor.kept, node.anchor = 0, kept, weakref.ref(anchor)
-    lend_storage(private.wrap_array(anchor), factors[-1])
+    # The last multiply saves its operand, so this array dies when Paddle frees this part of the graph. It must not own
+    # what is kept: a saved-tensor hook may hold it, and what is kept holds that hook, where no collector can see.
+    array = np.zeros(1, np.float32)
+    lend_storage(private.wrap_array(array), factors[-1])
     join = functools.reduce(private.multiply, factors)
-    del anchor, factors, stand_in
-    if node.anchor() is None:  # saved-tensor hooks are in charge of what is kept
-        node.kept = kept
+    alive = weakref.ref(array)
+    del array, factors, stand_in
+    if (survivor := alive()) is not None:  # otherwise saved-tensor hooks are in charge of what is kept
+        # The callback clears the list without a Python frame, in which a pending Ctrl-C would be raised and lost.
+        node.token = weakref.ref(survivor, functools.partial(next, map(list.clear, [node.kept])))
     return join
 
 

@@ -28,6 +28,8 @@ transpose: Callable[[Tensor, list[int]], Tensor] = core.eager.ops.transpose
 cast: Callable[[Tensor, Any], Tensor] = core.eager.ops.cast
 version: Callable[[Tensor], int] = Tensor._inplace_version
 add_grad_hook: Callable[[Tensor, Callable[[Tensor], Tensor | None]], object] = Tensor._register_grad_hook
+# Runs once, when the next backward ends, which may be one that is nested in the current one.
+add_final_hook: Callable[[Callable[[], None]], None] = core.eager._add_backward_final_hook
 # Gives the second tensor the data and shape of the first. Its history stays, and no other tensor is affected.
 lend_storage: Callable[[Tensor, Tensor], None] = Tensor._share_underline_tensor_to
 

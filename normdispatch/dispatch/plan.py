@@ -19,7 +19,7 @@ from normdispatch.dispatch.guard import UNWATCHED, BadResultError, StructureChec
 from normdispatch.dispatch.health import BACKWARD, FORWARD
 from normdispatch.dispatch.op import STATE, Tensors
 from normdispatch.dispatch.own_graph import may_keep_own_graph
-from normdispatch.dispatch.referee import Referee, is_observed
+from normdispatch.dispatch.referee import Failure, Referee, is_observed
 from normdispatch.dispatch.shortcut import Shortcut
 
 
@@ -37,14 +37,16 @@ class Plan:
         self._check_outputs = StructureCheck(self.call.outputs, self.device)
         self._backward = BackwardPlan(referee, self.kernels) if self.trainable else None
 
-    def run(self, tensors: Arguments) -> Any:
+    def run(self, tensors: Arguments, failure: Failure | None = None) -> Any:
         """The op's result: one tensor, or a tuple of them."""
         referee = self.referee
         if self.trainable and self.kernels and all(referee.obstacle(k, BACKWARD, k) for k in self.kernels):
             if self.op.fuses:
                 return None
             raise referee.no_kernel(BACKWARD, None)  # better now than after a whole forward pass
-        return referee.first_success(FORWARD, self.kernels, None, lambda kernel: self._forward(kernel, tensors))
+        return referee.first_success(
+            FORWARD, self.kernels, None, lambda kernel: self._forward(kernel, tensors), failure
+        )
 
     def recover(self, shortcut: Shortcut, tensors: Arguments, result: object, error: Exception | None) -> Any:
         """The shortcut raised, or returned something unexpected."""
@@ -58,7 +60,7 @@ class Plan:
                 shortcut.tally.count += 1
                 return self.with_gradient(shortcut.kernel, None, tensors, as_result(outputs))
         self.referee.fail(shortcut.kernel, FORWARD, error)
-        return self.run(tensors)
+        return self.run(tensors, Failure(shortcut.kernel, error))
 
     def _forward(self, kernel: Kernel, tensors: Arguments) -> Any:
         inputs = {name: tensor for name, tensor in zip(self.op.inputs, tensors, strict=True) if tensor is not None}
@@ -107,9 +109,10 @@ class Plan:
         return outputs, state
 
     def _offer_shortcut(self, kernel: Kernel, inputs: Tensors, outputs: Tensors) -> None:
-        is_direct = STATE not in kernel.features and all(tensor.is_contiguous() for tensor in inputs.values())
-        if self.trainable and kernel.differentiable:  # its own graph may serve the next call
+        # A differentiable kernel's own graph may serve the next call, and the diagnostics must see every call.
+        if (self.trainable and kernel.differentiable) or is_observed():
             return
+        is_direct = STATE not in kernel.features and all(tensor.is_contiguous() for tensor in inputs.values())
         expected = private.fingerprint(as_result(outputs))
         if is_direct and expected is not None and self.referee.is_trusted(kernel, FORWARD):
             self.shortcut = Shortcut(kernel, self._forwards[kernel], self.device, expected)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from normdispatch.dispatch import health
 from normdispatch.dispatch import paddle_private as private
@@ -42,6 +42,11 @@ def is_observed() -> bool:
     return observer.get() is not None
 
 
+class Failure(NamedTuple):
+    kernel: Kernel
+    error: Exception
+
+
 class Referee:
     def __init__(self, op: Op, call: Call, device: Device, candidates: list[Candidate], settings: Settings) -> None:
         self.op, self.call, self.device, self.candidates, self.settings = op, call, device, candidates, settings
@@ -68,10 +73,16 @@ class Referee:
         return health.quarantine_reason((kernel, phase, self._class))
 
     def first_success(
-        self, phase: str, kernels: Iterable[Kernel], forward_kernel: Kernel | None, attempt: Callable[[Kernel], Any]
+        self,
+        phase: str,
+        kernels: Iterable[Kernel],
+        forward_kernel: Kernel | None,
+        attempt: Callable[[Kernel], Any],
+        failure: Failure | None = None,
     ) -> Any:
-        failed: list[Kernel] = []
-        last_error, watching = None, observer.get()
+        """`failure` is that of a trusted kernel, which has already tried this call and been quarantined."""
+        failed, last_error = ([failure.kernel], failure.error.with_traceback(None)) if failure else ([], None)
+        watching = observer.get()
         for kernel in kernels:
             if self.obstacle(kernel, phase, forward_kernel) or (phase == BACKWARD and kernel.backward is None):
                 continue

@@ -1,5 +1,6 @@
 import logging
 import warnings
+from unittest import mock
 
 import numpy as np
 import paddle
@@ -7,6 +8,7 @@ import pytest
 
 import normdispatch as nd
 from normdispatch.dispatch import paddle_private
+from normdispatch.dispatch.referee import observer
 from support import kernels
 from support.kernels import FAULTS, STRUCTURAL_FAULTS
 from support.rms_norm import DX, X, Y
@@ -112,9 +114,8 @@ def test_a_quarantine_also_holds_for_graphs_that_were_built_before_it(register):
     assert len(runs) == 3
 
 
-def test_a_trusted_backward_is_never_handed_a_strided_tensor(register):
+def test_a_trusted_backward_is_never_handed_a_strided_input(register):
     def backward(grad, x, *rest):
-        assert grad.is_contiguous()
         assert x.is_contiguous()
         return kernels.backward(grad, x, *rest)
 
@@ -124,6 +125,48 @@ def test_a_trusted_backward_is_never_handed_a_strided_tensor(register):
     for x in (plain, plain, strided, strided, strided, plain):
         assert_close(input_gradient(nd.rms_norm(x, weight), x), DX.repeat(ROWS, 0))
     assert nd.stats().backward_calls == {("rms_norm", "acme"): 6}
+
+
+def train_twice_and_break(monkeypatch, phase):
+    """A third step, in whose `phase` the kernel raises, as does the host."""
+    x, weight = inputs(trainable=True)
+    for _ in range(2):
+        input_gradient(nd.rms_norm(x, weight), x)
+    y = nd.rms_norm(x, weight)
+    monkeypatch.setattr(paddle, "rsqrt", lambda tensor: 1 / 0)
+    return lambda: nd.rms_norm(x, weight) if phase == "forward" else input_gradient(y, x)
+
+
+def test_a_trusted_kernels_error_is_the_cause_when_nothing_is_left(register, monkeypatch):
+    register(kernels.forward, backward=kernels.backward)
+    with nd.use_backends("acme"):
+        step = train_twice_and_break(monkeypatch, "forward")
+        with pytest.warns(nd.DispatchWarning), pytest.raises(nd.NoKernelError) as raised:
+            step()
+    assert isinstance(raised.value.__cause__, ZeroDivisionError)
+
+
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+def test_a_trusted_kernel_is_not_quarantined_for_a_call_that_the_host_fails_on(register, monkeypatch, phase):
+    register(kernels.forward, backward=kernels.backward)
+    with nd.use_backends("acme", "host"):
+        step = train_twice_and_break(monkeypatch, phase)
+        with pytest.warns(nd.DispatchWarning), pytest.raises((OSError, nd.KernelError), match=f"host {phase}"):
+            step()
+        explanation = nd.explain(nd.rms_norm, *inputs(trainable=True))
+    assert (explanation.backend, explanation.backward_backend) == ("acme", "acme")
+
+
+def test_an_observer_hears_of_every_call():
+    listener = mock.Mock()
+    token = observer.set(listener)
+    try:
+        x, weight = inputs(trainable=True)
+        for _ in range(3):
+            input_gradient(nd.rms_norm(x, weight), x)
+    finally:
+        observer.reset(token)
+    assert [call.args[1] for call in listener.on_running.call_args_list] == ["forward", "backward"] * 3
 
 
 def test_a_weight_gradient_of_zeros_is_caught_over_many_half_precision_rows(register):

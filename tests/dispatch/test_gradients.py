@@ -275,6 +275,47 @@ def test_the_saved_input_is_released_without_the_garbage_collector(ending):
         gc.enable()
 
 
+@pytest.mark.parametrize("penalised", [False, True])
+@pytest.mark.parametrize("frozen", [(), ("weight",)], ids=str)
+def test_a_graph_of_the_gradient_is_released_with_its_tensors(frozen, penalised):
+    x, _, weight, _ = inputs(frozen)
+    activation, memory = watched_activation(x)
+    (grad,) = paddle.grad(loss(nd.rms_norm(activation, weight)), x, create_graph=True)
+    if penalised:
+        loss(grad).backward(retain_graph=True)
+    del activation, grad
+    gc.collect()
+    assert memory() is None
+
+
+def test_a_nested_backward_takes_no_gradient_away_under_create_graph(behaves_as_ordinary_ops):
+    def nested(grad):
+        with paddle.enable_grad():
+            (tensor([1], trainable=True) * 2).backward()
+
+    def scenario(op, tensors):
+        inner = [t * 1 for t in tensors]
+        for t in inner:
+            t.register_hook(nested)
+        return paddle.grad(loss(*op(*inner)), tensors, create_graph=True)
+
+    behaves_as_ordinary_ops(scenario)
+
+
+def test_saved_tensors_hooks_with_a_table_of_their_own_keep_nothing_beyond_it():
+    x, _, weight, _ = inputs()
+    activation, memory = watched_activation(x)
+    table = []
+    with paddle.autograd.saved_tensors_hooks(
+        lambda t, to=table: to.append(t.detach()) or len(to) - 1, table.__getitem__
+    ):
+        y = nd.rms_norm(activation, weight)
+    y.backward()
+    del activation, table, y
+    gc.collect()
+    assert memory() is None
+
+
 def test_a_fused_residual_keeps_neither_addend():
     x, residual, weight, _ = inputs()
     activation, memory = watched_activation(x)
