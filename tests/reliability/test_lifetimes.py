@@ -10,6 +10,7 @@ import pytest
 
 import normdispatch as nd
 import normdispatch_cpu
+from normdispatch.dispatch import gradients
 from normdispatch.dispatch.paddle_private import wrap_array
 from normdispatch.ops.examination import Examination
 from support.tensors import normal, tensor, values
@@ -61,6 +62,27 @@ def test_a_result_changed_in_place_gives_the_right_gradient_or_an_error(case):
     y.backward()
     for name in case.trainable:
         np.testing.assert_array_equal(values(doubled.inputs[name].grad), values(plain.inputs[name].grad))
+
+
+def live_nodes():
+    gc.collect()
+    return sum(type(it) is gradients._Node for it in gc.get_objects())
+
+
+@pytest.mark.parametrize("penalised", [False, True])
+def test_no_second_order_graph_outlives_its_tensors(penalised):
+    def step(case, name):
+        examination = Examination(case)
+        y = examination.call()[0]
+        (grad,) = paddle.grad((y * y).sum(), examination.inputs[name], create_graph=True)
+        if penalised:
+            (grad * grad).sum().backward()
+
+    before = live_nodes()
+    for case in cases(4, 9):
+        for name in case.trainable:
+            step(case, name)
+    assert live_nodes() == before
 
 
 def test_releasing_a_graph_runs_no_python_frame_that_could_swallow_a_ctrl_c():
