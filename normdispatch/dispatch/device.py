@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,7 +22,7 @@ class Device:
     def __str__(self) -> str:
         return self.name if self.name == CPU else f"{self.name}:{self.index}"
 
-    @functools.cached_property
+    @property
     def card(self) -> Any:
         """The place that must be current while ops run on its tensors, if any."""
         return None if self.name == CPU else self.place
