@@ -11,6 +11,7 @@ from normdispatch.dispatch.binding import specialised
 from normdispatch.dispatch.cache import plan_cache
 from normdispatch.dispatch.contract import Kernel
 from normdispatch.dispatch.copies import differentiable_operand, make_contiguous
+from normdispatch.dispatch.device import card_of
 from normdispatch.dispatch.fallbacks import fallback_kernels
 from normdispatch.dispatch.guard import UNWATCHED, StructureCheck, check_no_alias, inputs_unchanged
 from normdispatch.dispatch.health import BACKWARD
@@ -32,7 +33,7 @@ class _Repeat(NamedTuple):
 class BackwardPlan:
     def __init__(self, referee: Referee, kernels: Sequence[Kernel]) -> None:
         self.referee, self.op, self.call, self.device = referee, referee.op, referee.call, referee.device
-        self._kernels = kernels
+        self._kernels, self._card = kernels, card_of(self.device)
         self._functions: dict[Kernel, Callable[..., Any]] = {}
         specs = {**self.call.inputs, **self.call.outputs}
         self.saved_specs = {name: specs[name] for name in self.op.saved(self.call)}
@@ -43,7 +44,7 @@ class BackwardPlan:
 
     def run(self, forward: Kernel, state: Any, grads: Tensors, saved: Tensors, create_graph: bool) -> Tensors:
         """The gradient of each trainable input."""
-        return call_isolated(self.device.card, create_graph, self._run, forward, state, grads, saved, create_graph)
+        return call_isolated(self._card, create_graph, self._run, forward, state, grads, saved, create_graph)
 
     def _run(self, forward: Kernel, state: Any, grads: Tensors, saved: Tensors, create_graph: bool) -> Tensors:
         situation = forward, fingerprint((*grads.values(), *saved.values())), create_graph, *grads

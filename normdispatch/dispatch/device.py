@@ -22,17 +22,17 @@ class Device:
     def __str__(self) -> str:
         return self.name if self.name == CPU else f"{self.name}:{self.index}"
 
-    @property
-    def card(self) -> Any:
-        """The place that must be current while ops run on its tensors, if any."""
-        return None if self.name == CPU else self.place
-
     def holds(self, tensor: Tensor) -> bool:
         return is_on(tensor, self.place)
 
     def isolated(self, grad: bool = False) -> Isolated:
         """Paddle runs an op on the *current* card, whichever card its inputs are on, so make that this one."""
-        return Isolated(self.card, grad)
+        return Isolated(card_of(self), grad)
+
+
+def card_of(device: Device) -> Any:
+    """The place that must be current while ops run on the device's tensors, if any."""
+    return None if device.name == CPU else device.place
 
 
 def device_of(tensor: Tensor) -> Device:

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 
 from normdispatch.dispatch.binding import BoundForward
 from normdispatch.dispatch.contract import Kernel
-from normdispatch.dispatch.device import Device
+from normdispatch.dispatch.device import Device, card_of
 from normdispatch.dispatch.health import FORWARD
 from normdispatch.dispatch.paddle_private import call_isolated, is_isolation_needed
 from normdispatch.dispatch.statistics import served_tally
@@ -20,6 +20,6 @@ class Shortcut:
         self.kernel = kernel
         self.function, self.pick, self.options = bound
         if is_isolation_needed():
-            self.function = functools.partial(call_isolated, device.card, False, self.function)
+            self.function = functools.partial(call_isolated, card_of(device), False, self.function)
         self.expected = expected  # the fingerprint of a result that passed the guard
         self.tally = served_tally(kernel.op, kernel.backend, FORWARD)

@@ -12,6 +12,7 @@ from normdispatch.dispatch.arguments import SYMBOLIC
 from normdispatch.dispatch.configuration import backend_scope
 from normdispatch.dispatch.contract import TensorSpec
 from normdispatch.dispatch.copies import distinct_copy, make_contiguous
+from normdispatch.dispatch.device import card_of
 from normdispatch.dispatch.dispatcher import dispatch
 from normdispatch.dispatch.empty import empty_outputs
 from normdispatch.dispatch.errors import SyncError
@@ -62,7 +63,7 @@ class Forward:
         else:
             y, mean, variance = fused
         running = running_mean, running_var
-        call_isolated(signature.device.card, False, update_running, running, (mean, variance), signature, count)
+        call_isolated(card_of(signature.device), False, update_running, running, (mean, variance), signature, count)
         return y
 
     def _by_steps(
