@@ -47,7 +47,9 @@ class BackwardPlan:
         return call_isolated(self._card, create_graph, self._run, forward, state, grads, saved, create_graph)
 
     def _run(self, forward: Kernel, state: Any, grads: Tensors, saved: Tensors, create_graph: bool) -> Tensors:
-        situation = forward, fingerprint((*grads.values(), *saved.values())), create_graph, *grads
+        tensors = (*grads.values(), *saved.values())
+        described = fingerprint(tensors)
+        situation = forward, described, create_graph, *grads
         repeat, generation, failure = self._repeat, plan_cache.generation, None
         if repeat and repeat.situation == situation and repeat.generation == generation and not is_observed():
             try:
@@ -59,7 +61,8 @@ class BackwardPlan:
                 repeat.tally.count += 1
                 return self.op.input_gradients(self.call, gradients)
         kernel, gradients = self._choose_and_run(forward, state, grads, saved, create_graph, failure)
-        if kernel and not create_graph and _are_plain(grads, saved) and self.referee.is_trusted(kernel, BACKWARD):
+        are_plain = described is not None and all(tensor.is_contiguous() for tensor in tensors)
+        if kernel and not create_graph and are_plain and self.referee.is_trusted(kernel, BACKWARD):
             self._repeat = _Repeat(situation, generation, kernel, served_tally(kernel.op, kernel.backend, BACKWARD))
         return self.op.input_gradients(self.call, gradients)
 
@@ -84,7 +87,7 @@ class BackwardPlan:
             assert kernel.backward is not None
             self._functions[kernel] = specialised(kernel.backward, kernel, self.call)
         checking = self.referee.wants_values_checked(kernel, BACKWARD)
-        watched = {**saved, **{f"the gradient of {name}": grad for name, grad in grads.items()}}
+        watched = {**saved, **{f"the gradient of {name}": grad for name, grad in grads.items()}} if checking else {}
         with inputs_unchanged(watched, is_observed()) if checking else UNWATCHED:
             result = self._run_kernel(kernel, state, grads, saved)
         gradients = self._check_gradients(result)
@@ -99,8 +102,3 @@ class BackwardPlan:
         if STATE in kernel.features:
             function = functools.partial(function, state=state)
         return self.op.run_backward(function, self.call, grads, saved)
-
-
-def _are_plain(grads: Tensors, saved: Tensors) -> bool:
-    tensors = (*grads.values(), *saved.values())
-    return fingerprint(tensors) is not None and all(tensor.is_contiguous() for tensor in tensors)

@@ -113,8 +113,9 @@ class Plan:
         if (self.trainable and kernel.differentiable) or is_observed():
             return
         is_direct = STATE not in kernel.features and all(tensor.is_contiguous() for tensor in inputs.values())
-        expected = private.fingerprint(as_result(outputs))
-        if is_direct and expected is not None and self.referee.is_trusted(kernel, FORWARD):
+        if not is_direct or not self.referee.is_trusted(kernel, FORWARD):
+            return
+        if (expected := private.fingerprint(as_result(outputs))) is not None:
             self.shortcut = Shortcut(kernel, self._forwards[kernel], self.device, expected)
 
 

@@ -58,7 +58,7 @@ class Forward:
         if channel is None and not by_paddle and count > 1 and signature.specs["running_mean"].shape[0]:
             fused = dispatch(TRAINING, (x, weight, bias), (signature.epsilon, signature.channels_last))
         if fused is None:
-            y, (mean, variance), count = self._by_steps(channel, by_paddle, count)
+            y, (mean, variance), count = self._by_steps(channel, by_paddle)
             mean, variance = mean.detach(), variance.detach()
         else:
             y, mean, variance = fused
@@ -66,10 +66,9 @@ class Forward:
         call_isolated(card_of(signature.device), False, update_running, running, (mean, variance), signature, count)
         return y
 
-    def _by_steps(
-        self, channel: Channel | None, by_paddle: bool, count: int
-    ) -> tuple[Tensor, tuple[Tensor, Tensor], int]:
-        signature, (x, running_mean, *_), ranks = self.signature, self.operands, None
+    def _by_steps(self, channel: Channel | None, by_paddle: bool) -> tuple[Tensor, tuple[Tensor, Tensor], int]:
+        signature, (x, running_mean, *_) = self.signature, self.operands
+        count, ranks = signature.per_channel, None
         with signature.device.isolated(by_paddle and is_grad_enabled()):
             x = x if by_paddle else make_contiguous(x)
             statistics = dispatch(MOMENTS, (x,), (signature.channels_last,))
