@@ -80,6 +80,6 @@ endif()
 
 install(TARGETS _native LIBRARY DESTINATION normdispatch_cpu)
 
-nanobind_add_module(_speedups NOMINSIZE NB_DOMAIN normdispatch normdispatch/dispatch/_speedups.cpp)
+nanobind_add_module(_speedups NOMINSIZE NB_DOMAIN normdispatch normdispatch/_paddle/_speedups.cpp)
 target_compile_options(_speedups PRIVATE -Wall -Wextra)
-install(TARGETS _speedups LIBRARY DESTINATION normdispatch/dispatch)
+install(TARGETS _speedups LIBRARY DESTINATION normdispatch/_paddle)

@@ -12,8 +12,8 @@ from normdispatch.dispatch.arguments import SYMBOLIC, common_device
 from normdispatch.dispatch.contract import TensorSpec
 from normdispatch.dispatch.device import Device
 from normdispatch.dispatch.dtypes import compute_dtype
-from normdispatch.dispatch.empty import empty_outputs
-from normdispatch.dispatch.paddle_private import is_grad_enabled, tensor_dtype
+from normdispatch.dispatch.empty import zero_results
+from normdispatch.dispatch.paddle_private import call_isolated, is_grad_enabled, tensor_dtype
 from normdispatch.dispatch.tracing import hidden_from_tracers
 from normdispatch.ops.checks import check_floats, finite_number
 from normdispatch.ops.primitives import cast, expand, sizes
@@ -21,7 +21,7 @@ from normdispatch.ops.rms_norm.functional import add_rms_norm, normalised_shape,
 
 __all__ = ["fused_rms_norm"]
 
-# By quant_max_bound: the dtype, and the lowest value that it holds.
+# Each quant_max_bound stands for a dtype, which holds values down to the given one.
 _QUANTISED = {127: ("int8", -128), 448: ("float8_e4m3fn", -448)}
 
 
@@ -50,11 +50,11 @@ def fused_rms_norm(
         _check_quantisation(quant_round_type, quant_max_bound, quant_min_bound)
     named = {"x": x, "norm_weight": norm_weight, "norm_bias": norm_bias, "bias": bias, "residual": residual}
     tensors = {name: tensor for name, tensor in named.items() if tensor is not None or name == "x"}
-    trailing = normalised_shape(tensors, begin_norm_axis)  # checked here, so that errors use this function's names
+    trailing = normalised_shape(tensors, begin_norm_axis)  # The check is here so that errors use our names.
     check_floats({name: TensorSpec((), tensor_dtype(tensor)) for name, tensor in tensors.items()})
     device = common_device(tensors)
 
-    with device.isolated(is_grad_enabled()):
+    def run(x: Tensor) -> tuple[Tensor, Tensor | None]:
         dtype = tensor_dtype(x)
         addends = [] if residual is None else [cast(residual, dtype)]
         if bias is not None:
@@ -72,14 +72,16 @@ def fused_rms_norm(
             out, total = rms_norm(x, norm_weight, epsilon, **options), None
         if quantised:
             out = _quantise(out.detach(), quant_scale, quant_round_type, quant_max_bound, quant_min_bound)
-    return out, None if residual is None else total
+        return out, None if residual is None else total
+
+    return call_isolated(device, is_grad_enabled(), run, x)
 
 
 def _bias_like(x: Tensor, bias: Tensor, trailing: list[int], device: Device) -> Tensor:
     dtype = tensor_dtype(x)
-    if device is not SYMBOLIC and 0 in x.shape:  # Paddle 3.0 crashes in the backward of an empty expand
-        return empty_outputs({"y": TensorSpec(tuple(x.shape), dtype)}, device, {"bias": bias})["y"]
-    # Expanded in float32 or wider, since that is where its gradient is summed.
+    if device is not SYMBOLIC and 0 in x.shape:  # Paddle 3.0 crashes in the backward of an empty expand.
+        return zero_results({"y": (x.shape, dtype)}, device, {"bias": bias})["y"]
+    # It is expanded in float32 or wider, since that is where its gradient is summed.
     return cast(expand(cast(bias, compute_dtype(dtype)).reshape(trailing), sizes(x)), dtype)
 
 

@@ -1,4 +1,4 @@
-"""For backends whose kernels take addresses: memory and streams of a call's card, without private Paddle calls."""
+"""For backends whose kernels take addresses: memory and streams without private Paddle calls, and settings."""
 
 from __future__ import annotations
 
@@ -8,10 +8,34 @@ from collections.abc import Callable
 
 from paddle import Tensor
 
-from normdispatch.dispatch import paddle_private as private
+from normdispatch._paddle import devices
+from normdispatch._paddle import tensors as storage
 from normdispatch.dispatch.contract import Call, TensorSpec
+from normdispatch.parsing import (
+    BUILT_IN_ACCELERATORS,
+    parse_changes,
+    parse_choice,
+    parse_count,
+    parse_environment,
+    parse_plugin_devices,
+    parse_switch,
+)
 
-__all__ = ["addresses", "allocator", "channel_sizes", "gradient_spec", "item_bytes", "stream_reader"]
+__all__ = [
+    "BUILT_IN_ACCELERATORS",
+    "addresses",
+    "allocator",
+    "channel_sizes",
+    "gradient_spec",
+    "item_bytes",
+    "parse_changes",
+    "parse_choice",
+    "parse_count",
+    "parse_environment",
+    "parse_plugin_devices",
+    "parse_switch",
+    "stream_reader",
+]
 
 
 def allocator(call: Call, spec: TensorSpec | None) -> Callable[[], Tensor | None]:
@@ -21,21 +45,21 @@ def allocator(call: Call, spec: TensorSpec | None) -> Callable[[], Tensor | None
     """
     if spec is None:
         return lambda: None
-    return private.allocator(list(spec.shape), spec.dtype, private.place_of(call.device, call.device_id))
+    return storage.allocator(list(spec.shape), spec.dtype, devices.place_of(call.device, call.device_id))
 
 
 def stream_reader(call: Call) -> Callable[[], int]:
-    """A function that gives the handle of Paddle's current stream on the card. Call it at every launch."""
-    return private.stream_reader(call.device, call.device_id)
+    """A function that gives the handle of Paddle's current stream on the device. Call it at every launch."""
+    return devices.stream_reader(call.device, call.device_id)
 
 
 def addresses(*tensors: Tensor | None) -> list[int]:
-    """With 0 for None."""
+    """Each tensor's data_ptr(), and 0 for None."""
     return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
 
 
 def gradient_spec(call: Call, name: str) -> TensorSpec | None:
-    """Of this input's gradient, or None if the input is absent or frozen."""
+    """The spec of this input's gradient, or None if the input is absent or frozen."""
     spec = call.inputs.get(name)
     return spec if spec is not None and spec.needs_grad else None
 

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 import normdispatch as nd
+from normdispatch.kit import BUILT_IN_ACCELERATORS
 
 _KNOWN_HOST_MEMORY = ("cpu", "custom_cpu")
-_BUILT_IN_ACCELERATORS = ("gpu", "gpu_pinned", "cuda", "dcu", "xpu", "xpu_pinned", "ipu")
 
 _claimed: tuple[str, ...] = ()
 
@@ -22,27 +20,10 @@ def claim_devices(devices: tuple[str, ...]) -> None:
     _claimed = devices
 
 
-def checked_devices(value: object, source: str) -> tuple[str, ...]:
-    items = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
-    texts = [item for item in items if isinstance(item, str)]
-    if len(texts) != len(items):
-        raise TypeError(f"{source} takes device names, not {value!r}")
-    names = [name for part in ",".join(texts).split(",") if (name := part.strip().lower())]
-    for name in names:
-        device, colon, _ = name.partition(":")
-        if device in _BUILT_IN_ACCELERATORS:
-            raise nd.SettingError(
-                f"{source}: {device} is an accelerator, not host memory; only a plug-in device can be named"
-            )
-        if colon:
-            raise nd.SettingError(f"{source} takes device types without a card: {device!r}, not {name!r}")
-    return tuple(dict.fromkeys(names))
-
-
 def refuse_device(device: str) -> nd.Refusal | None:
     if device in _KNOWN_HOST_MEMORY or device in _claimed:
         return None
-    if device in _BUILT_IN_ACCELERATORS:
+    if device in BUILT_IN_ACCELERATORS:
         return nd.Refusal(f"runs on host memory, not on {device}, which NORMDISPATCH_CPU_DEVICES cannot name")
     return nd.Refusal(
         f"runs on host memory, not on {device}; if that device is synchronous and keeps its tensors there, "

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import normdispatch as nd
+from normdispatch.kit import parse_changes, parse_choice, parse_count, parse_environment, parse_plugin_devices
 
-from ._devices import checked_devices, claim_devices, claimed_devices
+from ._devices import claim_devices, claimed_devices
 from ._library import load_failure
 
 if not load_failure:
@@ -56,19 +57,12 @@ def configure(*, isa: str | None = None, pool_mb: int | None = None, devices: It
             memory. The kernels then run on those too. Naming any other device crashes the process.
     """
     _require_native()
-    chosen = None if isa is None else _checked_isa(isa, "isa")
-    claimed = None if devices is None else checked_devices(devices, "devices")
-    if pool_mb is not None:
-        if isinstance(pool_mb, bool) or not isinstance(pool_mb, int):
-            raise TypeError(f"pool_mb must be an int, not {type(pool_mb).__name__}")
-        if pool_mb < 0:
-            raise nd.SettingError(f"pool_mb must be 0 or more, not {pool_mb}")
-        _native.set_pool_limit(min(pool_mb * _MIB, sys.maxsize))
-    if chosen is not None:
-        _native.use_instruction_set(chosen)
-    if claimed is not None:
-        claim_devices(claimed)
-        nd.configure()  # drops the choices that the dispatcher has cached
+    if pool_mb is not None and (isinstance(pool_mb, bool) or not isinstance(pool_mb, int)):
+        raise TypeError(f"pool_mb must be an int, not {type(pool_mb).__name__}")
+    given = {"isa": isa, "pool_mb": pool_mb, "devices": devices}
+    _apply(parse_changes({field: value for field, value in given.items() if value is not None}, _PARSERS, None))
+    if devices is not None:
+        nd.configure()  # This drops the choices that the dispatcher has cached.
 
 
 def pool_usage() -> PoolUsage:
@@ -88,27 +82,24 @@ def _require_native() -> None:
         raise RuntimeError(f"the cpu backend is unavailable: {load_failure}")
 
 
-def _checked_isa(value: object, source: str) -> str:
+def _parse_isa(value: object, source: str) -> str:
     if not isinstance(value, str):
         raise TypeError(f"{source} must be a str, not {type(value).__name__}")
-    available = instruction_sets()
-    name = value.strip().lower()
-    if name == "auto":
-        return available[0]
-    if name not in available:
-        raise nd.SettingError(f"{source} is {value!r}; valid on this machine: auto, {', '.join(available)}")
-    return name
+    name = parse_choice(value, source, ("auto", *instruction_sets()))
+    return instruction_sets()[0] if name == "auto" else name
 
 
-def _apply_environment() -> None:
-    isa = os.environ.get("NORMDISPATCH_CPU_ISA", "").strip() or "auto"
-    pool_mb = os.environ.get("NORMDISPATCH_CPU_POOL_MB", "").strip() or str(_DEFAULT_POOL_MB)
-    if not pool_mb.isdecimal():
-        raise nd.SettingError(f"NORMDISPATCH_CPU_POOL_MB is {pool_mb!r}; it must be a whole number of MiB, 0 or more")
-    devices = checked_devices(os.environ.get("NORMDISPATCH_CPU_DEVICES", ""), "NORMDISPATCH_CPU_DEVICES")
-    configure(isa=_checked_isa(isa, "NORMDISPATCH_CPU_ISA"), pool_mb=int(pool_mb))
-    claim_devices(devices)
+_PARSERS: dict[str, Any] = {"isa": _parse_isa, "pool_mb": parse_count, "devices": parse_plugin_devices}
+
+
+def _apply(values: dict[str, Any]) -> None:
+    if "pool_mb" in values:
+        _native.set_pool_limit(min(values["pool_mb"] * _MIB, sys.maxsize))
+    if "isa" in values:
+        _native.use_instruction_set(values["isa"])
+    if "devices" in values:
+        claim_devices(values["devices"])
 
 
 if not load_failure:
-    _apply_environment()
+    _apply({"isa": instruction_sets()[0], "pool_mb": _DEFAULT_POOL_MB} | parse_environment("NORMDISPATCH_CPU", _PARSERS))

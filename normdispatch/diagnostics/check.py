@@ -10,18 +10,12 @@ from normdispatch.diagnostics.check_layout import lay_out_check
 from normdispatch.diagnostics.children import Children
 from normdispatch.diagnostics.document import Block, Printable
 from normdispatch.diagnostics.findings import OK, Failure, Row
-from normdispatch.diagnostics.machine import Backend, Machine, Names, choose_dtypes, choose_ops, survey_machine
+from normdispatch.diagnostics.machine import Backend, Cases, Machine, Names, choose_cases, choose_dtypes, survey_machine
 from normdispatch.diagnostics.trials import REFUSED, Group, Trial, run_groups
-from normdispatch.dispatch.contract import ANY_DEVICE, family
-from normdispatch.dispatch.dtypes import FLOATS
-from normdispatch.dispatch.errors import SettingError
+from normdispatch.dispatch.contract import COMPOSED, HOST, family
+from normdispatch.dispatch.errors import SettingError, printable
 from normdispatch.dispatch.health import BACKWARD, FORWARD
-from normdispatch.ops.suites import CASES, SUITES
-
-_BUILT_IN = [
-    Backend(name, tuple((ANY_DEVICE, suite.kernel_op, dtype) for suite in SUITES.values() for dtype in FLOATS), "", ())
-    for name in ("composed", "host")
-]
+from normdispatch.testing.suites import Catalogue, op_and_dtype
 
 
 @dataclass(frozen=True, repr=False)
@@ -39,26 +33,22 @@ class Check(Printable):
 
 
 def make_check(children: Children, backend: str, device: Names, op: Names, dtype: Names) -> Check:
-    ops, dtypes = choose_ops(op), choose_dtypes(dtype)
-    machine = survey_machine(children)
+    choose_dtypes(dtype)  # A misspelt dtype need not wait for a child, whereas a plugin may define any op.
+    machine, catalogue = survey_machine(children)
     backend = backend.strip().lower()
-    groups = plan_check(machine, backend, machine.choose_devices(device), ops, dtypes)
+    groups = plan_check(machine, catalogue, backend, device, choose_cases(catalogue, op, dtype))
     results = run_groups(children, f"Checking {backend}", groups, backend)
     return conclude(machine, backend, groups, results, children.imports)
 
 
-def plan_check(
-    machine: Machine, backend: str, devices: Sequence[str], ops: Sequence[str], dtypes: Sequence[str]
-) -> list[Group]:
-    declared = _declarations(machine, backend)
-    groups = [
-        Group(device, [name for name, case in CASES.items() if (case.op, case.dtype) == (op, dtype)])
+def plan_check(machine: Machine, catalogue: Catalogue, backend: str, device: Names, cases: Cases) -> list[Group]:
+    devices, declared = machine.choose_devices(device), _declarations(machine, backend)
+    return [
+        Group(device, names)
         for device in devices
-        for op in ops
-        for dtype in dtypes
-        if any(it.declares(device, SUITES[op].kernel_op, dtype) for it in declared)
+        for (op, dtype), names in cases.items()
+        if backend in (COMPOSED, HOST) or any(it.declares(device, catalogue[op].kernel_op, dtype) for it in declared)
     ]
-    return [group for group in groups if group.cases]
 
 
 def _declarations(machine: Machine, backend: str) -> list[Backend]:
@@ -67,7 +57,7 @@ def _declarations(machine: Machine, backend: str) -> list[Backend]:
         for plugin in machine.plugins
         if plugin.problem
     ]
-    known = [*machine.backends, *broken, *_BUILT_IN]
+    known = [*machine.backends, *broken, Backend(COMPOSED, (), "", ()), Backend(HOST, (), "", ())]
     if declared := [it for it in known if backend in (it.name, family(it.name))]:
         return declared
     raise SettingError(f"backend: {backend!r} is not one of {', '.join(dict.fromkeys(it.name for it in known))}")
@@ -114,20 +104,14 @@ def _row(group: Group, trials: Sequence[Trial]) -> Row:
         max((trial.error or 0.0 for trial in trials if (trial.phase, trial.status) == (phase, OK)), default=None)
         for phase in (FORWARD, BACKWARD)
     ]
-    case, not_run = CASES[group.cases[0]], len(group.cases) - len(ran) - len(refused)
+    (op, dtype), not_run = op_and_dtype(group.cases[0]), len(group.cases) - len(ran) - len(refused)
     refusals = dict(collections.Counter(refused.values()).most_common())
-    return Row(group.device, case.op, case.dtype, len(passed), len(failed), not_run, refusals, errors[0], errors[1])
+    return Row(group.device, op, dtype, len(passed), len(failed), not_run, refusals, errors[0], errors[1])
 
 
 def _code(backend: str, group: Group, trial: Trial, imports: Sequence[str]) -> str:
-    case = CASES[trial.case]
-    tensors = [
-        f"{name}: {case.dtypes[name]} {list(array.shape)}{'' if name in case.trainable else ' frozen'}"
-        for name, array in case.arrays().items()
-    ]
-    arguments = [*tensors, *(f"{name}={value!r}" for name, value in case.options.items())]
     lines = [
-        f"# {case.op}({', '.join(arguments)})",
+        f"# {printable(trial.call or trial.case)}",
         f"from normdispatch.testing import check_case{', load_plugin' if imports else ''}",
         *(f"load_plugin({module!r})" for module in imports),
         f"check_case({backend!r}, {trial.case!r}, device={group.device!r})",

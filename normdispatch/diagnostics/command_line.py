@@ -27,7 +27,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         words.insert(0, "report")
     options = _parser().parse_args(words)
     if options.imports:
-        sys.path.append(os.getcwd())  # last, so that a checkout does not hide the installed package
+        sys.path.append(os.getcwd())  # It goes last, so that a checkout does not hide the installed package.
     try:
         with showing_progress(Children(imports=options.imports, time_limit=options.time_limit)) as children:
             result, code = _run(options, children)
@@ -37,7 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _UNUSABLE
     except KeyboardInterrupt:
         return _INTERRUPTED
-    except BrokenPipeError:  # as into `head`; Python would complain again when it flushes at exit
+    except BrokenPipeError:  # Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return code
 
@@ -51,7 +51,7 @@ def _run(options: argparse.Namespace, children: Children) -> tuple[Printable, in
 
 def _print(result: Printable, form: str | None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a plugin's words may not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")  # A plugin's words may not fit the terminal's encoding.
     if form is None:
         show(result.blocks(False))
     else:
@@ -71,7 +71,7 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument("backend")
     for command in (report, check):
         command.add_argument("--device", action="append", help="such as cpu, gpu or npu:1; default: one of each type")
-        command.add_argument("--op", action="append", help=", ".join(SUITES))
+        command.add_argument("--op", action="append", help=f"{', '.join(SUITES)}, or an op of a plugin")
         command.add_argument("--dtype", action="append", help="float32, float64, float16, bfloat16")
         command.add_argument(
             "--import",

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 import paddle
 
 from normdispatch.diagnostics.children import DEFAULT_TIME_LIMIT, Children
-from normdispatch.dispatch.configuration import backend_scope, settings
+from normdispatch.dispatch.op import OPS
+from normdispatch.dispatch.settings import scope, settings
 from normdispatch.dispatch.contract import family
 from normdispatch.dispatch.registry import inventory
 from normdispatch.ops.checks import finite_number
@@ -32,11 +33,11 @@ def report(
     """Test every op on every device, in child processes. Print the result, or use its `to_json` or `to_markdown`.
 
     Args:
-        device, op, dtype: One name or several. By default, all; of each type of device, the first card.
+        device, op, dtype: One name or several. By default, all; of each type of device, the first.
         bench: Also time the chosen backends beside the composed path.
         time_limit: The seconds after which a kernel counts as hung.
     """
-    # Not at the top, where they would slow every import of the package.
+    # At the top of the file, these would slow every import of the package.
     from normdispatch.diagnostics.report import make_report
     from normdispatch.diagnostics.terminal import showing_progress
 
@@ -46,11 +47,20 @@ def report(
     registered = {kernel.backend for kernel in known.registered}
     installed = {kernel.backend for kernel in known.kernels if kernel not in known.registered}
     unseen = {name for backend in registered - installed for name in (backend, family(backend))}
-    with showing_progress(Children(_environment(unseen), time_limit=time_limit)) as children:
+    # A child defines an op by importing its module, which it cannot do for a script or from inside a function.
+    origins = {name: it.origin.partition(":") for name, it in OPS.items() if it.examples}
+    modules = {name: module for name, (module, _, path) in origins.items() if module != "__main__" and "<" not in path}
+    imports = list(dict.fromkeys(modules.values()))
+    with showing_progress(Children(_environment(unseen), imports, time_limit)) as children:
         result = make_report(children, device, op, dtype, bench)
     notes = [
         f"The kernels that this process registered for {name} are not in this report. Use normdispatch.testing."
-        for name in sorted(registered)
+        for name in sorted(registered - (unseen & {backend.name for backend in result.machine.backends}))
+    ]
+    notes += [
+        f"The op {name} is not in this report, because it is not at the top level of an importable module."
+        for name in origins
+        if name not in modules
     ]
     return replace(result, notes=tuple(notes))
 
@@ -62,7 +72,7 @@ def _environment(unseen_backends: Collection[str]) -> dict[str, str]:
         return ",".join(entry for entry in entries if entry.partition(":")[0] not in unseen_backends)
 
     variables = {
-        "NORMDISPATCH_BACKENDS": known(backend_scope.get() or current.backends or ()),
+        "NORMDISPATCH_BACKENDS": known(scope().backends or current.backends or ()),
         "NORMDISPATCH_DISABLE": known(current.disable),
         "NORMDISPATCH_STRICT": "1" if current.strict else "",
         "NORMDISPATCH_VERIFY": "" if current.verify == "first" else current.verify,

@@ -10,22 +10,24 @@ from normdispatch.diagnostics.children import Children, Job, StartError
 from normdispatch.dispatch.contract import ANY_DEVICE, family
 from normdispatch.dispatch.dtypes import FLOATS, dtype_name
 from normdispatch.dispatch.errors import SettingError
-from normdispatch.ops.suites import SUITES
+from normdispatch.parsing import parse_choice, parse_names
+from normdispatch.testing.suites import Catalogue, Listing, op_and_dtype
 
-Names = str | Iterable[Any] | None  # one, several, several with commas between them, or None for all
+Names = str | Iterable[Any] | None  # It is one name, several, several with commas between them, or None for all.
+Cases = dict[tuple[str, str], list[str]]  # These are the names of cases, by op and dtype.
 
 
 @dataclass(frozen=True)
 class Plugin:
     name: str
     distribution: str
-    problem: str | None  # why it was skipped
+    problem: str | None  # This says why it was skipped.
 
 
 @dataclass(frozen=True)
 class Backend:
     name: str
-    offers: tuple[tuple[str, str, str], ...]  # device type, op, dtype
+    offers: tuple[tuple[str, str, str], ...]  # Each is a device type, an op and a dtype.
     tested_on: str
     problems: tuple[str, ...]
     skipped_kernels: int = 0
@@ -40,52 +42,58 @@ class Backend:
 @dataclass(frozen=True)
 class Machine:
     versions: dict[str, str]
-    variables: dict[str, str]  # those set that change what runs
+    variables: dict[str, str]  # These are the ones that are set and that change what runs.
     devices: tuple[str, ...]
     plugins: tuple[Plugin, ...]
     backends: tuple[Backend, ...]
 
     def choose_devices(self, names: Names) -> list[str]:
-        """A type stands for its first card, and None for the first card of every type."""
-        first_cards = {device_type(device): device for device in reversed(self.devices)}
+        """A type stands for its first device, and None for the first of every type."""
+        first_ids = {device_type(device): device for device in reversed(self.devices)}
         if names is None:
-            return [device for device in self.devices if device in first_cards.values()]
-        chosen = _choose(names, list(dict.fromkeys([*self.devices, *first_cards])), "device")
-        return list(dict.fromkeys(first_cards.get(name, name) for name in chosen))
+            return [device for device in self.devices if device in first_ids.values()]
+        chosen = _choose(_split(names), list(dict.fromkeys([*self.devices, *first_ids])), "device")
+        return list(dict.fromkeys(first_ids.get(name, name) for name in chosen))
 
 
 def device_type(device: str) -> str:
     return device.partition(":")[0]
 
 
-def choose_ops(names: Names) -> list[str]:
-    of_family = {family(op): op for op in SUITES}
-    return _choose(None if names is None else [of_family.get(name, name) for name in _split(names)], list(SUITES), "op")
+def choose_cases(catalogue: Catalogue, op: Names, dtype: Names, for_report: bool = False) -> Cases:
+    """A family's name stands for its ops."""
+    asked = None if op is None else _split(op)
+    expanded = asked and [it for name in asked for it in [it for it in catalogue if name in (it, family(it))] or [name]]
+    ops, dtypes = _choose(expanded, list(catalogue), "op"), choose_dtypes(dtype)
+    cases: Cases = {(op, dtype): [] for op in ops for dtype in dtypes}
+    for listing in map(catalogue.__getitem__, ops):
+        for name in listing.in_report if for_report else listing.cases:
+            cases.get(op_and_dtype(name), []).append(name)
+    return {key: names for key, names in cases.items() if names}
 
 
 def choose_dtypes(names: Names) -> list[str]:
-    return _choose(None if names is None else map(dtype_name, _split(names)), FLOATS, "dtype")
+    return _choose(None if names is None else list(map(dtype_name, _split(names))), FLOATS, "dtype")
 
 
 def _split(names: Any) -> list[str]:
+    """A dtype may be given as an object, so each item is first made text."""
     items = names if isinstance(names, Iterable) and not isinstance(names, str) else [names]
-    return [part.strip().lower() for item in items for part in str(item).split(",") if part.strip()]
+    return list(parse_names([str(item) for item in items], ""))
 
 
-def _choose(names: Names, valid: Sequence[str], what: str) -> list[str]:
-    chosen = list(valid) if names is None else _split(names)
-    if not chosen:
+def _choose(names: Sequence[str] | None, valid: Sequence[str], what: str) -> list[str]:
+    if names is not None and not names:
         raise SettingError(f"{what} names nothing; choose from {', '.join(valid)}")
-    if unknown := [name for name in chosen if name not in valid]:
-        raise SettingError(f"{what}: {unknown[0]!r} is not one of {', '.join(valid)}")
+    chosen = {parse_choice(name, what, valid) for name in names or valid}
     return [name for name in valid if name in chosen]
 
 
-def survey_machine(children: Children) -> Machine:
+def survey_machine(children: Children) -> tuple[Machine, Catalogue]:
     (outcome,) = children.run("Starting Paddle", [Job("normdispatch.diagnostics.probes.survey:survey_job", {})])
     if outcome.failure:
         raise StartError(f"could not list the devices and plugins: {outcome.detail}")
-    found = outcome.value
+    found, listings = outcome.value
     backends = (
         Backend(
             it["name"], tuple(map(tuple, it["offers"])), it["tested_on"], tuple(it["problems"]), it["skipped_kernels"]
@@ -93,4 +101,5 @@ def survey_machine(children: Children) -> Machine:
         for it in found["backends"]
     )
     plugins = tuple(Plugin(**it) for it in found["plugins"])
-    return Machine(found["versions"], found["variables"], tuple(found["devices"]), plugins, tuple(backends))
+    machine = Machine(found["versions"], found["variables"], tuple(found["devices"]), plugins, tuple(backends))
+    return machine, {name: Listing(*listing) for name, listing in listings.items()}

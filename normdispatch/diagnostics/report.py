@@ -12,13 +12,12 @@ from normdispatch.diagnostics.audit import audit_primitives
 from normdispatch.diagnostics.children import Children, Job
 from normdispatch.diagnostics.document import Block, Printable
 from normdispatch.diagnostics.findings import FATAL, OK, UNTESTED, Cell, DeviceReport, Loss, Timing
-from normdispatch.diagnostics.machine import Machine, Names, choose_dtypes, choose_ops, survey_machine
+from normdispatch.diagnostics.machine import Cases, Machine, Names, choose_cases, choose_dtypes, survey_machine
 from normdispatch.diagnostics.report_layout import lay_out_report
 from normdispatch.diagnostics.trials import Group, Trial, run_groups
 from normdispatch.dispatch.dtypes import FLOATS
 from normdispatch.dispatch.errors import SettingError
 from normdispatch.dispatch.health import BACKWARD, FORWARD
-from normdispatch.ops.suites import CASES, SUITES
 
 
 @dataclass(frozen=True, repr=False)
@@ -32,38 +31,33 @@ class Report(Printable):
 
 
 def make_report(children: Children, device: Names, op: Names, dtype: Names, bench: bool) -> Report:
-    ops, dtypes = choose_ops(op), choose_dtypes(dtype)
-    wanted = [(op, dtype) for op in ops for dtype in dtypes if _case_names(op, dtype)]
-    if not wanted:
+    dtypes = choose_dtypes(dtype)  # A misspelt dtype need not wait for a child, whereas a plugin may define any op.
+    machine, catalogue = survey_machine(children)
+    if not (cases := choose_cases(catalogue, op, dtypes, for_report=True)):
+        ops = dict.fromkeys(op for op, _ in choose_cases(catalogue, op, None))
         raise SettingError(f"{', '.join(ops)} is never called in {', '.join(dtypes)}")
-    machine = survey_machine(children)
-    devices = [_report_on(children, device, wanted, bench) for device in machine.choose_devices(device)]
+    devices = [_report_on(children, device, cases, bench) for device in machine.choose_devices(device)]
     return Report(machine, tuple(devices))
 
 
-def _report_on(children: Children, device: str, wanted: Sequence[tuple[str, str]], bench: bool) -> DeviceReport:
-    cells = _measure(children, device, wanted)
+def _report_on(children: Children, device: str, cases: Cases, bench: bool) -> DeviceReport:
+    cells = _measure(children, device, cases)
     primitives = audit_primitives(children, device)
-    advice = find_advice(children, device, cells, primitives, functools.partial(_measure_again, device))
+    advice = find_advice(children, device, cells, primitives, functools.partial(_measure_again, device, cases))
     return DeviceReport(device, cells, primitives, advice, _time(children, device, cells) if bench else ())
 
 
-def _case_names(op: str, dtype: str) -> list[str]:
-    return [name for case in SUITES[op].in_report if (name := f"{op}/{case}-{dtype}") in CASES]
-
-
-def _measure(children: Children, device: str, wanted: Sequence[tuple[str, str]]) -> tuple[Cell, ...]:
-    groups = [Group(device, _case_names(op, dtype)) for op, dtype in wanted]
-    results = run_groups(children, f"{device}: ops", groups, None)
+def _measure(children: Children, device: str, cases: Cases) -> tuple[Cell, ...]:
+    results = run_groups(children, f"{device}: ops", [Group(device, names) for names in cases.values()], None)
     return tuple(
         _cell(op, dtype, phase, [trial for trial in trials if trial.phase == phase])
-        for (op, dtype), trials in zip(wanted, results, strict=True)
+        for (op, dtype), trials in zip(cases, results, strict=True)
         for phase in (FORWARD, BACKWARD)
     )
 
 
-def _measure_again(device: str, children: Children, cells: Sequence[Cell]) -> list[Cell]:
-    again = _measure(children, device, list(dict.fromkeys((cell.op, cell.dtype) for cell in cells)))
+def _measure_again(device: str, cases: Cases, children: Children, cells: Sequence[Cell]) -> list[Cell]:
+    again = _measure(children, device, {(cell.op, cell.dtype): cases[cell.op, cell.dtype] for cell in cells})
     by_key = {(cell.op, cell.dtype, cell.phase): cell for cell in again}
     return [by_key[cell.op, cell.dtype, cell.phase] for cell in cells]
 
@@ -85,7 +79,7 @@ def _cell(op: str, dtype: str, phase: str, trials: Sequence[Trial]) -> Cell:
 
 
 def _time(children: Children, device: str, cells: Sequence[Cell]) -> tuple[Timing, ...]:
-    """In one child, so that nothing of ours competes with it. An op that failed is left out."""
+    """It uses one child, so that nothing of ours competes with it. An op that failed is left out."""
     faulty = {cell.op for cell in cells if cell.status != OK and cell.dtype == FLOATS[0]}
     jobs = [
         Job("normdispatch.diagnostics.probes.speed:time_op", {"device": device, "op": op, "phase": phase})

@@ -17,13 +17,14 @@ REFUSED = "refused"
 class Trial:
     case: str
     phase: str
-    status: str  # as a Cell's, or REFUSED if the backend under test did not take the call
+    status: str  # It is as a Cell's, or REFUSED if the backend under test did not take the call.
     detail: str = ""
     error: float | None = None
     calls: dict[str, int] = field(default_factory=dict)
     losses: tuple[Loss, ...] = ()
-    backend: str | None = None  # of the kernel at fault
+    backend: str | None = None  # This and `op` are those of the kernel at fault.
     op: str | None = None
+    call: str = ""  # This shows the case's arguments.
 
     @property
     def has_failed(self) -> bool:

@@ -14,7 +14,7 @@ from typing import Any, TextIO
 _PR_SET_PDEATHSIG = 1
 
 _pipe: TextIO | None = None
-_is_spoilt = False
+_must_exit = False
 
 
 def note(value: Any) -> None:
@@ -23,9 +23,9 @@ def note(value: Any) -> None:
 
 
 def retire_after_this_job() -> None:
-    """For a job that may have left the device unusable, as an illegal access does on a GPU."""
-    global _is_spoilt
-    _is_spoilt = True
+    """This is for a job that may have left the device unusable, as an illegal access does on a GPU."""
+    global _must_exit
+    _must_exit = True
 
 
 def _send(kind: str, content: Any) -> None:
@@ -36,6 +36,7 @@ def _send(kind: str, content: Any) -> None:
 
 def _start(imports: list[str], fatal_plugins: dict[str, str]) -> None:
     note("importing Paddle")
+    import normdispatch._api  # noqa: F401
     from normdispatch.dispatch.registry import inventory, load_plugin
 
     def announce(name: str) -> None:
@@ -58,7 +59,7 @@ def _serve(jobs: TextIO) -> None:
         module, _, function = target.partition(":")
         try:
             result = getattr(importlib.import_module(module), function)(**arguments)
-            _send("last result" if _is_spoilt else "result", result)
+            _send("last result" if _must_exit else "result", result)
         except Exception as error:
             _send("error", describe_exception(error))
 
@@ -71,11 +72,11 @@ def _main(setup: dict[str, Any]) -> None:
     if os.name == "posix":
         import resource
 
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # crashes are expected here, and Paddle's dumps are huge
-    if sys.platform == "linux":  # a hung kernel must not outlive a parent that was killed
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Crashes are expected here, and Paddle's dumps are huge.
+    if sys.platform == "linux":  # A hung kernel must not outlive a parent that was killed.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     sys.path[:] = setup["path"]
-    sys.modules["normdispatch.diagnostics.worker"] = sys.modules[__name__]  # so that probes reach this pipe
+    sys.modules["normdispatch.diagnostics.worker"] = sys.modules[__name__]  # The probes must reach this pipe.
     warnings.simplefilter("ignore")
     try:
         _start(setup["imports"], setup["fatal_plugins"])
@@ -84,7 +85,7 @@ def _main(setup: dict[str, Any]) -> None:
         return
     _send("ready", None)
     _serve(jobs)
-    os._exit(0)  # a device's teardown can be slow, or hang
+    os._exit(0)  # A device's teardown can be slow, or hang.
 
 
 if __name__ == "__main__":

@@ -8,13 +8,14 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
+from normdispatch._paddle.devices import Device, device_at, is_grad_enabled
+from normdispatch._paddle.tensors import Tensors, is_allocated, tensor_dtype
+from normdispatch._paddle.tracing import is_traced
 from normdispatch.dispatch.contract import Call, TensorSpec
-from normdispatch.dispatch.device import Device, device_of
-from normdispatch.dispatch.errors import UnallocatedTensorError
 from normdispatch.dispatch.op import Op
-from normdispatch.dispatch.paddle_private import is_allocated, is_grad_enabled, is_traced, tensor_dtype
+from normdispatch.errors import UnallocatedTensorError
 
-# Stands for the device of traced and distributed tensors, whose data is not one block of memory that we could read.
+# This is the device of traced and distributed tensors, whose data is not one block of memory that we could read.
 SYMBOLIC = Device("symbolic")
 
 
@@ -35,7 +36,7 @@ def check_tensor(name: str, value: Any) -> None:
         raise TypeError(f"{name} must be a dense tensor, not a sparse one")
 
 
-def check_unchanged_since_forward(saved: Mapping[str, Tensor], specs: Mapping[str, TensorSpec], device: Device) -> None:
+def check_unchanged_since_forward(saved: Tensors, specs: Mapping[str, TensorSpec], device: Device) -> None:
     """Layer.to and the like swap a tensor's storage without touching its version, and a kernel would read past it."""
     for name, tensor in saved.items():
         shape, dtype, _ = specs[name]
@@ -44,39 +45,46 @@ def check_unchanged_since_forward(saved: Mapping[str, Tensor], specs: Mapping[st
         if tuple(tensor.shape) != shape or tensor_dtype(tensor) != dtype or not device.holds(tensor):
             raise RuntimeError(
                 f"{name}, which backward needs, was {dtype} {list(shape)} on {device} in the forward call, but is "
-                f"now {tensor_dtype(tensor)} {list(tensor.shape)} on {device_of(tensor)}"
+                f"now {tensor_dtype(tensor)} {list(tensor.shape)} on {device_at(tensor.place)}"
             )
 
 
-def checked_device_of(tensor: Tensor) -> Device:
+def device_of(tensor: Tensor) -> Device:
     """The device that a tensor is on, such as cpu, gpu:1 or npu:0."""
     check_tensor("tensor", tensor)
-    return SYMBOLIC if is_symbolic(tensor) else device_of(tensor)
+    return common_device({"tensor": tensor})
 
 
 def is_symbolic(tensor: Any) -> bool:
     return is_traced(tensor) or bool(tensor.is_dist()) or not paddle.in_dynamic_mode()
 
 
-def describe_call(op: Op, inputs: Mapping[str, Any], options: tuple[Any, ...]) -> tuple[Call, Device]:
-    grad_enabled = is_grad_enabled()
-    specs = {}
-    for name, tensor in inputs.items():
-        check_tensor(name, tensor)
-        dtype = tensor_dtype(tensor)
-        needs_grad = grad_enabled and not tensor.stop_gradient and "float" in dtype and name not in op.without_gradient
-        specs[name] = TensorSpec(tuple(tensor.shape), dtype, needs_grad)
-    description = op.describe(specs, options)
-    device = common_device(inputs)
-    return Call(op.name, device.name, device.index, specs, *description), device
-
-
 def common_device(inputs: Mapping[str, Any]) -> Device:
     if any(is_symbolic(tensor) for tensor in inputs.values()):
         return SYMBOLIC
     (first, tensor), *others = inputs.items()
-    device = device_of(tensor)
+    device = device_at(tensor.place)
     for name, other in others:
         if not device.holds(other):
-            raise ValueError(f"{name} is on {device_of(other)}, but {first} is on {device}")
+            raise ValueError(f"{name} is on {device_at(other.place)}, but {first} is on {device}")
     return device
+
+
+def checked_specs(inputs: Mapping[str, Any], without_gradient: tuple[str, ...] = ()) -> dict[str, TensorSpec]:
+    grad_enabled, specs = is_grad_enabled(), {}
+    for name, tensor in inputs.items():
+        check_tensor(name, tensor)
+        dtype = tensor_dtype(tensor)
+        needs_grad = grad_enabled and not tensor.stop_gradient and "float" in dtype and name not in without_gradient
+        specs[name] = TensorSpec(tuple(tensor.shape), dtype, needs_grad)
+    return specs
+
+
+def describe_call(op: Op, tensors: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[Call, Device]:
+    inputs = {name: t for name, t in zip(op.inputs, tensors, strict=True) if t is not None or name in op.required}
+    specs = checked_specs(inputs, op.without_gradient)
+    device = common_device(inputs)
+    outputs, checked, features = op.describe(specs, device, *options)
+    given = {name.lower(): name in specs or checked.get(name, it) != it for name, it in op.defaults.items()}
+    used = frozenset(name for name, is_used in {**given, **features}.items() if is_used and name in op.features)
+    return Call(op.name, device.name, device.index, specs, outputs, checked, used), device

@@ -10,12 +10,19 @@ from typing import Any, NamedTuple
 
 import pluggy
 
-from normdispatch.dispatch.dtypes import float_dtype_name
+from normdispatch.dispatch.dtypes import FLOATS, float_dtype_name
 from normdispatch.dispatch.errors import printable
 
 PROJECT = "normdispatch"
 CONTRACT_VERSION = 1
 ANY_DEVICE = "*"
+FORWARD, BACKWARD = "forward", "backward"
+
+# Every op has these two backends: stock Paddle ops on the device, and the same on a copy on the CPU.
+COMPOSED, HOST = "composed", "host"
+
+# Every op has these two features: preparing a function for each signature, and handing state to backward.
+PREPARE, STATE = "prepare", "state"
 
 hookimpl = pluggy.HookimplMarker(PROJECT)
 
@@ -46,8 +53,9 @@ class Call:
 
     @property
     def dtype(self) -> str:
-        """The first input's dtype, which a kernel's `dtypes` are matched against."""
-        return next(iter(self.inputs.values())).dtype
+        """The first float input's dtype, which a kernel's `dtypes` are matched against."""
+        dtypes = [spec.dtype for spec in self.inputs.values()]
+        return next((dtype for dtype in dtypes if dtype in FLOATS), dtypes[0])
 
     @property
     def needs_grad(self) -> bool:
@@ -111,7 +119,7 @@ class Kernel:
             "features": frozenset(_name(feature, "features") for feature in _items(self.features, "features")),
         }
         if any(":" in device for device in normalised["devices"]):
-            raise ValueError("devices takes types such as 'gpu', without a card; `supports` can look at call.device_id")
+            raise ValueError("devices takes types such as 'gpu', without an id; `supports` can look at call.device_id")
         for field, value in normalised.items():
             if not value and field != "features":
                 raise ValueError(f"{field} must not be empty")

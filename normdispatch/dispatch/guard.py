@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import math
-from collections.abc import Hashable, Iterable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeVar
 
 import numpy as np
 from paddle import Tensor
 
+from normdispatch._paddle.devices import Device, device_at
+from normdispatch._paddle.tensors import Tensors, contiguous, is_allocated, read_elements, tensor_dtype
 from normdispatch.dispatch.contract import TensorSpec
-from normdispatch.dispatch.device import Device, device_of
-from normdispatch.dispatch.dtypes import LARGEST, Array
-from normdispatch.dispatch.paddle_private import fingerprint, is_allocated, read_elements, tensor_dtype
-from normdispatch.dispatch.tensors import contiguous
-from normdispatch.dispatch.tolerances import tolerance
+from normdispatch.dispatch.sampling import Reader, Sample
+from normdispatch.dispatch.tolerances import Tolerance, tolerance
+from normdispatch.dtypes import LARGEST, Array
 
-_SAMPLED_ROWS = 6
-_WATCHED_ELEMENTS = 64
-
-UNWATCHED = contextlib.nullcontext()  # in place of `inputs_unchanged`
+Result = TypeVar("Result")
 
 
 class BadResultError(Exception):
@@ -33,20 +30,11 @@ class ChangedInputError(BadResultError):
     pass
 
 
-class Sample(NamedTuple):
-    name: str
-    actual: Array
-    expected: Array  # not finite wherever there is no verdict to give
-    scale: Array  # the summed size of the terms behind each expected value; 0 for one that must be exact
-    dtype: str
-
-
-def sample_positions(count: int, most: int = _SAMPLED_ROWS) -> list[int]:
-    """The first, the last, and some between them, off any round number that a kernel's tiles would share."""
-    if count <= most:
-        return list(range(count))
-    golden_ratio = 0.6180339887
-    return sorted({0, count - 1, *(int(count * (step * golden_ratio % 1)) for step in range(1, most - 1))})
+def readers(tensors: Tensors) -> dict[str, Reader]:
+    return {
+        name: Reader(tuple(tensor.shape), tensor_dtype(tensor), functools.partial(read_elements, tensor))
+        for name, tensor in tensors.items()
+    }
 
 
 def check_structure(result: object, specs: Mapping[str, TensorSpec | None], device: Device) -> dict[str, Tensor]:
@@ -61,24 +49,6 @@ def check_structure(result: object, specs: Mapping[str, TensorSpec | None], devi
     }
 
 
-class StructureCheck:
-    """`check_structure`, which takes a result that is just like the last sound one at a glance."""
-
-    def __init__(self, specs: Mapping[str, TensorSpec | None], device: Device) -> None:
-        self._specs, self._device = specs, device
-        self._sound: Hashable = None
-
-    def __call__(self, result: object) -> dict[str, Tensor]:
-        values = tuple(result) if isinstance(result, (tuple, list)) else (result,)
-        described = fingerprint(values)
-        if described is not None and described == self._sound:
-            return {name: value for (name, spec), value in zip(self._specs.items(), values, strict=True) if spec}
-        tensors = check_structure(values, self._specs, self._device)
-        if all(tensors.get(name, value) is value for name, value in zip(self._specs, values, strict=True)):
-            self._sound = described
-        return tensors
-
-
 def _check_tensor(name: str, value: object, spec: TensorSpec, device: Device) -> Tensor:
     if not isinstance(value, Tensor):
         raise BadResultError("structure", f"returned {type(value).__name__} for {name}, not a tensor")
@@ -91,29 +61,28 @@ def _check_tensor(name: str, value: object, spec: TensorSpec, device: Device) ->
     if tensor_dtype(value) != spec.dtype:
         raise BadResultError("dtype", f"returned {tensor_dtype(value)} for {name}, not {spec.dtype}")
     if not device.holds(value):
-        raise BadResultError("device", f"returned {name} on {device_of(value)}, not on {device}")
+        raise BadResultError("device", f"returned {name} on {device_at(value.place)}, not on {device}")
     return contiguous(value)
 
 
-@contextlib.contextmanager
-def inputs_unchanged(inputs: Mapping[str, Tensor], wholly: bool) -> Iterator[None]:
-    """Watch both ends of each input while a kernel runs. A fallback would start from what the kernel left there."""
-    before = {name: _ends(tensor, wholly) for name, tensor in inputs.items()}
+def leaving_unchanged(inputs: Tensors, watched: int, run: Callable[[], Result]) -> Result:
+    """Watch so many values at both ends of each input, since a fallback would start from what the kernel left there."""
+
+    def ends(tensor: Tensor) -> list[bytes]:
+        size = math.prod(tensor.shape)
+        count = min(size, watched)
+        return [read_elements(tensor, start, start + count).tobytes() for start in {0, size - count}]
+
+    before = {name: ends(tensor) for name, tensor in inputs.items()}
     try:
-        yield
+        return run()
     finally:
         for name, tensor in inputs.items():
-            if not is_allocated(tensor) or _ends(tensor, wholly) != before[name]:
+            if not is_allocated(tensor) or ends(tensor) != before[name]:
                 raise ChangedInputError("changed input", f"changed {name}, which is an input")
 
 
-def _ends(tensor: Tensor, wholly: bool) -> list[bytes]:
-    size = math.prod(tensor.shape)
-    count = size if wholly else min(size, _WATCHED_ELEMENTS)
-    return [read_elements(tensor, start, start + count).tobytes() for start in {0, size - count}]
-
-
-def check_no_alias(inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> None:
+def check_no_alias(inputs: Tensors, outputs: Tensors) -> None:
     owners = {tensor.data_ptr(): name for name, tensor in inputs.items()}
     for name, tensor in outputs.items():
         if (owner := owners.setdefault(tensor.data_ptr(), name)) != name:
@@ -121,22 +90,36 @@ def check_no_alias(inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) 
 
 
 def check_values(samples: Iterable[Sample], dtypes: Iterable[str | None]) -> bool:
-    """Raise BadResultError on a wrong value. Return whether the samples could have shown one."""
+    """Raise BadResultError on a wrong value. Return whether the samples of every result could have shown one."""
     precisions = tuple(dtypes)
-    conclusive = []
+    is_conclusive: dict[str, bool] = {}
     with np.errstate(all="ignore"):
         for sample in samples:
-            allowance = tolerance(*precisions, sample.dtype)
-            allowed = allowance.guard * sample.scale + allowance.floor
-            judged = np.isfinite(sample.expected) & np.isfinite(allowed)
-            may_overflow = (np.abs(sample.expected) + allowed > LARGEST[sample.dtype]) & (sample.scale > 0)
-            overflowed = may_overflow & (sample.actual == np.copysign(np.inf, sample.expected))
-            # Written so that a NaN in the result counts as wrong.
-            wrong = judged & ~overflowed & ~(np.abs(sample.actual - sample.expected) <= allowed)
-            if wrong.any():
-                raise BadResultError("values", _describe_mismatch(sample, wrong))
-            conclusive.append(bool((judged & (np.abs(sample.expected) > allowed)).any()))
-    return all(conclusive)
+            could_fail = _check_sample(sample, tolerance(*precisions, sample.dtype))
+            is_conclusive[sample.name] = could_fail or is_conclusive.get(sample.name, False)
+    return all(is_conclusive.values())
+
+
+def _check_sample(sample: Sample, allowance: Tolerance) -> bool:
+    name, actual, expected, scale, dtype = sample
+    allowed = allowance.guard * scale + allowance.floor
+    may_overflow = (np.abs(expected) + allowed > LARGEST.get(dtype, math.inf)) & (scale > 0)
+    overflowed = may_overflow & (actual == np.copysign(np.inf, expected))
+    judged = np.isfinite(expected) & np.isfinite(allowed)
+    errors = np.where(judged & ~overflowed, actual - expected, 0)
+    wrong = ~(np.abs(errors) <= allowed) & judged  # It is written so that a NaN in the result counts as wrong.
+    if wrong.any():
+        raise BadResultError("values", _describe_mismatch(sample, wrong))
+
+    # Rounding errors have no direction, so their weighted sum grows only as a random walk does.
+    weights = np.where(judged & (scale > 0), expected / allowed, 0)
+    drift = np.sum(weights * np.where(weights != 0, errors / allowed, 0))
+    squares = np.sum(weights * weights)
+    if abs(drift) > allowance.systematic / allowance.guard * np.abs(weights).sum() + 0.5 * np.sqrt(squares):
+        direction = "large" if drift > 0 else "small"
+        detail = f"returned wrong values for {name}: they are {abs(drift) / squares:.1%} too {direction} on average"
+        raise BadResultError("values", detail)
+    return bool((judged & (np.abs(expected) > allowed)).any())
 
 
 def _describe_mismatch(sample: Sample, wrong: Array) -> str:

@@ -1,4 +1,4 @@
-"""What has been learnt about each kernel, per class of call: passed, quarantined, or not yet known."""
+"""What is remembered between calls: the plans, and whether each kernel has passed or failed in each class of call."""
 
 from __future__ import annotations
 
@@ -6,57 +6,68 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from normdispatch.dispatch.cache import MOST_ENTRIES, plan_cache, put_bounded
 from normdispatch.dispatch.contract import Kernel
 
-FORWARD = "forward"
-BACKWARD = "backward"
+# Decoding brings a new shape at every step, so whatever is kept per signature or per class has a bound.
+MOST_ENTRIES = 1024
 
-_MOST_SUBJECTS = 4 * MOST_ENTRIES
 
-Subject = tuple[Kernel, str, str]  # kernel, phase, class of call
+def put_bounded(entries: dict[Any, Any], key: Hashable, value: Any, most: int = MOST_ENTRIES) -> None:
+    """Drop the older half when full. Each step is atomic, so threads need no lock."""
+    if len(entries) >= most:
+        for stale in list(entries)[: most // 2]:
+            entries.pop(stale, None)
+    entries[key] = value
+
+
+class PlanCache:
+    __slots__ = ("generation", "plans")
+
+    def __init__(self) -> None:
+        self.plans: dict[Hashable, Any] = {}
+        self.generation = 0  # A pending backward outlives its plan's place here, and compares this instead.
+
+    def invalidate(self) -> None:
+        """The dict is replaced and not cleared, so that a plan that another thread is building lands in the old one."""
+        self.plans = {}
+        self.generation += 1
+
+
+plan_cache = PlanCache()
+
+Subject = tuple[Kernel, str, str]  # These are a kernel, a phase and a class of call.
 
 
 @dataclass
-class _Probation:
-    passed: bool = False
-    calls: int = 0
+class Record:
+    has_passed: bool = False
+    calls: int = 0  # They are counted until it has passed.
     next_check: int = 0
 
+    def is_check_due(self) -> bool:
+        self.calls += 1
+        return self.calls > self.next_check
 
-_probations: dict[Hashable, Any] = {}
-_quarantined: dict[Hashable, Any] = {}
-
-
-def _probation(subject: Subject) -> _Probation:
-    probation: _Probation | None = _probations.get(subject)
-    if probation is None:
-        put_bounded(_probations, subject, probation := _Probation(), _MOST_SUBJECTS)
-    return probation
+    def add_check(self, is_conclusive: bool) -> None:
+        """If nothing can show a fault, giving up would clear a broken kernel, so the checks only grow rarer."""
+        self.has_passed |= is_conclusive
+        self.next_check = self.calls + self.calls // 8  # That makes about a hundred checks in a million calls.
 
 
-def has_passed(subject: Subject) -> bool:
-    return _probation(subject).passed
+_records: dict[Subject, Record] = {}
+_quarantined: dict[Subject, str] = {}
 
 
-def is_check_due(subject: Subject) -> bool:
-    """Counts a call of a kernel that has not passed yet."""
-    probation = _probation(subject)
-    probation.calls += 1
-    return probation.calls > probation.next_check
-
-
-def record_check(subject: Subject, conclusive: bool) -> None:
-    """Zeros and NaNs prove nothing. Giving up would let a warm-up on zeros clear a broken kernel, so back off."""
-    probation = _probation(subject)
-    probation.passed |= conclusive
-    probation.next_check = probation.calls + probation.calls // 8  # about a hundred checks in a million calls
+def record_of(subject: Subject) -> Record:
+    record = _records.get(subject)
+    if record is None:
+        put_bounded(_records, subject, record := Record(), 4 * MOST_ENTRIES)
+    return record
 
 
 def quarantine(subject: Subject, reason: str) -> None:
-    # If the bound ever lifts this quarantine, the kernel must pass again.
-    _probations.pop(subject, None)
-    put_bounded(_quarantined, subject, reason, _MOST_SUBJECTS)
+    _records.pop(subject, None)  # If the bound ever lifts this quarantine, the kernel must pass again.
+    put_bounded(_quarantined, subject, reason, 4 * MOST_ENTRIES)
     plan_cache.invalidate()
 
 
@@ -70,7 +81,10 @@ def quarantine_reason(subject: Subject) -> str | None:
     return _quarantined.get(subject)
 
 
-def forget_health() -> None:
-    _probations.clear()
-    _quarantined.clear()
+def forget_health(op: str | None = None) -> None:
+    """Forget the passes and quarantines of one op's kernels, or of all."""
+    for table in (_records, _quarantined):
+        for subject in list(table):
+            if op in (None, subject[0].op):
+                table.pop(subject, None)
     plan_cache.invalidate()

@@ -1,4 +1,4 @@
-"""One warning per cause; every occurrence goes to the log."""
+"""Each cause gives one warning, and every occurrence goes to the log."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ _warned: dict[Hashable, object] = {}
 
 
 def warn_once(cause: Hashable, message: str, error: BaseException | None = None) -> None:
-    logger.debug("%s", message, exc_info=error)  # not INFO, which importing Paddle can turn on for everyone
+    logger.debug("%s", message, exc_info=error)  # Importing Paddle can turn INFO on for everyone.
     claim = object()
-    if _warned.setdefault(cause, claim) is claim:  # atomic, so two threads cannot both warn
+    if _warned.setdefault(cause, claim) is claim:  # This is atomic, so two threads cannot both warn.
         warnings.warn(f"normdispatch: {message}", DispatchWarning, stacklevel=_depth_of_caller())
 
 

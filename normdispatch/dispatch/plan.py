@@ -1,122 +1,408 @@
-"""Running one signature of call on the first kernel whose result passes the guard."""
+"""The way of every call, in both directions.
+
+    public op -> plan (cached by signature) -> kernel -> guard -> attach gradient -> result
+
+A plan tries its kernels in order. One that raises or fails the guard is quarantined, and the next takes the call. One
+that has passed is trusted: later calls go straight to it, and only the structure of its result is checked.
+"""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any, NamedTuple
 
-from paddle import Tensor
+import paddle
+from paddle import Tensor, in_dynamic_mode
 
-from normdispatch.dispatch import paddle_private as private
-from normdispatch.dispatch.backward_plan import BackwardPlan
-from normdispatch.dispatch.binding import Arguments, BoundForward, bind_forward
-from normdispatch.dispatch.contract import Kernel
-from normdispatch.dispatch.copies import make_contiguous
-from normdispatch.dispatch.fallbacks import fallback_kernels
-from normdispatch.dispatch.gradients import attach
-from normdispatch.dispatch.guard import UNWATCHED, BadResultError, StructureCheck, check_no_alias, inputs_unchanged
-from normdispatch.dispatch.health import BACKWARD, FORWARD
-from normdispatch.dispatch.op import STATE, Tensors
-from normdispatch.dispatch.own_graph import may_keep_own_graph
-from normdispatch.dispatch.referee import Failure, Referee, is_observed
-from normdispatch.dispatch.shortcut import Shortcut
+from normdispatch._paddle import devices
+from normdispatch._paddle.devices import CPU, HAS_ACCELERATOR, Device, call_isolated, is_grad_enabled
+from normdispatch._paddle.symbols import missing_symbols
+from normdispatch._paddle.tensors import Tensors, fingerprint
+from normdispatch._paddle.tracing import call_untranslated, set_frame_translator
+from normdispatch.autograd.attach import attach, can_attach
+from normdispatch.autograd.copies import differentiable_operand, make_contiguous
+from normdispatch.autograd.empty import zero_results
+from normdispatch.dispatch import health
+from normdispatch.dispatch.arguments import SYMBOLIC, check_unchanged_since_forward, describe_call
+from normdispatch.dispatch.calling import BoundBackward, BoundForward, OwnGraph, specialised, with_zero_gradients
+from normdispatch.dispatch.contract import BACKWARD, COMPOSED, FORWARD, HOST, STATE, Call, Kernel
+from normdispatch.dispatch.guard import (
+    BadResultError,
+    ChangedInputError,
+    check_no_alias,
+    check_values,
+    leaving_unchanged,
+    readers,
+)
+from normdispatch.dispatch.health import plan_cache, put_bounded
+from normdispatch.dispatch.notices import logger, warn_once
+from normdispatch.dispatch.op import Function, Op
+from normdispatch.dispatch.probes import probe_arguments
+from normdispatch.dispatch.selection import fallback_kernels, is_fallback, select
+from normdispatch.dispatch.settings import current_scope, scope, settings
+from normdispatch.dispatch.statistics import Tally, count_fallback, served_tally
+from normdispatch.errors import KernelError, NoKernelError, describe_exception, is_out_of_memory
+
+Arguments = tuple[Tensor | None, ...]  # These are an op's tensors, in the order of Op.inputs.
+Failure = tuple[Kernel, Exception]
+
+EMPTY = "there is nothing to compute"
+SERVED_BY_STEPS = "the op's separate steps serve in its place"
+
+_current_scope = current_scope.get
+
+
+def dispatch(op: Op, tensors: Arguments, options: tuple[Any, ...]) -> Any:
+    """A repeated call costs one lookup, its kernel, and a look at the result."""
+    if (translator := set_frame_translator(None)) is not None:
+        return call_untranslated(translator, dispatch, op, tensors, options)
+    described = fingerprint(tensors)
+    key = described and (described, op, options, _current_scope(), is_grad_enabled(), in_dynamic_mode())
+    try:
+        plan = plan_cache.plans[key]
+    except (KeyError, TypeError):  # An option that cannot be hashed raises the latter, and the checks will name it.
+        plan = None
+    plan = plan or _new_plan(op, tensors, options, key)
+    trusted = plan.trusted_forward
+    if trusted is None:
+        return plan.forward(tensors)
+    try:
+        result = trusted.function(*trusted.pick(tensors + trusted.options))
+        if fingerprint(result) != trusted.expected:
+            result = as_result(call_isolated(plan.device, False, trusted.bound.results.named, result))
+    except Exception as error:
+        plan.fail(trusted.kernel, FORWARD, error)
+        failure = trusted.kernel, error.with_traceback(None)
+    else:
+        trusted.tally.count += 1
+        return plan.with_gradient(trusted.kernel, None, tensors, result) if plan.trainable else result
+    return plan.forward(tensors, failure)
+
+
+def _new_plan(op: Op, tensors: Arguments, options: tuple[Any, ...], key: Hashable) -> Plan:
+    plans, (backends, make_plan) = plan_cache.plans, scope()
+    plan: Plan = (make_plan or Plan)(op, *describe_call(op, tensors, options), backends)
+    if key is not None:
+        put_bounded(plans, key, plan)
+    return plan
+
+
+class _TrustedForward:
+    __slots__ = ("bound", "expected", "function", "kernel", "options", "pick", "tally")
+
+    def __init__(self, kernel: Kernel, bound: BoundForward, function: Function, expected: Hashable, tally: Tally):
+        self.kernel, self.bound, self.function, self.tally = kernel, bound, function, tally
+        self.pick, self.options = bound.pick, bound.options
+        self.expected = expected  # This is the fingerprint of a result that passed the guard.
+
+
+class _TrustedBackward(NamedTuple):
+    situation: Hashable  # It holds the forward kernel, and describes the gradients and the saved tensors.
+    generation: int
+    kernel: Kernel
+    bound: BoundBackward
+    tally: Tally
 
 
 class Plan:
-    def __init__(self, referee: Referee) -> None:
-        self.referee, self.op, self.call, self.device = referee, referee.op, referee.call, referee.device
-        self.kernels = [c.kernel for c in referee.candidates if c.kernel is not None and c.refusal is None]
-        self.trainable = [name for name, spec in self.call.inputs.items() if spec.needs_grad]
+    """The candidates for one signature of call. `explain` and the diagnostics follow a call by overriding methods."""
+
+    watched_values = 64  # So many values at each end of an input are watched for changes during a check.
+
+    def __init__(self, op: Op, call: Call, device: Device, backends: tuple[str, ...] | None) -> None:
+        self.op, self.call, self.device, self.settings = op, call, device, settings()
+        self.trusted_forward: _TrustedForward | None = None
+        self._trusted_backward: _TrustedBackward | None = None
+        self._bound: dict[tuple[Kernel, str], Any] = {}
+        self.trainable = [name for name, spec in call.inputs.items() if spec.needs_grad]
+        self.bypass = _reason_to_bypass_kernels(call, device)
+        self.candidates = [] if self.bypass else select(op, call, self.settings, backends)
+        self.kernels = [kernel for _, kernel, refusal in self.candidates if kernel and not refusal]
         # A step without a backward meets trainable inputs only under create_graph, where Paddle's ops must serve it.
-        self._is_left_to_paddle = bool(self.trainable) and self.op.composed_backward is None
-        if self._is_left_to_paddle:
-            self.kernels, self.trainable = list(fallback_kernels(self.op)), []
-        self.shortcut: Shortcut | None = None
-        self._forwards: dict[Kernel, BoundForward] = {}
-        self._check_outputs = StructureCheck(self.call.outputs, self.device)
-        self._backward = BackwardPlan(referee, self.kernels) if self.trainable else None
+        self._keeps_paddles_graph = bool(self.trainable) and op.backward is None and not self.bypass
+        if self._keeps_paddles_graph:
+            self.kernels, self.trainable = list(fallback_kernels(op)), []
+        self._saved = tuple(op.backward.saved(call)) if op.backward and self.trainable else ()
+        self._in_graph = [name for name, spec in call.outputs.items() if op.has_gradient(name, spec)]
+        # The class is a string because Python caches a string's hash, and it is looked up on every slow call.
+        inputs = [(name, spec.dtype, spec.needs_grad) for name, spec in call.inputs.items()]
+        self._class = "" if self.bypass else f"{device} {inputs} {op.call_class(call)}"
 
-    def run(self, tensors: Arguments, failure: Failure | None = None) -> Any:
-        """The op's result: one tensor, or a tuple of them."""
-        referee = self.referee
-        if self.trainable and self.kernels and all(referee.obstacle(k, BACKWARD, k) for k in self.kernels):
-            if self.op.fuses:
-                return None
-            raise referee.no_kernel(BACKWARD, None)  # better now than after a whole forward pass
-        return referee.first_success(
-            FORWARD, self.kernels, None, lambda kernel: self._forward(kernel, tensors), failure
-        )
+    def forward(self, tensors: Arguments, failure: Failure | None = None) -> Any:
+        """The op's result, which is one tensor or a tuple of them."""
+        inputs = self.named(tensors)
+        if self.bypass:
+            return self._without_kernels(inputs)
+        # If no backward will be left, it is better to say so now than after a whole forward pass.
+        is_hopeless = self.trainable and self.kernels and all(self.objection(k, BACKWARD, k) for k in self.kernels)
+        kernels = [] if is_hopeless else self.kernels
+        kernel, result = self._first_success(FORWARD, kernels, None, failure, self._forward, inputs)
+        if kernel is not None:
+            return self.with_gradient(kernel, result[1], tensors, as_result(result[0]))
+        if self.op.steps:
+            return self.by_steps(inputs)
+        raise self._no_kernel(BACKWARD if is_hopeless else FORWARD, None) from result
 
-    def recover(self, shortcut: Shortcut, tensors: Arguments, result: object, error: Exception | None) -> Any:
-        """The shortcut raised, or returned something unexpected."""
-        if error is None:
-            try:
-                with self.device.isolated():
-                    outputs = self._check_outputs(result)
-            except BadResultError as bad_result:
-                error = bad_result
-            else:
-                shortcut.tally.count += 1
-                return self.with_gradient(shortcut.kernel, None, tensors, as_result(outputs))
-        self.referee.fail(shortcut.kernel, FORWARD, error)
-        return self.run(tensors, Failure(shortcut.kernel, error))
+    def named(self, tensors: Arguments) -> dict[str, Tensor]:
+        return {name: tensor for name, tensor in zip(self.op.inputs, tensors, strict=True) if tensor is not None}
 
-    def _forward(self, kernel: Kernel, tensors: Arguments) -> Any:
-        inputs = {name: tensor for name, tensor in zip(self.op.inputs, tensors, strict=True) if tensor is not None}
-        if self._is_left_to_paddle:
-            return as_result(self._guarded_forward(kernel, inputs, grad=True)[0])
-        if self.trainable and kernel.differentiable:
-            with_graph = functools.partial(self._guarded_forward, kernel, grad=True)
-            if may_keep_own_graph(self.referee, kernel, inputs, lambda copies: with_graph(copies)[0]):
-                return as_result(with_graph(inputs)[0])
-        outputs, state = self._guarded_forward(kernel, inputs, grad=False)
-        self._offer_shortcut(kernel, inputs, outputs)
-        return self.with_gradient(kernel, state, tensors, as_result(outputs))
+    def by_steps(self, inputs: Tensors) -> Any:
+        """The last resort of a fused op is its function, which calls other ops that have plans of their own."""
+        return self._bound_forward(fallback_kernels(self.op)[0]).unchecked(inputs)
+
+    def _without_kernels(self, inputs: Tensors) -> Any:
+        served_tally(self.op.name, COMPOSED, FORWARD).count += 1
+        if self.bypass is EMPTY and (self.op.zeros_when_empty or not any(s.size for s in self.call.outputs.values())):
+            specs = {name: spec[:2] for name, spec in self.call.outputs.items()}
+            return as_result(zero_results(specs, self.device, {name: inputs[name] for name in self.trainable}))
+        composed = self._bound_forward(fallback_kernels(self.op)[0])
+        return call_isolated(self.device, is_grad_enabled(), composed.unchecked, inputs)
+
+    def _forward(self, kernel: Kernel, inputs: Tensors) -> tuple[dict[str, Tensor], Any]:
+        is_plain = all(tensor.is_contiguous() for tensor in inputs.values())
+        bound = self._bound_forward(kernel)
+        outputs, state = call_isolated(self.device, self._keeps_paddles_graph, self._checked_forward, kernel, inputs)
+        needs_more = STATE in kernel.features or self._keeps_paddles_graph or (self.trainable and kernel.differentiable)
+        if is_plain and not needs_more and self._is_trusted(kernel, FORWARD):
+            function = bound.function
+            if HAS_ACCELERATOR or is_grad_enabled():
+                function = functools.partial(call_isolated, self.device, False, function)
+            expected = fingerprint(as_result(outputs))
+            self.trusted_forward = _TrustedForward(kernel, bound, function, expected, self.tally(kernel, FORWARD))
+        return outputs, state
+
+    def _checked_forward(self, kernel: Kernel, inputs: Tensors) -> tuple[dict[str, Tensor], Any]:
+        bound, inputs = self._bound_forward(kernel), {name: make_contiguous(t) for name, t in inputs.items()}
+        if not self._is_check_due(kernel, FORWARD):
+            return bound.run(inputs, bool(self.trainable))
+
+        def check(given: Tensors, grads: Tensors) -> tuple[Any, bool]:
+            run = functools.partial(bound.run, given, bool(self.trainable) and given is inputs)
+            outputs, state = leaving_unchanged(given, self.watched_values, run)
+            check_no_alias(given, outputs)
+            samples = self.op.sample(self.call, readers(given), readers(outputs))
+            return (outputs, state), check_values(samples, self.op.precisions_of(self.call))
+
+        result: tuple[dict[str, Tensor], Any] = self._check(kernel, FORWARD, inputs, {}, check, check)
+        return result
 
     def with_gradient(self, kernel: Kernel, state: Any, tensors: Arguments, result: Any) -> Any:
         """The kernel's accepted result, as a function of the trainable inputs if there are any."""
-        backward = self._backward
-        if backward is None:
+        if not self.trainable or not self._in_graph:
             return result
-        results = result if type(result) is tuple else (result,)
-        outputs = dict(zip(self.call.outputs, results, strict=True))
+        outputs = dict(zip(self.call.outputs, result if type(result) is tuple else (result,), strict=True))
         known = dict(zip(self.op.inputs, tensors, strict=True), **outputs)
         outputs |= attach(
-            {name: outputs[name] for name in outputs if name not in self.op.without_gradient},
+            {name: outputs[name] for name in self._in_graph},
             {name: known[name] for name in self.trainable},
-            {name: known[name] for name in backward.saved_specs},
-            functools.partial(backward.run, kernel, state),
+            {name: known[name] for name in self._saved},
+            functools.partial(self.backward, kernel, state),
         )
         return as_result(outputs)
 
-    def _guarded_forward(self, kernel: Kernel, inputs: Tensors, grad: bool) -> tuple[dict[str, Tensor], Any]:
-        checking = self.referee.wants_values_checked(kernel, FORWARD)
-        with self.device.isolated(grad):
-            if kernel not in self._forwards:
-                self._forwards[kernel] = bind_forward(self.op, kernel, self.call)
-            inputs = {name: make_contiguous(tensor) for name, tensor in inputs.items()}
-            with inputs_unchanged(inputs, is_observed()) if checking else UNWATCHED:
-                result, state = self._forwards[kernel].run(tuple(map(inputs.get, self.op.inputs))), None
-            if STATE in kernel.features:
-                if not isinstance(result, (tuple, list)) or len(result) != 2:
-                    raise BadResultError("structure", "declares state, but did not return (result, state)")
-                result, state = result
-            outputs = self._check_outputs(result)
-            if checking:
-                check_no_alias(inputs, outputs)
-                self.referee.check_values(kernel, FORWARD, self.op.sample_forward(self.call, inputs, outputs))
-        return outputs, state
+    def backward(self, forward: Kernel, state: Any, grads: Tensors, saved: Tensors, create_graph: bool) -> Tensors:
+        """The gradient of each trainable input."""
+        return call_isolated(self.device, create_graph, self._backward, forward, state, grads, saved, create_graph)
 
-    def _offer_shortcut(self, kernel: Kernel, inputs: Tensors, outputs: Tensors) -> None:
-        # A differentiable kernel's own graph may serve the next call, and the diagnostics must see every call.
-        if (self.trainable and kernel.differentiable) or is_observed():
-            return
-        is_direct = STATE not in kernel.features and all(tensor.is_contiguous() for tensor in inputs.values())
-        if not is_direct or not self.referee.is_trusted(kernel, FORWARD):
-            return
-        if (expected := private.fingerprint(as_result(outputs))) is not None:
-            self.shortcut = Shortcut(kernel, self._forwards[kernel], self.device, expected)
+    def _backward(self, forward: Kernel, state: Any, grads: Tensors, saved: Tensors, create_graph: bool) -> Tensors:
+        tensors = (*grads.values(), *saved.values())
+        described = fingerprint(tensors)
+        situation = forward, state is None, described, create_graph, *grads
+        trusted, generation, failure = self._trusted_backward, plan_cache.generation, None
+        if trusted and trusted.situation == situation and trusted.generation == generation:
+            try:
+                gradients = trusted.bound.run(state, grads, saved)
+            except Exception as error:
+                self.fail(trusted.kernel, BACKWARD, error)
+                failure = trusted.kernel, error.with_traceback(None)
+            else:
+                trusted.tally.count += 1
+                return trusted.bound.to_inputs(gradients)
+
+        check_unchanged_since_forward(saved, {**self.call.inputs, **self.call.outputs}, self.device)
+        is_plain = described is not None and all(tensor.is_contiguous() for tensor in tensors)
+        prepare = differentiable_operand if create_graph else make_contiguous
+        grads, saved = ({name: prepare(tensor) for name, tensor in group.items()} for group in (grads, saved))
+        assert self.op.backward is not None
+        if self.op.backward.without_first_gradient is None:
+            is_plain &= len(grads) == len(self._in_graph)
+            grads = with_zero_gradients(self.op, self.call, self.device, grads)
+        elif self._in_graph[0] not in grads:
+            return self.op.backward.without_first_gradient(self.call, grads)
+        # Only Paddle's own ops can be differentiated again.
+        kernels = fallback_kernels(self.op) if create_graph else self.kernels
+        owner = None if forward.differentiable and state is None else forward
+        arguments = forward, state, grads, saved
+        kernel, result = self._first_success(BACKWARD, kernels, owner, failure, self._checked_backward, *arguments)
+        if kernel is None:
+            raise self._no_kernel(BACKWARD, forward) from result
+        bound = self._bound_backward(kernel)
+        if is_plain and not create_graph and self._is_trusted(kernel, BACKWARD):
+            self._trusted_backward = _TrustedBackward(situation, generation, kernel, bound, self.tally(kernel, BACKWARD))
+        return bound.to_inputs(result)
+
+    def _checked_backward(self, kernel: Kernel, forward: Kernel, state: Any, grads: Tensors, saved: Tensors) -> Tensors:
+        bound = self._bound_backward(kernel)
+        if not self._is_check_due(kernel, BACKWARD):
+            return bound.run(state, grads, saved)
+
+        def check(saved: Tensors, grads: Tensors, state: Any = state) -> tuple[Any, bool]:
+            assert self.op.backward is not None
+            assert self.op.backward.sample is not None
+            run = functools.partial(bound.run, state, grads, saved)
+            gradients = leaving_unchanged({**saved, **_as_gradients(grads)}, self.watched_values, run)
+            # Paddle accumulates into a gradient in place. An incoming one is not used again, and may be passed on.
+            check_no_alias(saved, _as_gradients(gradients))
+            samples = self.op.backward.sample(self.call, readers(grads), readers(saved), readers(gradients))
+            return gradients, check_values(samples, self.op.precisions_of(self.call))
+
+        def probe(inputs: Tensors, grads: Tensors) -> tuple[Any, bool]:
+            outputs, state = self._bound_forward(forward).run(inputs, True)
+            outputs = {name: {**inputs, **outputs}[name] for name in self._saved}
+            return check(outputs, grads, state)
+
+        gradients: Tensors = self._check(kernel, BACKWARD, saved, grads, check, probe)
+        return gradients
+
+    def _check(
+        self, kernel: Kernel, phase: str, inputs: Tensors, grads: Tensors, check: Function, probe: Function
+    ) -> Any:
+        """Run a call and check its values. If they could hide a fault, only a probe with others earns trust."""
+        record, is_conclusive = health.record_of((kernel, phase, self._class)), None
+        if not record.has_passed:
+            was_inconclusive = record.next_check > 0
+            if arguments := probe_arguments(self.op, self.call, self.device, inputs, grads, was_inconclusive):
+                is_conclusive = call_isolated(None, False, probe, *arguments)[1]
+            del arguments  # The probe comes first and is freed, so that its memory and the call's do not add up.
+        result, could_fail = check(inputs, grads)
+        record.add_check(is_conclusive := could_fail if is_conclusive is None else is_conclusive)
+        logger.debug("checked %s %s of %s; conclusive: %s", kernel.backend, phase, self._summary(), is_conclusive)
+        return result
+
+    def _first_success(
+        self,
+        phase: str,
+        kernels: Iterable[Kernel],
+        forward: Kernel | None,
+        failure: Failure | None,
+        attempt: Callable[..., Any],
+        *arguments: Any,
+    ) -> tuple[Kernel | None, Any]:
+        """The kernel that served and its result, or None and the last error. `failure` is a trusted kernel's."""
+        failed, last_error = ([failure[0]], failure[1]) if failure else ([], None)
+        for kernel in kernels:
+            if self.objection(kernel, phase, forward):
+                continue
+            if kernel.backend == HOST and self.device.name != CPU:
+                message = f"{self.op.name} on {self.device} is computed on the CPU and copied back, which is slow"
+                warn_once((HOST, self.op.name, self.device.name), message)
+            try:
+                result = attempt(kernel, *arguments)
+            except Exception as error:
+                if kernel.backend == HOST:  # Then the call is at fault, and not the kernels before.
+                    health.release([(other, phase, self._class) for other in failed])
+                self.fail(kernel, phase, error)
+                failed.append(kernel)
+                last_error = error.with_traceback(None)  # Its frames would keep the tensors alive.
+            else:
+                self.tally(kernel, phase).count += 1
+                return kernel, result
+        return None, last_error
+
+    def objection(self, kernel: Kernel, phase: str, forward: Kernel | None = None) -> str | None:
+        """Why a kernel that was selected cannot run this phase now, after `forward` has run the other."""
+        if phase == FORWARD and self.op.steps and is_fallback(kernel):
+            return SERVED_BY_STEPS
+        if phase == BACKWARD and kernel is not forward and STATE in kernel.features:
+            return "its backward needs the state of its own forward"
+        if phase == BACKWARD and kernel.backward is None and not (kernel.differentiable and kernel is forward):
+            return "has no backward"
+        reason = self.quarantine_reason(kernel, phase)
+        return reason and f"quarantined for calls like this one: {reason}"
+
+    def quarantine_reason(self, kernel: Kernel, phase: str) -> str | None:
+        return health.quarantine_reason((kernel, phase, self._class))
+
+    def fail(self, kernel: Kernel, phase: str, error: Exception) -> None:
+        """Quarantine the kernel, and raise unless the call may move on to the next."""
+        if is_out_of_memory(error) or isinstance(error, (KernelError, Warning)):
+            raise  # Raising it by name would tie it to this frame, in a cycle that holds the tensors.
+        if isinstance(error, BadResultError):
+            kind, reason = error.kind, str(error)
+        else:
+            kind, reason = type(error).__name__, f"raised {describe_exception(error)}"
+        message = f"the {kernel.backend} {phase} kernel of {self._summary()} {reason}"
+        if self.settings.strict or kernel.backend == HOST:
+            raise KernelError(message) from error
+        health.quarantine((kernel, phase, self._class), reason)
+        if isinstance(error, ChangedInputError):
+            raise KernelError(f"{message}, so no other kernel can take this call over") from error
+        count_fallback(self.op.name, kernel.backend, phase, kind, reason)
+        cause = (self.op.name, kernel.backend, self.device.name, phase, kind)
+        warn_once(cause, f"{message}. Calls like this one go to the next backend.", error)
+
+    def tally(self, kernel: Kernel, phase: str) -> Tally:
+        return served_tally(self.op.name, kernel.backend, phase)
+
+    def kernel_function(self, kernel: Kernel, phase: str) -> Function:
+        if phase == FORWARD:
+            return specialised(kernel.forward, kernel, self.call)
+        return OwnGraph.gradients if kernel.backward is None else specialised(kernel.backward, kernel, self.call)
+
+    def _bound_forward(self, kernel: Kernel) -> BoundForward:
+        bound: BoundForward = self._bound.get((kernel, FORWARD)) or self._bind(BoundForward, kernel, FORWARD)
+        return bound
+
+    def _bound_backward(self, kernel: Kernel) -> BoundBackward:
+        bound: BoundBackward = self._bound.get((kernel, BACKWARD)) or self._bind(BoundBackward, kernel, BACKWARD)
+        return bound
+
+    def _bind(self, binder: Function, kernel: Kernel, phase: str) -> Any:
+        function = call_isolated(self.device, False, self.kernel_function, kernel, phase)
+        return self._bound.setdefault((kernel, phase), binder(self.op, kernel, self.call, self.device, function))
+
+    def _is_trusted(self, kernel: Kernel, phase: str) -> bool:
+        """Whether no later call will have its values checked."""
+        if kernel.backend == HOST or self.settings.verify == "off":
+            return True
+        return self.settings.verify == "first" and health.record_of((kernel, phase, self._class)).has_passed
+
+    def _is_check_due(self, kernel: Kernel, phase: str) -> bool:
+        # Reading a value waits for the device, which would break a capture.
+        if self._is_trusted(kernel, phase) or devices.is_capturing_graph():
+            return False
+        return health.record_of((kernel, phase, self._class)).is_check_due() or self.settings.verify == "always"
+
+    def _no_kernel(self, phase: str, forward: Kernel | None) -> NoKernelError:
+        reasons = [
+            f"\n  {backend}: {refusal or (kernel and self.objection(kernel, phase, forward or kernel))}"
+            for backend, kernel, refusal in self.candidates
+        ]
+        return NoKernelError(f"no backend can run the {phase} of {self._summary()}:{''.join(reasons)}")
+
+    def _summary(self) -> str:
+        shape = next(iter(self.call.inputs.values())).shape
+        return f"{self.op.name} ({self.call.dtype} {list(shape)} on {self.device})"
+
+
+def _reason_to_bypass_kernels(call: Call, device: Device) -> str | None:
+    if device is SYMBOLIC:
+        return "traced and distributed tensors take the composed path"
+    if any(0 in spec.shape for spec in (*call.inputs.values(), *call.outputs.values())):
+        return EMPTY
+    if missing := missing_symbols():
+        reason, affected = f"Paddle {paddle.__version__} has no {missing[0]}", "every call"
+    elif call.needs_grad and not can_attach():
+        reason, affected = f"Paddle {paddle.__version__} failed the self-test for kernels' gradients", "training"
+    else:
+        return None
+    warn_once("unknown Paddle", f"{reason}, so {affected} takes the composed path")
+    return reason
+
+
+def _as_gradients(grads: Tensors) -> dict[str, Tensor]:
+    return {f"the gradient of {name}": grad for name, grad in grads.items()}
 
 
 def as_result(outputs: Mapping[str, Any]) -> Any:

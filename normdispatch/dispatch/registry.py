@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.metadata
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import pluggy
 
-from normdispatch.dispatch.cache import plan_cache
-from normdispatch.dispatch.contract import ANY_DEVICE, PROJECT, Kernel, Unavailable, family
+from normdispatch.dispatch import health
+from normdispatch.dispatch.contract import ANY_DEVICE, COMPOSED, HOST, PREPARE, PROJECT, STATE, Kernel, Unavailable, family
 from normdispatch.dispatch.errors import SettingError, describe_exception, printable
+from normdispatch.dispatch.health import plan_cache
 from normdispatch.dispatch.notices import warn_once
-from normdispatch.dispatch.op import OPS, PREPARE, STATE
+from normdispatch.dispatch.op import OPS, Op
 
-COMPOSED = "composed"
-HOST = "host"
 
 
 class _Hooks:
@@ -28,25 +29,36 @@ class _Hooks:
 
 @dataclass(frozen=True)
 class Inventory:
-    kernels: tuple[Kernel, ...] = ()
+    declared: tuple[Kernel, ...] = ()
     unavailable: tuple[Unavailable, ...] = ()
-    skipped_kernels: tuple[tuple[Kernel, str], ...] = ()  # with the cause
-    broken_plugins: tuple[tuple[str, str], ...] = ()  # entry point's name, cause
-    registered: tuple[Kernel, ...] = ()  # those of `kernels` that came from `register`
+    broken_plugins: tuple[tuple[str, str], ...] = ()  # Each is an entry point's name, and the cause.
+    registered: tuple[Kernel, ...] = ()  # These came from `register`.
+
+    @functools.cached_property
+    def kernels(self) -> tuple[Kernel, ...]:
+        return tuple(kernel for kernel in self.declared if not _unknown_name(kernel))
+
+    @functools.cached_property
+    def skipped_kernels(self) -> tuple[tuple[Kernel, str], ...]:
+        """Those for an op or a feature of a later release, with the cause. One for a user's op waits in silence."""
+        causes = [(kernel, _unknown_name(kernel)) for kernel in self.declared]
+        return tuple((kernel, cause) for kernel, cause in causes if cause and not may_be_defined_later(kernel.op))
 
     @property
     def backends(self) -> list[str]:
         """Every name that a setting may use. One for a backend that is off is no misspelling."""
-        names = {kernel.backend for kernel in self.kernels} | {entry.backend for entry in self.unavailable}
-        names |= {name for name, _ in self.broken_plugins} | {kernel.backend for kernel, _ in self.skipped_kernels}
-        forms = [f"{COMPOSED}.{name}" for op in OPS.values() for name in op.other_composed_forms]
+        names = {kernel.backend for kernel in self.declared} | {entry.backend for entry in self.unavailable}
+        names |= {name for name, _ in self.broken_plugins}
+        forms = [f"{COMPOSED}.{name}" for op in OPS.values() for name in op.other_forms]
         return [*sorted(names | set(map(family, names))), COMPOSED, HOST, *forms]
 
 
-_lock = threading.RLock()  # a plugin may call `register` while it is being imported
+_lock = threading.RLock()  # A plugin may call `register` while it is being imported.
 _inventory = Inventory()
 _loading_began = False
 _loaded = False
+_tried: set[tuple[str, str]] = set()
+_replaceable: set[Kernel] = set()
 
 
 def inventory(announce: Callable[[str], None] = lambda name: None) -> Inventory:
@@ -60,7 +72,7 @@ def inventory(announce: Callable[[str], None] = lambda name: None) -> Inventory:
                     _load_plugins(announce)
                     _loaded = True
                 finally:
-                    _loading_began = _loaded  # an interrupted load starts again
+                    _loading_began = _loaded  # An interrupted load starts again.
                 for name, cause in _inventory.broken_plugins:
                     warn_once(("plugin", name), f"skipped the plugin {name!r}: {cause}")
                 for kernel, cause in _inventory.skipped_kernels:
@@ -71,33 +83,53 @@ def inventory(announce: Callable[[str], None] = lambda name: None) -> Inventory:
 def register(kernel: Kernel) -> Kernel:
     """Add a kernel to this process."""
     with _lock:
-        _check_kernel(kernel, inventory().kernels)
-        _update(replace(_inventory, kernels=(*_inventory.kernels, kernel), registered=(*_inventory.registered, kernel)))
+        _check_kernel(kernel, [other for other in inventory().declared if other not in _replaceable])
+        if reason := _unknown_name(kernel):
+            raise ValueError(reason)
+        for stale in [other for other in _inventory.registered if _duplicates(kernel, other)]:
+            unregister(stale)
+        _update(declared=(*_inventory.declared, kernel), registered=(*_inventory.registered, kernel))
     return kernel
 
 
 def unregister(kernel: Kernel) -> None:
     """Remove a kernel from this process."""
     with _lock:
-        if kernel not in inventory().kernels:
+        if kernel not in inventory().declared:
             raise ValueError("kernel is not registered")
-        kernels, registered = (
-            tuple(other for other in group if other is not kernel)
-            for group in (_inventory.kernels, _inventory.registered)
+        _replaceable.discard(kernel)
+        _update(
+            declared=tuple(other for other in _inventory.declared if other is not kernel),
+            registered=tuple(other for other in _inventory.registered if other is not kernel),
         )
-        _update(replace(_inventory, kernels=kernels, registered=registered))
 
 
-def _update(new: Inventory) -> None:
+def add_op(op: Op) -> None:
+    """A definition that is run again, as in a notebook, replaces the one before, and so may its kernels."""
+    with _lock:
+        if (earlier := OPS.get(op.name)) is not None:
+            if earlier.origin != op.origin:
+                raise ValueError(f"the op name {op.name!r} is taken by {earlier.origin}")
+            _replaceable.update(kernel for kernel in _inventory.registered if kernel.op == op.name)
+            health.forget_health(op.name)
+        OPS[op.name] = op
+        _update()
+
+
+def may_be_defined_later(op: str) -> bool:
+    """Whether an unknown name is in a namespace such as "acme.", whose module may not have been imported yet."""
+    ours = {family(name) for name, known in OPS.items() if known.origin.startswith(f"{PROJECT}.")}
+    return op not in OPS and "." in op and family(op) not in ours
+
+
+def _update(**changes: Any) -> None:
     global _inventory
-    _inventory = new
+    _inventory = replace(_inventory, **changes)
     plan_cache.invalidate()
 
 
-_tried: set[tuple[str, str]] = set()
-
-
 def _load_plugins(announce: Callable[[str], None]) -> None:
+    importlib.import_module(f"{PROJECT}._api")  # It defines the built-in ops, which are imported lazily.
     # Ours come first, so that a plugin cannot displace a built-in backend by taking its name.
     entry_points = importlib.metadata.entry_points(group=PROJECT)
     for entry in sorted(entry_points, key=lambda e: (e.dist is None or e.dist.name != PROJECT, e.name, e.value)):
@@ -110,17 +142,17 @@ def _load_plugins(announce: Callable[[str], None]) -> None:
             raise
         except (Exception, SystemExit) as error:
             broken = (printable(entry.name).lower(), describe_exception(error))
-            _update(replace(_inventory, broken_plugins=(*_inventory.broken_plugins, broken)))
+            _update(broken_plugins=(*_inventory.broken_plugins, broken))
         _tried.add((entry.name, entry.value))
 
 
 def load_plugin(module: str) -> None:
-    """Import a plugin that is not installed: a module with the hook, or one that calls `register`."""
+    """Import a plugin that is not installed: a module with the hook, or one that calls `register` or `op`."""
     with _lock:
         inventory()
         plugin = importlib.import_module(module)
-        has_registered = bool(_inventory.registered) and not hasattr(plugin, "normdispatch_kernels")
-        if not has_registered and module not in {value for _, value in _tried}:
+        has_acted = _inventory.registered or any(op.origin.startswith((f"{module}:", f"{module}.")) for op in OPS.values())
+        if (hasattr(plugin, "normdispatch_kernels") or not has_acted) and module not in {value for _, value in _tried}:
             _add_plugin(plugin)
             _tried.add((module, module))
 
@@ -136,26 +168,21 @@ def _add_plugin(plugin: object) -> None:
     declared = [item for items in manager.hook.normdispatch_kernels() for item in items]
     taken = {kernel.backend for kernel in _inventory.kernels}
     kernels: list[Kernel] = []
-    unavailable, skipped = list(_inventory.unavailable), list(_inventory.skipped_kernels)
+    unavailable = list(_inventory.unavailable)
     for item in declared:
         if isinstance(item, Unavailable):
             unavailable.append(item)
-        elif isinstance(item, Kernel) and (reason := _unknown_name(item)):
-            skipped.append((item, reason))  # it may be meant for a later release, and the others still work here
         else:
             _check_kernel(item, kernels)
             if item.backend in taken:
                 raise ValueError(f"the backend name {item.backend!r} belongs to another plugin")
             kernels.append(item)
-    added = (*_inventory.kernels, *kernels)
-    _update(replace(_inventory, kernels=added, unavailable=tuple(unavailable), skipped_kernels=tuple(skipped)))
+    _update(declared=(*_inventory.declared, *kernels), unavailable=tuple(unavailable))
 
 
 def _check_kernel(kernel: Kernel, others: Sequence[Kernel]) -> None:
     if not isinstance(kernel, Kernel):
         raise TypeError(f"expected a normdispatch.Kernel, not {type(kernel).__name__}")
-    if reason := _unknown_name(kernel):
-        raise ValueError(reason)
     if family(kernel.backend) in (COMPOSED, HOST):
         raise ValueError(f"the backend name {kernel.backend!r} is reserved")
     if any(_duplicates(kernel, other) for other in others):

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from normdispatch.dispatch.configuration import Settings, check_names
-from normdispatch.dispatch.contract import ANY_DEVICE, Call, Kernel, Refusal, family
-from normdispatch.dispatch.errors import describe_exception, printable
-from normdispatch.dispatch.fallbacks import fallback_kernels
+from normdispatch.dispatch.contract import ANY_DEVICE, COMPOSED, HOST, Call, Kernel, Refusal, family
 from normdispatch.dispatch.notices import warn_once
 from normdispatch.dispatch.op import OPS, Op
 from normdispatch.dispatch.registry import inventory
+from normdispatch.dispatch.settings import Settings, check_names
+from normdispatch.dtypes import FLOATS
+from normdispatch.errors import describe_exception, printable
 
 SUPPORTS_FAILED = "its supports() failed: "
+
+Backends = tuple[str, ...] | None  # These are the names that `use_backends` gave, if any.
 
 
 class Candidate(NamedTuple):
@@ -23,22 +26,34 @@ class Candidate(NamedTuple):
     refusal: str | None
 
 
-def select(op: Op, call: Call, settings: Settings, scope: tuple[str, ...] | None) -> list[Candidate]:
+@functools.cache
+def fallback_kernels(op: Op) -> tuple[Kernel, ...]:
+    """The op's own function on the device, its other forms, and the function on a copy on the CPU."""
+    forms = {
+        COMPOSED: (op.function, op.composed_backward),
+        **{f"{COMPOSED}.{name}": form for name, form in op.other_forms.items()},
+        HOST: (op.on_host, op.host_backward),
+    }
+    kernel = functools.partial(Kernel, op.name, devices=[ANY_DEVICE], dtypes=FLOATS, features=op.features)
+    return tuple(kernel(backend=name, forward=form[0], backward=form[1]) for name, form in forms.items())
+
+
+def is_fallback(kernel: Kernel) -> bool:
+    return family(kernel.backend) in (COMPOSED, HOST)
+
+
+def select(op: Op, call: Call, settings: Settings, scope: Backends) -> list[Candidate]:
     """Every backend, best first. Quarantine is left to the caller, since it changes while a plan lives."""
     check_names(settings)
     known = inventory()
     allowed = scope or settings.backends
-    kernels = sorted((kernel for kernel in known.kernels if kernel.op == op.name), key=lambda k: -k.priority)
-    kernels += fallback_kernels(op)
-
     candidates = [Candidate(entry.backend, None, f"unavailable: {entry.reason}") for entry in known.unavailable]
     candidates += [Candidate(name, None, f"its plugin was skipped: {cause}") for name, cause in known.broken_plugins]
     candidates += [Candidate(k.backend, None, cause) for k, cause in known.skipped_kernels if k.op == op.name]
-    for kernel in kernels:
+    for kernel in sorted((kernel for kernel in known.kernels if kernel.op == op.name), key=lambda k: -k.priority):
         refusal = _forbidden(kernel, settings, scope) or _undeclared(kernel, call) or _refused(kernel, call)
-        if op.fuses and refusal is None and kernel in known.kernels:
-            refusal = _yields_to_steps(op, kernel, call, settings, scope)
-        candidates.append(Candidate(kernel.backend, kernel, refusal))
+        candidates.append(Candidate(kernel.backend, kernel, refusal or _hides_a_step(op, kernel, call, settings, scope)))
+    candidates += [Candidate(k.backend, k, _forbidden(k, settings, scope)) for k in fallback_kernels(op)]
     if allowed:
         present = {name for candidate in candidates for name in (candidate.backend, family(candidate.backend))}
         candidates += [Candidate(name, None, f"has no {op.name} kernel") for name in allowed if name not in present]
@@ -48,28 +63,27 @@ def select(op: Op, call: Call, settings: Settings, scope: tuple[str, ...] | None
     return candidates
 
 
-def _yields_to_steps(
-    op: Op, fused: Kernel, call: Call, settings: Settings, scope: tuple[str, ...] | None
-) -> str | None:
-    """A fusion must not hide a backend that ranks higher but has only steps, nor run a step that is turned off."""
+def _hides_a_step(op: Op, fused: Kernel, call: Call, settings: Settings, scope: Backends) -> str | None:
+    """A fused kernel must not hide a backend that ranks higher but has only steps, nor run a step that is off."""
     allowed = scope or settings.backends or ()
 
     def rank(kernel: Kernel) -> tuple[int, float]:
-        return _position(kernel.backend, allowed), -kernel.priority if kernel in inventory().kernels else math.inf
+        return _position(kernel.backend, allowed), math.inf if is_fallback(kernel) else -kernel.priority
 
-    for kernel in (*inventory().kernels, *fallback_kernels(OPS[op.fuses[0]])):
-        if kernel.op not in op.fuses or _undeclared(kernel, replace(call, features=frozenset())):
-            continue
-        forbidden = _forbidden(kernel, settings, scope)
-        if kernel.backend == fused.backend and forbidden:
-            return f"its {kernel.op} is {forbidden}"
-        if kernel.backend != fused.backend and not forbidden and rank(kernel) < rank(fused):
-            return f"ranks below the {kernel.op} of {kernel.backend}"
+    for step in op.steps:
+        for kernel in (*inventory().kernels, *fallback_kernels(OPS[step])):
+            if kernel.op != step or _undeclared(kernel, replace(call, features=frozenset())):
+                continue
+            forbidden = _forbidden(kernel, settings, scope)
+            if kernel.backend == fused.backend and forbidden:
+                return f"its {step} is {forbidden}"
+            if kernel.backend != fused.backend and not forbidden and rank(kernel) < rank(fused):
+                return f"ranks below the {step} of {kernel.backend}"
     return None
 
 
 def _position(backend: str, names: tuple[str, ...]) -> int:
-    """Past the end if `names` does not cover the backend."""
+    """It is past the end if `names` does not cover the backend."""
     return next((i for i, name in enumerate(names) if name in (backend, family(backend))), len(names))
 
 
@@ -80,7 +94,7 @@ def _warn_if_native_backend_is_off(call: Call, settings: Settings) -> None:
             warn_once(("unavailable", entry.backend), f"the {entry.backend} backend is off: {entry.reason}")
 
 
-def _forbidden(kernel: Kernel, settings: Settings, scope: tuple[str, ...] | None) -> str | None:
+def _forbidden(kernel: Kernel, settings: Settings, scope: Backends) -> str | None:
     names = {kernel.backend, family(kernel.backend)}
     entries = {f"{name}:{op}" for name in names for op in (kernel.op, family(kernel.op))}
     if not (names | entries).isdisjoint(settings.disable):

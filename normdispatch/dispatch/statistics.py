@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from normdispatch.dispatch.health import BACKWARD, FORWARD
+from normdispatch.dispatch.contract import BACKWARD, FORWARD
 
 
 class Tally:
@@ -22,13 +22,13 @@ class Fallback:
     op: str
     backend: str
     phase: str
-    reason: str  # the latest of its kind
+    reason: str  # This is the latest reason of its kind.
     count: int
 
 
 @dataclass(frozen=True)
 class Stats:
-    calls: dict[tuple[str, str], int]  # by (op, backend)
+    calls: dict[tuple[str, str], int]  # The keys are (op, backend).
     backward_calls: dict[tuple[str, str], int]
     fallbacks: tuple[Fallback, ...]
 
@@ -69,6 +69,6 @@ def stats() -> Stats:
 
 def reset_stats() -> None:
     """Set every count to zero."""
-    for tally in _served.copy().values():  # plans hold these objects, so they stay
+    for tally in _served.copy().values():  # Plans hold these objects, so they must stay.
         tally.count = 0
     _failed.clear()

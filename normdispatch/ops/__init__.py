@@ -1,1 +1,1 @@
-"""The ops. Each has a package: public functions, checks, composed form, float64 reference, and cases."""
+"""The ops. Each has a folder, with the op itself, its float64 reference, and its cases."""

@@ -9,14 +9,15 @@ from typing import Any, NamedTuple
 import paddle
 from paddle import Tensor
 
-from normdispatch.dispatch import paddle_private as private
+from normdispatch._paddle import tensors as storage
+from normdispatch._paddle.devices import call_isolated
 from normdispatch.dispatch.arguments import SYMBOLIC, check_tensor, common_device
 from normdispatch.dispatch.cache import put_bounded
 from normdispatch.dispatch.contract import TensorSpec
 from normdispatch.dispatch.device import Device
 from normdispatch.dispatch.dispatcher import dispatch
 from normdispatch.dispatch.dtypes import compute_dtype
-from normdispatch.dispatch.empty import empty_outputs
+from normdispatch.dispatch.empty import zero_results
 from normdispatch.dispatch.explanation import made_of_steps
 from normdispatch.dispatch.paddle_private import fingerprint, is_grad_enabled, tensor_dtype
 from normdispatch.dispatch.tensors import zeros
@@ -27,7 +28,7 @@ from normdispatch.ops.masks.functional import masked_softmax
 from normdispatch.ops.matmul.definition import MATMUL
 from normdispatch.ops.primitives import cast, sizes
 
-Weigh = Callable[[Tensor], Tensor]  # from scores to weights
+Weigh = Callable[[Tensor], Tensor]  # It turns scores into weights.
 
 _NAMES = ("query", "key", "value", "mask", "padding_mask")
 
@@ -72,10 +73,12 @@ def attention(
         weights = masked_softmax(scores, mask, padding_mask=padding_mask, causal=causal, scale=factor)
         return paddle.nn.functional.dropout(weights, float(dropout)) if dropout and training else weights
 
-    with layout.device.isolated(is_grad_enabled()):
+    def run() -> Tensor | tuple[Tensor, Tensor]:
         output, weights = layout.attend(query, key, value, weigh, layout)
         output = cast(output, layout.dtype)
         return (output, cast(weights, layout.dtype)) if return_weights else output
+
+    return call_isolated(layout.device, is_grad_enabled(), run)
 
 
 class _Layout(NamedTuple):
@@ -88,12 +91,12 @@ class _Layout(NamedTuple):
     attend: Callable[..., tuple[Tensor, Tensor]]
 
 
-# By fingerprint: in decoding, the checks would cost more than the softmax.
+# They are kept by fingerprint, because in decoding the checks would cost more than the softmax.
 _layouts: dict[Hashable, _Layout] = {}
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, weigh: Weigh, layout: _Layout) -> tuple[Tensor, Tensor]:
-    swap, reshape = (_swap_traced, paddle.reshape) if layout.device is SYMBOLIC else (swap_axes, private.reshape)
+    swap, reshape = (_swap_traced, paddle.reshape) if layout.device is SYMBOLIC else (swap_axes, storage.reshape)
     query, key, value = [cast(swap(tensor, 1), layout.wide) for tensor in (query, key, value)]
     if query.shape[1] == key.shape[1]:
         weights = weigh(dispatch(MATMUL, (query, key), (True,)))
@@ -118,8 +121,7 @@ def _attend_to_nothing(
     (batch, queries, heads, _), (_, keys, _, value_dim) = query.shape, value.shape
     weights = weigh(zeros([batch, heads, queries, keys], "float32", layout.device.place))
     inputs = {"query": query, "key": key, "value": value, "weights": weights}
-    output = TensorSpec((batch, queries, heads, value_dim), layout.dtype)
-    return empty_outputs({"y": output}, layout.device, inputs)["y"], weights
+    return zero_results({"y": ((batch, queries, heads, value_dim), layout.dtype)}, layout.device, inputs)["y"], weights
 
 
 def _check_options(dropout: float, training: bool, return_weights: bool) -> None:

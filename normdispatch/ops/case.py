@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -19,10 +19,10 @@ class MismatchError(AssertionError):
 
 class Expected(NamedTuple):
     value: Array
-    scale: Array  # 0 for a value that must be exact
+    scale: Array  # It is 0 for a value that must be exact.
     dtype: str
-    rounded_to: str | None = None  # a narrower dtype that the value passed through
-    unrounded: Array | None = None  # what a kernel that skipped that rounding would give, within the tolerance
+    rounded_to: str | None = None  # This is a narrower dtype that the value passed through.
+    unrounded: Array | None = None  # A kernel that skipped that rounding would give this, within the tolerance.
 
     def shaped(self, shape: tuple[int, ...]) -> Expected:
         unrounded = None if self.unrounded is None else np.reshape(self.unrounded, shape)
@@ -44,7 +44,7 @@ class AnyCase(Protocol):
 
     @property
     def dtypes(self) -> Mapping[str, str]:
-        """Of the tensors present, by argument name."""
+        """The dtype of each tensor that is present, by argument name."""
 
     @property
     def trainable(self) -> tuple[str, ...]: ...
@@ -66,10 +66,22 @@ class AnyCase(Protocol):
         """The inputs' gradients, given the outputs that the kernel gave and their gradients."""
 
 
+class Suite(NamedTuple):
+    """An op's cases. A built-in op lists its suites by name in the SUITES of its cases.py."""
+
+    kernel_op: str  # This is the op of the kernels that serve it, or the family of its steps.
+    function: str | Callable[..., Any]  # A string is "module:name", so that listing the cases needs no Paddle.
+    cases: Sequence[AnyCase]
+    in_report: tuple[str, ...]  # These are the names of a few cases, with several sizes and with frozen inputs.
+    timed: AnyCase  # `report --bench` times this one.
+    full: AnyCase  # This is a small float32 call in which every input that can train does, for planting faults.
+
+
 def incoming_gradients(outputs: Mapping[str, Expected]) -> dict[str, Array]:
     return {
         name: round_values(np.asarray(np.random.default_rng(seed).standard_normal(output.value.shape)), output.dtype)
         for seed, (name, output) in enumerate(outputs.items(), 1)
+        if "float" in output.dtype
     }
 
 
@@ -81,9 +93,9 @@ def measure_error(name: str, actual: Array, expected: Expected) -> float:
     allowance = tolerance(dtype, expected.rounded_to)
     allowed = np.where(scale == 0, 0, allowance.relative * scale + allowance.floor)
     with np.errstate(invalid="ignore", divide="ignore"):
-        overflowed = (np.abs(value) + allowed > LARGEST[dtype]) & (scale > 0) & (actual == np.copysign(np.inf, value))
+        overflowed = (np.abs(value) + allowed > LARGEST.get(dtype, np.inf)) & (scale > 0) & (actual == np.copysign(np.inf, value))
         errors = np.where(overflowed, 0, np.abs(actual - value))
-        wrong = ~(errors <= allowed)  # true for a NaN
+        wrong = ~(errors <= allowed)  # This is true for a NaN.
         if wrong.any():
             raise MismatchError(_describe(name, actual, value, allowed, wrong))
         relative = np.where(errors > allowance.floor, (errors - allowance.floor) / scale, 0)

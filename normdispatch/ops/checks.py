@@ -18,8 +18,8 @@ def check_floats(inputs: Mapping[str, TensorSpec]) -> None:
             raise TypeError(f"{name} must have one of the dtypes {', '.join(FLOATS)}, not {spec.dtype}")
 
 
-def finite_number(value: object, name: str, lowest: float = -math.inf) -> float:
-    """Finite in float32 too, which is how kernels take their options."""
+def finite_number(value: object, name: str, lowest: float = -math.inf, dtype: str = "float64") -> float:
+    """`dtype` is that of the arithmetic, in which kernels take their options."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     try:
@@ -29,8 +29,8 @@ def finite_number(value: object, name: str, lowest: float = -math.inf) -> float:
     if not math.isfinite(number) or number < lowest:
         bound = "" if lowest == -math.inf else f" and at least {lowest:g}"
         raise ValueError(f"{name} must be finite{bound}, not {number}")
-    if abs(number) > LARGEST["float32"]:
-        raise ValueError(f"{name} must be within float32's range, not {number}")
+    if abs(number) > LARGEST[dtype]:
+        raise ValueError(f"{name} must be within {dtype}'s range, not {number}")
     return number
 
 
@@ -52,7 +52,7 @@ def check_mask_dtype(name: str, dtype: str) -> None:
 
 
 def broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
-    """Only at the same rank: lining up axes from the right would be a guess."""
+    """The ranks must be equal, since lining up axes from the right would be a guess."""
     return len(shape) == len(target) and all(a in (1, b) or -1 in (a, b) for a, b in zip(shape, target, strict=True))
 
 

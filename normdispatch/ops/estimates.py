@@ -13,7 +13,7 @@ _SMALLEST_NORMAL_FLOAT16 = 2.0**-14
 
 class Estimate(NamedTuple):
     value: Array
-    scale: Array  # the summed size of the terms behind each value
+    scale: Array  # This is the summed size of the terms behind each value.
 
 
 def magnitude(values: Array, rounded_to: str | None) -> Array:
@@ -23,7 +23,7 @@ def magnitude(values: Array, rounded_to: str | None) -> Array:
 
 
 def in_range(values: Array) -> Array:
-    """NaN, for no verdict, where products of three values may overflow float32 and so differ from float64."""
+    """Where products of three values may overflow float32, NaN says that there is no verdict to give."""
     return np.where(np.abs(values) < 1e12, values, np.nan)
 
 

@@ -1,4 +1,4 @@
-"""Building blocks for the composed forms, mended where Paddle's own lose accuracy or fail on a poor device."""
+"""Building blocks for the composed forms, corrected where Paddle's own lose accuracy or need a rare kernel."""
 
 from __future__ import annotations
 
@@ -12,8 +12,9 @@ import paddle
 from paddle import Tensor
 
 from normdispatch.dispatch.arguments import is_symbolic
-from normdispatch.dispatch.copies import transfer
-from normdispatch.dispatch.device import CPU, Device, device_of
+from normdispatch.autograd.attach import can_attach
+from normdispatch.autograd.copies import linear_map, make_contiguous, transfer
+from normdispatch._paddle.devices import CPU, Device, call_isolated, device_at, is_grad_enabled
 from normdispatch.dispatch.paddle_private import host_place, tensor_dtype
 from normdispatch.dispatch.tensors import from_values
 
@@ -27,9 +28,9 @@ def cast(tensor: Tensor, dtype: str) -> Tensor:
     source = tensor_dtype(tensor)
     if source == dtype:
         return tensor
-    if dtype != "float16" or is_symbolic(tensor) or _rounds_to_float16(device := device_of(tensor)):
+    if dtype != "float16" or is_symbolic(tensor) or not can_attach() or _rounds_to_float16(device := device_at(tensor.place)):
         return tensor.astype(dtype)
-    if device.name != CPU:  # it borrows the CPU's cast anyway, and its own arithmetic is not guarded here
+    if device.name != CPU:  # It borrows the CPU's cast anyway, and its own arithmetic is not guarded here.
         return transfer(cast(transfer(tensor, host_place()), dtype), device.place)
     tensor = cast(tensor, "float32")
     return (tensor + _distance_to_float16(tensor.detach())).astype(dtype)
@@ -41,17 +42,32 @@ def _rounds_to_float16(device: Device) -> bool:
     if device.name != CPU and not device.place.is_custom_place():
         return True
     probe = 2.0 ** np.arange(-126, 15, 0.3)
-    with device.isolated():
-        rounded = from_values(probe, "float32", device.place).astype("float16").numpy()
+    rounded = call_isolated(device, False, from_values(probe, "float32", device.place).astype, "float16").numpy()
     return bool((rounded == probe.astype(np.float32).astype(np.float16)).all())
 
 
 def _distance_to_float16(values: Tensor) -> Tensor:
     values = values.clip(-65536.0, 65536.0)
-    split = values * 8193.0  # Veltkamp's splitting keeps the top 11 bits
+    split = values * 8193.0  # Veltkamp's splitting keeps the top 11 bits.
     normal = split - (split - values)
-    subnormal = (values + 0.75) - 0.75  # float32 values near 0.75 are 2**-24 apart, as float16's smallest are
+    subnormal = (values + 0.75) - 0.75  # Float32 values near 0.75 are 2**-24 apart, as float16's smallest are.
     return paddle.where(values.abs() < constant(2.0**-14, values), subnormal, normal) - values
+
+
+def reshape(tensor: Tensor, shape: list[Any]) -> Tensor:
+    """This is for a caller's tensor. It is left as it is if strided, and may be among paddle.grad's no_grad_vars."""
+    if is_symbolic(tensor):
+        return tensor.reshape(shape)
+
+    def reshaped(source: Tensor) -> Tensor:
+        return make_contiguous(source).reshape(shape)
+
+    device, original = device_at(tensor.place), list(tensor.shape)
+    if tensor.is_leaf or 0 in original:
+        return call_isolated(device, is_grad_enabled(), reshaped, tensor)
+    return call_isolated(
+        device, is_grad_enabled(), linear_map, tensor, reshaped, lambda grad: reshape(grad, original), reshaped
+    )
 
 
 def dtypes_of(*tensors: Tensor | None) -> list[str]:
@@ -74,7 +90,7 @@ def constant(value: float, like: Tensor) -> Tensor:
 
 
 def expand(tensor: Tensor, shape: Sequence[Any]) -> Tensor:
-    """At any rank. Paddle's stops short of the nine axes that a tensor may have."""
+    """This works at any rank. Paddle's stops short of the nine axes that a tensor may have."""
     if len(shape) <= _MOST_AXES_TO_EXPAND or is_symbolic(tensor):
         return tensor.expand(shape)
     for axis, size in enumerate([1] * (len(shape) - tensor.ndim) + list(tensor.shape)):
@@ -114,8 +130,8 @@ def blocked_sum(tensor: Tensor, axis: int) -> Tensor:
         return tensor.sum(axis, keepdim=True)
     before, after = shape[:axis], shape[axis + 1 :]
     if length % _BLOCK:
-        # concat and not pad or a slice, which make strided tensors or need kernels that poor devices lack.
+        # A pad or a slice would make a strided tensor, or need a kernel that some devices lack.
         tensor = paddle.concat([tensor, constant(0.0, tensor).expand([*before, -length % _BLOCK, *after])], axis)
-    # Three axes, since Paddle's reductions stop at a few more than that.
+    # The sum is over three axes, since Paddle's reductions stop at a few more than that.
     blocks = tensor.reshape([-1, _BLOCK, math.prod(after)]).sum(1)
     return blocked_sum(blocks.reshape([*before, -1, *after]), axis)

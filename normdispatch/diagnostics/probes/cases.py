@@ -10,23 +10,23 @@ from typing import Any
 
 import paddle
 
+from normdispatch.diagnostics.check import conclude, plan_check
 from normdispatch.diagnostics.findings import OK, RAISES, WRONG
-from normdispatch.diagnostics.probes.survey import device_answers, places
+from normdispatch.diagnostics.machine import Names, choose_cases
+from normdispatch.diagnostics.probes.survey import device_answers, loaded_catalogue, places, survey
 from normdispatch.diagnostics.probes.tracing import Trace
 from normdispatch.diagnostics.trials import REFUSED, Trial
 from normdispatch.diagnostics.worker import note, retire_after_this_job
-from normdispatch.dispatch.configuration import configure, resumed_scope
-from normdispatch.dispatch.contract import Kernel, family
-from normdispatch.dispatch.errors import DispatchWarning, describe_exception
+from normdispatch.dispatch.contract import BACKWARD, FORWARD, HOST, Kernel, family
 from normdispatch.dispatch.guard import BadResultError
-from normdispatch.dispatch.health import BACKWARD, FORWARD, forget_health
-from normdispatch.dispatch.op import OPS
-from normdispatch.dispatch.referee import Referee, observer
-from normdispatch.dispatch.registry import HOST
+from normdispatch.dispatch.health import forget_health
+from normdispatch.dispatch.plan import Plan
 from normdispatch.dispatch.selection import SUPPORTS_FAILED
+from normdispatch.dispatch.settings import configure, scoped
+from normdispatch.errors import DispatchWarning, describe_exception
 from normdispatch.ops.case import MismatchError
-from normdispatch.ops.examination import Examination
-from normdispatch.ops.suites import CASES, SUITES
+from normdispatch.testing.run import CaseRun
+from normdispatch.testing.suites import case_name, find_case
 
 
 def run_cases(device: str, names: Sequence[str], backend: str | None) -> None:
@@ -40,21 +40,38 @@ def run_cases(device: str, names: Sequence[str], backend: str | None) -> None:
             return
 
 
+def check_in_process(
+    backend: str, device: Names, op: Names = None, dtype: Names = None, only_case: str | None = None
+) -> int:
+    """The number of cases that ran. It raises AssertionError unless the check passes."""
+    __tracebackhide__ = True
+    if not isinstance(backend, str):
+        raise TypeError(f"backend must be a name, not {type(backend).__name__}")
+    machine, catalogue, backend = survey(), loaded_catalogue(), backend.strip().lower()
+    case = None if only_case is None else find_case(only_case)
+    cases = {(case.op, case.dtype): [case_name(case)]} if case else choose_cases(catalogue, op, dtype)
+    groups, place_of = plan_check(machine, catalogue, backend, device, cases), places()
+    results = [[it for name in names for it in trials_of_backend(backend, name, place_of[on])] for on, names in groups]
+    check = conclude(machine, backend, groups, results, ())
+    if not check.passed:
+        raise AssertionError(check.to_text(width=1000))
+    return check.cases_run
+
+
 def trials_of_backend(backend: str, name: str, place: Any) -> Iterator[Trial]:
     """Each of the backend's kernels that takes the case is tried, also one that another would hide."""
     tried: set[Kernel] = set()
-    twice = CASES[name].name in SUITES[CASES[name].op].in_report
     with _only(backend):
         while True:
-            trace, hidden = Trace(name, frozenset(tried)), set()
-            for trial in _trials(trace, place, twice):
+            trace, hidden, hides_steps = Trace(name, frozenset(tried)), set(), False
+            for trial in _trials(trace, place, twice=True):
                 steps = trace.served()
                 own = {step.kernel for step in steps if _belongs(step.kernel, backend)}
-                willing = [k for step in steps for _, k, refusal in step.referee.candidates if k and not refusal]
+                willing = [k for step in steps for _, k, refusal in step.plan.candidates if k and not refusal]
                 hidden |= {kernel for kernel in willing if _belongs(kernel, backend)}
                 tried |= own
-                yield _verdict(trial, backend, bool(own), [step.referee for step in steps])
-            hides_steps = any(OPS[kernel.op].fuses for kernel in tried - set(trace.barred))
+                yield _verdict(trial, backend, bool(own), [step.plan for step in steps])
+                hides_steps |= any(step.plan.op.steps for step in steps if step.kernel in own)
             if tried == trace.barred or (hidden <= tried and not hides_steps):
                 return
 
@@ -63,8 +80,8 @@ def _belongs(kernel: Kernel, backend: str) -> bool:
     return backend in (kernel.backend, family(kernel.backend))
 
 
-def _verdict(trial: Trial, backend: str, has_served: bool, referees: Sequence[Referee]) -> Trial:
-    for _, kernel, refusal in (candidate for referee in referees for candidate in referee.candidates):
+def _verdict(trial: Trial, backend: str, has_served: bool, plans: Sequence[Plan]) -> Trial:
+    for _, kernel, refusal in (candidate for plan in plans for candidate in plan.candidates):
         if kernel and refusal and refusal.startswith(SUPPORTS_FAILED) and _belongs(kernel, backend):
             return replace(trial, status=RAISES, detail=refusal, error=None, backend=kernel.backend, op=kernel.op)
     if has_served or trial.has_failed:
@@ -79,25 +96,26 @@ def _only(backend: str) -> Iterator[None]:
     """A failure raises. `host` fills in for what the backend does not offer, such as a backward."""
     previous = configure(strict=True, verify="first", disable=None)
     try:
-        with resumed_scope((backend, HOST)):
+        with scoped(backends=(backend, HOST)):
             yield
     finally:
         configure(previous)
 
 
 def _trials(trace: Trace, place: Any, twice: bool = False, may_rerun: bool = True) -> Iterator[Trial]:
-    """`twice` adds a second call on other values, while the first one's results and saved state are held."""
-    case = CASES[trace.case]
-    examinations: list[Examination] = []
-    forget_health()  # so that each case is a first call, whatever ran before it
+    """`twice` adds a call on other values while the first one's results are held. By then the kernel is trusted."""
+    case = find_case(trace.case)
+    runs: list[CaseRun] = []
+    forget_health()  # Each case is then a first call, whatever ran before it.
     for phase in (FORWARD, BACKWARD) if case.trainable else (FORWARD,):
         trace.begin(phase)
         try:
-            with _observed(trace):
-                examinations = examinations or [Examination(case, place, again) for again in (False, True)[: 1 + twice]]
-                error = max(it.forward() if phase == FORWARD else it.backward() for it in examinations)
+            with _traced(trace):
+                runs = runs or [CaseRun(case, place, again) for again in (False, True)[: 1 + twice]]
+                trace.call = str(runs[0])
+                error = max(it.forward() if phase == FORWARD else it.backward() for it in runs)
                 if twice:
-                    examinations[0].check_unchanged("a second call changed {}, which the first had returned")
+                    runs[0].check_unchanged("a second call changed {}, which the first had returned")
         except Exception as failure:
             trial = _failed(trace, failure)
             culprit = trace.running or (_culprit(trace, place, twice) if may_rerun else None)
@@ -117,20 +135,16 @@ def _culprit(trace: Trace, place: Any, twice: bool) -> Kernel | None:
 
 
 @contextlib.contextmanager
-def _observed(trace: Trace) -> Iterator[None]:
-    token = observer.set(trace)
-    try:
-        with warnings.catch_warnings(), paddle.enable_grad():
-            warnings.simplefilter("ignore", DispatchWarning)
-            yield
-    finally:
-        observer.reset(token)
+def _traced(trace: Trace) -> Iterator[None]:
+    with scoped(make_plan=trace.make_plan), warnings.catch_warnings(), paddle.enable_grad():
+        warnings.simplefilter("ignore", DispatchWarning)
+        yield
 
 
 def _failed(trace: Trace, error: Exception) -> Trial:
-    if trace.running is not None and trace.failure is not None:  # Paddle's engine has rewrapped the error
+    if trace.running is not None and trace.failure is not None:  # Paddle's engine has wrapped the error in another.
         error = trace.failure
     is_wrong = isinstance(error, (MismatchError, BadResultError))
     detail = str(error) if is_wrong else describe_exception(error)
     status = WRONG if is_wrong else RAISES
-    return Trial(trace.case, trace.running_phase, status, detail, None, trace.calls(), trace.losses())
+    return Trial(trace.case, trace.phase, status, detail, None, trace.calls(), trace.losses(), call=trace.call)

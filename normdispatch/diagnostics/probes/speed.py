@@ -13,29 +13,29 @@ import paddle
 from normdispatch.diagnostics.findings import Timing
 from normdispatch.diagnostics.probes.survey import places
 from normdispatch.diagnostics.worker import note
-from normdispatch.dispatch.configuration import resumed_scope, settings
+from normdispatch.dispatch.configuration import scoped, settings
 from normdispatch.dispatch.errors import KernelError
 from normdispatch.dispatch.paddle_private import read_elements
 from normdispatch.dispatch.registry import COMPOSED
 from normdispatch.dispatch.statistics import reset_stats, stats
-from normdispatch.ops.examination import Examination
-from normdispatch.ops.suites import SUITES
+from normdispatch.ops.examination import CaseRun
+from normdispatch.ops.suites import all_suites
 
 _BATCHES, _SECONDS_A_BATCH = 5, 0.02
 
 
 def time_op(device: str, op: str, phase: str) -> dict[str, Any]:
     note("timing")
-    case = SUITES[op].timed
-    examination = Examination(case, places()[device])
-    trainable = [examination.inputs[name] for name in case.trainable]
-    grads = [output.detach() for output in examination.call()]
+    case = all_suites()[op].timed
+    run = CaseRun(case, places()[device])
+    trainable = [run.inputs[name] for name in case.trainable]
+    grads = [output.detach() for output in run.call() if not output.stop_gradient]
 
     def step() -> Any:
         if phase == "training":
-            return paddle.grad(list(examination.call()), trainable, grads)[0]
+            return paddle.grad([output for output in run.call() if not output.stop_gradient], trainable, grads)[0]
         with paddle.no_grad():
-            return examination.call()[0]
+            return run.call()[0]
 
     step()
     reset_stats()
@@ -45,9 +45,9 @@ def time_op(device: str, op: str, phase: str) -> dict[str, Any]:
     composed = chosen if set(served) == {COMPOSED} else None
     if composed is None and not any(entry.partition(":")[0] == COMPOSED for entry in settings().disable):
         try:
-            with resumed_scope((COMPOSED,)):
+            with scoped(backends=(COMPOSED,)):
                 composed = _microseconds(step)
-        except (KernelError, OSError):  # the latter from a backward
+        except (KernelError, OSError):  # A backward raises the latter.
             pass
     return asdict(Timing(op, tuple(trainable[0].shape), case.dtype, phase, backend, chosen, composed))
 
@@ -57,7 +57,7 @@ def _microseconds(step: Callable[[], Any]) -> float:
         start = time.perf_counter()
         for _ in range(calls):
             result = step()
-        read_elements(result, 0, 1)  # waits for the device
+        read_elements(result, 0, 1)  # This waits for the device.
         return (time.perf_counter() - start) / calls
 
     batch(2)

@@ -20,6 +20,7 @@ from normdispatch.dispatch.device import CPU
 from normdispatch.dispatch.errors import printable
 from normdispatch.dispatch.paddle_private import xpu_count
 from normdispatch.dispatch.registry import inventory
+from normdispatch.testing.suites import Catalogue, catalogue
 
 _PADDLE_VARIABLES = (
     "CUSTOM_DEVICE_BLACK_LIST",
@@ -30,13 +31,13 @@ _PADDLE_VARIABLES = (
 
 
 def places() -> dict[str, Any]:
-    """Every card, under the name that normdispatch gives it."""
+    """Every device, under the name that normdispatch gives it."""
     found = {CPU: paddle.CPUPlace()}
     if paddle.is_compiled_with_cuda():
         found |= {f"gpu:{index}": paddle.CUDAPlace(index) for index in range(paddle.device.cuda.device_count())}
     found |= {f"xpu:{index}": paddle.XPUPlace(index) for index in range(xpu_count())}
-    for card in paddle.device.get_available_custom_device() or ():
-        name, _, index = card.partition(":")
+    for device in paddle.device.get_available_custom_device() or ():
+        name, _, index = device.partition(":")
         found[f"{printable(name).lower()}:{index or 0}"] = paddle.CustomPlace(name, int(index or 0))
     return found
 
@@ -90,6 +91,11 @@ def _backends() -> tuple[Backend, ...]:
     return tuple(backends)
 
 
-def survey_job() -> dict[str, Any]:
+def loaded_catalogue() -> Catalogue:
+    inventory()  # A plugin may define ops as it loads.
+    return catalogue()
+
+
+def survey_job() -> tuple[dict[str, Any], Catalogue]:
     note("listing the devices")
-    return asdict(survey())
+    return asdict(survey()), loaded_catalogue()

@@ -3,66 +3,54 @@
 from __future__ import annotations
 
 import collections
+import sys
 from collections.abc import Collection, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from normdispatch._paddle.tensors import Tensors
 from normdispatch.diagnostics.findings import NO_KERNEL, Loss
 from normdispatch.diagnostics.worker import note
-from normdispatch.dispatch.contract import ANY_DEVICE, Kernel
-from normdispatch.dispatch.health import BACKWARD, FORWARD
-from normdispatch.dispatch.referee import Referee
+from normdispatch.dispatch.contract import ANY_DEVICE, BACKWARD, FORWARD, Kernel
+from normdispatch.dispatch.op import Function
+from normdispatch.dispatch.plan import SERVED_BY_STEPS, Plan
 from normdispatch.dispatch.registry import inventory
+from normdispatch.dispatch.statistics import Tally
 
 
 class Step(NamedTuple):
-    referee: Referee
+    plan: Plan
     kernel: Kernel
     phase: str
 
 
 class Trace:
     def __init__(self, case: str, barred: Collection[Kernel] = ()) -> None:
-        self.case, self.barred = case, barred
+        self.case, self.barred, self.call = case, barred, ""
         self._served: dict[str, list[Step]] = {FORWARD: [], BACKWARD: []}
-        self._passed_over: list[Referee] = []
+        self.unfused: list[Plan] = []
         self.begin(FORWARD)
 
     def begin(self, phase: str) -> None:
-        """The direction of the case. Batch norm's backward is made of steps that run forward."""
-        self.phase = self.running_phase = phase
-        self.running: Kernel | None = None
-        self.failure: Exception | None = None  # of the kernel that is running
-        self._announce()
+        """This is the direction of the case. Batch norm's backward is made of steps that run forward."""
+        self.phase = phase
+        self.set_running(None)
 
-    def admits(self, kernel: Kernel) -> bool:
-        return kernel not in self.barred
+    def make_plan(self, *arguments: Any) -> Plan:
+        return _TracedPlan(self, *arguments)
 
-    def on_running(self, kernel: Kernel, phase: str) -> None:
-        self.running, self.failure = kernel, None
-        self.running_phase = BACKWARD if phase == BACKWARD else self.phase  # an own graph is tried within the forward
-        self._announce()
+    def set_running(self, kernel: Kernel | None) -> None:
+        """The parent hears of it first, since the kernel may crash."""
+        self.running = kernel
+        self.failure: Exception | None = None  # This is the error of the kernel that is running.
+        names = {"backend": kernel.backend, "op": kernel.op} if kernel else {}
+        note(("running", {"case": self.case, "phase": self.phase, "call": self.call, **names}))
 
-    def on_served(self, referee: Referee, kernel: Kernel | None, phase: str) -> None:
-        if kernel is None:
-            self._passed_over.append(referee)
-        else:
-            self._served[self.phase].append(Step(referee, kernel, phase))
-        self.running = None
-        self._announce()
-
-    def on_failed(self, error: Exception) -> None:
-        self.failure = error
-
-    def _announce(self) -> None:
-        kernel = {"backend": self.running.backend, "op": self.running.op} if self.running else {}
-        note(("running", {"case": self.case, "phase": self.running_phase, **kernel}))
+    def add(self, step: Step) -> None:
+        self._served[self.phase].append(step)
+        self.set_running(None)
 
     def served(self) -> list[Step]:
-        steps = self._served[self.phase]
-        if steps or self.phase == FORWARD:
-            return steps
-        # Paddle's engine ran the kernel's own graph, unseen by the dispatcher.
-        return [step._replace(phase=BACKWARD) for step in self._served[FORWARD] if step.kernel.differentiable]
+        return self._served[self.phase]
 
     def kernels(self) -> list[Kernel]:
         """All that have served, the latest first."""
@@ -72,38 +60,77 @@ class Trace:
         return dict(collections.Counter(step.kernel.backend for step in self.served()))
 
     def losses(self) -> tuple[Loss, ...]:
-        forward = {step.referee: step.kernel for step in self._served[FORWARD]}
-        losses = [
-            loss
-            for referee, winner, phase in self.served()
-            for loss in _losses(referee, winner, phase, forward.get(referee))
-        ]
-        for referee in self._passed_over if self.phase == FORWARD else ():
-            losses += [it for it in _losses(referee, None, FORWARD, None) if it.kind in ("failed", "refused")]
+        forward = {step.plan: step.kernel for step in self._served[FORWARD]}
+        losses = [it for plan, winner, phase in self.served() for it in _losses(plan, winner, phase, forward.get(plan))]
+        for plan in self.unfused if self.phase == FORWARD else ():
+            losses += [it for it in _losses(plan, None, FORWARD, None) if it.kind in ("failed", "refused")]
         return tuple(dict.fromkeys(losses))
 
 
-def _losses(referee: Referee, winner: Kernel | None, phase: str, forward: Kernel | None) -> Iterator[Loss]:
-    for backend, kernel, refusal in referee.candidates:
-        obstacle = kernel and referee.obstacle(kernel, phase, forward)
-        failure = kernel and referee.failure(kernel, phase)
-        if referee.leaves_to_steps(backend, phase):
-            continue
-        if failure:
+class _TracedPlan(Plan):
+    """It only wraps the kernels and the tallies, so a trusted call takes the same short way as a user's."""
+
+    watched_values = sys.maxsize
+
+    def __init__(self, trace: Trace, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._trace = trace
+        self.kernels = [kernel for kernel in self.kernels if kernel not in trace.barred]
+
+    def kernel_function(self, kernel: Kernel, phase: str) -> Function:
+        self._trace.set_running(kernel)  # Its `prepare` runs now.
+        function = super().kernel_function(kernel, phase)
+
+        def announced(*arguments: Any, **keywords: Any) -> Any:
+            self._trace.set_running(kernel)
+            return function(*arguments, **keywords)
+
+        return announced
+
+    def tally(self, kernel: Kernel, phase: str) -> Tally:
+        return _TracedTally(super().tally(kernel, phase), self._trace, Step(self, kernel, phase))
+
+    def fail(self, kernel: Kernel, phase: str, error: Exception) -> None:
+        self._trace.running, self._trace.failure = kernel, error
+        super().fail(kernel, phase, error)
+
+    def by_steps(self, inputs: Tensors) -> Any:
+        self._trace.unfused.append(self)
+        return super().by_steps(inputs)
+
+
+class _TracedTally(Tally):
+    def __init__(self, tally: Tally, trace: Trace, step: Step) -> None:
+        self._tally, self._trace, self._step = tally, trace, step
+
+    @property
+    def count(self) -> int:
+        return self._tally.count
+
+    @count.setter
+    def count(self, value: int) -> None:
+        self._tally.count = value
+        self._trace.add(self._step)
+
+
+def _losses(plan: Plan, winner: Kernel | None, phase: str, forward: Kernel | None) -> Iterator[Loss]:
+    for backend, kernel, refusal in plan.candidates:
+        objection = kernel and plan.objection(kernel, phase, forward)
+        if failure := kernel and plan.quarantine_reason(kernel, phase):
             yield Loss(backend, failure, "failed")
-        elif winner is not None and backend == winner.backend:
+        elif objection is SERVED_BY_STEPS or (winner is not None and backend == winner.backend):
             continue
-        elif kernel is None or not _is_for_device(kernel, referee):
+        elif kernel is None or not _is_for_device(kernel, plan):
             yield Loss(backend, str(refusal), "absent")
-        elif refusal or obstacle:
-            yield Loss(backend, str(refusal or obstacle), "refused")
+        elif refusal or objection:
+            yield Loss(backend, str(refusal or objection), "refused")
         elif winner is not None:
             yield Loss(backend, f"ranks below {winner.backend}", "outranked")
-    candidates = {candidate.backend for candidate in referee.candidates}
+    candidates = {candidate.backend for candidate in plan.candidates}
     for kernel in inventory().kernels:
-        if kernel.backend not in candidates and not referee.op.fuses and _is_for_device(kernel, referee):
-            yield Loss(kernel.backend, NO_KERNEL + referee.op.name, "no kernel")
+        if kernel.backend not in candidates and not plan.op.steps and _is_for_device(kernel, plan):
+            yield Loss(kernel.backend, NO_KERNEL + plan.op.name, "no kernel")
 
 
-def _is_for_device(kernel: Kernel, referee: Referee) -> bool:
-    return referee.device.name in kernel.devices or ANY_DEVICE in kernel.devices
+def _is_for_device(kernel: Kernel, plan: Plan) -> bool:
+    return plan.device.name in kernel.devices or ANY_DEVICE in kernel.devices

@@ -9,7 +9,7 @@ import numpy as np
 
 from normdispatch.dispatch.dtypes import FLOATS, Array, compute_dtype, round_values
 from normdispatch.ops.batch_norm import reference
-from normdispatch.ops.case import Arrays, Expected
+from normdispatch.ops.case import Arrays, Expected, Suite
 from normdispatch.ops.estimates import Estimate
 
 _EPSILON, _MOMENTUM = 1e-5, 0.9
@@ -18,13 +18,13 @@ _EPSILON, _MOMENTUM = 1e-5, 0.9
 @dataclass(frozen=True)
 class Case:
     name: str
-    shape: tuple[int, ...]  # with the channels on axis 1, whatever the layout
+    shape: tuple[int, ...]  # The channels are on axis 1, whatever the layout.
     dtype: str
     channels_last: bool = False
     training: bool = True
     absent: tuple[str, ...] = ()
     frozen: tuple[str, ...] = ()
-    parameter_dtype: str | None = None  # also of the running statistics; by default float32 or float64
+    parameter_dtype: str | None = None  # The running statistics have it too. It is float32 or float64 by default.
     running_var_dtype: str | None = None
     centre: float = 0.5
     spread: float = 2.0
@@ -97,7 +97,7 @@ def expected_results(
         for name, before, new in zip(results.copy(), old, batch, strict=True):
             results[name] = Estimate(*(reference.running(before, part, momentum)[i] for i, part in enumerate(new)))
     n = reference.normalised(x, mean, variance, epsilon)
-    if training:  # the mean that a kernel subtracts has an error of its own, in proportion to the spread
+    if training:  # The mean that a kernel subtracts has an error of its own, in proportion to the spread.
         n = Estimate(n.value, n.scale + 1)
     dweight, dbias = reference.sums([(n, grad)], x.shape[1])
     share = training / len(x)
@@ -140,3 +140,10 @@ def _cases(dtype: str, channels_last: bool) -> list[Case]:
 
 
 CASES = [case for dtype in FLOATS for channels_last in (False, True) for case in _cases(dtype, channels_last)]
+
+_IN_REPORT = "37x5", "8x64x14x14", "8x64x14x14_last", "train_frozen_x", "train_frozen_weight", "eval", "eval_all_frozen"
+_TIMED, _FULL = Case("timed", (8, 64, 28, 28), "float32"), Case("full", (6, 3, 4), "float32")
+
+SUITES = {
+    "batch_norm": Suite("batch_norm", "normdispatch.ops.batch_norm.op:batch_norm", CASES, _IN_REPORT, _TIMED, _FULL)
+}

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from normdispatch.dispatch.dtypes import FLOATS, Array, round_values
-from normdispatch.ops.case import Arrays, Expected
+from normdispatch.ops.case import Arrays, Expected, Suite
 from normdispatch.ops.masked_mean import reference
 
 
@@ -65,3 +65,14 @@ CASES = [
         *(Case(f"{kind}_mask", (50,), dtype, kind) for kind in ("int64", "float32", "bfloat16")),
     )
 ]
+
+SUITES = {
+    "masked_mean": Suite(
+        "masked_mean",
+        "normdispatch.ops.masked_mean.op:masked_mean",
+        CASES,
+        in_report=("losses", "more_than_float16_can_count", "nothing_kept"),
+        timed=Case("timed", (8, 2048), "float32"),
+        full=Case("full", (5, 9), "float32"),
+    )
+}

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from normdispatch.dispatch.dtypes import FLOATS, LARGEST, Array, compute_dtype, round_values
-from normdispatch.ops.case import Arrays, Expected
+from normdispatch.ops.case import Arrays, Expected, Suite
 from normdispatch.ops.estimates import sum_estimate
 from normdispatch.ops.masks import reference
 
@@ -16,7 +16,7 @@ from normdispatch.ops.masks import reference
 class Mask(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
-    hidden: float | None = None  # a float mask has this at hidden positions and 0 elsewhere; None: random values
+    hidden: float | None = None  # A float mask has this where it hides and 0 elsewhere. None gives random values.
 
 
 @dataclass(frozen=True)
@@ -139,11 +139,11 @@ def _cases(op: str, dtype: str) -> list[Case]:
         case("causal_with_cache", options=causal),
         case("causal_more_queries", shape=(2, 9, 4), options=causal),
         case("causal_large", shape=(1, 4, 300, 333), options=causal),
-        # Each feature alone, for a kernel that declares no other.
+        # These use each feature alone, for a kernel that declares no other.
         case("mask_and_causal", Mask(per_batch, dtype), options=causal),
         case("mask_and_padding", Mask(per_batch, dtype), padding_mask=Mask((2, 21), "int64")),
         case("frozen_mask_of_other_dtype", Mask(per_batch, other)),
-        # In the one layout, and in sizes, that vendors' fused kernels take.
+        # These have the one layout, and sizes, that vendors' fused kernels take.
         case("shared_by_heads", Mask((2, 1, 16, 64), dtype), (2, 3, 16, 64)),
         case("shared_by_heads_infinite", Mask((2, 1, 16, 64), dtype, -np.inf), (2, 3, 16, 64)),
         case("causal_square", shape=(2, 3, 64, 64), options=causal),
@@ -157,3 +157,13 @@ def _cases(op: str, dtype: str) -> list[Case]:
 
 
 CASES = [case for op in ("mask_add", "masked_softmax") for dtype in FLOATS for case in _cases(op, dtype)]
+
+
+def _suite(op: str) -> Suite:
+    names = "3x7", "1x9x1x129", "1x4x300x300", "shared_by_heads", "only_the_mask_trains", "inference", "every_mask"
+    timed = Case(op, "timed", (1, 8, 256, 256), "float32", Mask((1, 1, 256, 256), "float32"))
+    full = Case(op, "full", (2, 2, 5, 9), "float32", Mask((2, 2, 5, 9), "float32"), trainable=("scores", "mask"))
+    return Suite(op, f"normdispatch.ops.masks.op:{op}", [case for case in CASES if case.op == op], names, timed, full)
+
+
+SUITES = {op: _suite(op) for op in ("mask_add", "masked_softmax")}

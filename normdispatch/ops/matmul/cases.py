@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from normdispatch.dispatch.dtypes import Array, round_values
-from normdispatch.ops.case import Arrays, Expected
+from normdispatch.ops.case import Arrays, Expected, Suite
 from normdispatch.ops.matmul import reference
 
 
 @dataclass(frozen=True)
 class Case:
     name: str
-    sizes: tuple[int, int, int, int, int]  # batch, heads, rows, the summed axis, columns
+    sizes: tuple[int, int, int, int, int]  # These are the batch, heads, rows, summed axis and columns.
     dtype: str
     transpose_b: bool = False
     trainable: tuple[str, ...] = ("a", "b")
@@ -69,3 +69,14 @@ CASES = [
         Case("unaligned", (2, 3, 8, 8, 8), dtype, unaligned=True),
     )
 ]
+
+SUITES = {
+    "attention.matmul": Suite(
+        "attention.matmul",
+        "normdispatch.ops.matmul.op:matmul",
+        CASES,
+        in_report=("scores", "decoding", "large_values", "frozen_a", "frozen_b"),
+        timed=Case("timed", (1, 8, 256, 64, 256), "float32", True),
+        full=Case("full", (2, 2, 4, 4, 4), "float32", True),
+    )
+}

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from normdispatch.dispatch.dtypes import FLOATS, Array, compute_dtype, promote, round_values
-from normdispatch.ops.case import Arrays, Expected
+from normdispatch.ops.case import Arrays, Expected, Suite
 from normdispatch.ops.estimates import ColumnSum
 from normdispatch.ops.rms_norm import reference
 
@@ -17,7 +17,7 @@ from normdispatch.ops.rms_norm import reference
 class Case:
     name: str
     shape: tuple[int, ...]
-    dtypes: dict[str, str]  # of the tensors present, by argument name
+    dtypes: dict[str, str]  # This has each tensor that is present, by argument name.
     options: dict[str, Any] = field(default_factory=dict)
     frozen: tuple[str, ...] = ()
     spread: float = 1.0
@@ -51,8 +51,9 @@ class Case:
     def expected_forward(self, arrays: Arrays) -> dict[str, Expected]:
         h, factor, epsilon, round_to = self._operands(arrays)
         bias = arrays.get("bias", np.zeros(1))
-        y = reference.forward(h, factor, bias, epsilon, round_to)
-        unrounded = reference.forward(h, factor, bias, epsilon, None).value if self._is_narrowed else None
+        normalised = h * reference.inverse_rms(h, epsilon)
+        y = reference.forward(normalised, factor, bias, round_to)
+        unrounded = reference.forward(normalised, factor, bias, None).value if self._is_narrowed else None
         expected = {"y": Expected(*y, self.options.get("out_dtype", self.dtype), round_to or self._wide, unrounded)}
         if "residual" in arrays:
             expected["total"] = Expected(h, np.abs(h), self._total_dtype, self._wide)
@@ -61,15 +62,16 @@ class Case:
     def expected_backward(self, arrays: Arrays, outputs: Arrays, grads: Arrays) -> dict[str, Expected]:
         h, factor, epsilon, round_to = self._operands(arrays)
         grad, total_grad = (grads.get(name, np.zeros(self.width)).reshape(-1, self.width) for name in ("y", "total"))
-        dx = reference.input_gradient(grad, h, factor, total_grad, epsilon)
+        inverse = reference.inverse_rms(h, epsilon)
+        dx = reference.input_gradient(grad * factor, h * inverse, inverse, total_grad)
         dweight, dbias = ColumnSum(self.width), ColumnSum(self.width)
-        reference.add_weight_gradient(dweight, grad, h * reference.inverse_rms(h, epsilon), round_to)
+        reference.add_weight_gradient(dweight, grad, h * inverse, round_to)
         dbias.add(grad)
         estimates = {"x": dx, "residual": dx, "weight": dweight.estimate(), "bias": dbias.estimate()}
         rounded_to = {name: round_to if name == "weight" and round_to else self._wide for name in self.dtypes}
         expected = {name: Expected(*estimates[name], dtype, rounded_to[name]) for name, dtype in self.dtypes.items()}
         if self._is_narrowed and self.dtypes.get("weight") == self._wide:
-            unrounded = (grad * h * reference.inverse_rms(h, epsilon)).sum(0)
+            unrounded = (grad * h * inverse).sum(0)
             expected["weight"] = expected["weight"]._replace(unrounded=unrounded)
         return {name: it.shaped(arrays[name].shape) for name, it in expected.items()}
 
@@ -127,3 +129,18 @@ def _cases(dtype: str) -> list[Case]:
 
 
 CASES = [case for dtype in FLOATS for case in _cases(dtype)]
+
+
+def _suite(function: str, in_report: tuple[str, ...], *tensors: str) -> Suite:
+    dtypes = dict.fromkeys(("x", "weight", *tensors), "float32")
+    timed, full = Case("timed", (128, 4096), dtypes), Case("full", (9, 8), dtypes | {"bias": "float32"})
+    cases = [case for case in CASES if case.op == function]
+    return Suite("rms_norm", f"normdispatch.ops.rms_norm.op:{function}", cases, in_report, timed, full)
+
+
+SUITES = {
+    "rms_norm": _suite("rms_norm", ("5x7", "37x576", "70x4096", "2x70001", "frozen_weight", "frozen_x", "inference")),
+    "add_rms_norm": _suite(
+        "add_rms_norm", ("residual", "residual_inference", "residual_frozen_x", "residual_large"), "residual"
+    ),
+}

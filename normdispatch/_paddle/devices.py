@@ -1,0 +1,169 @@
+"""Devices, their streams, and running a function on one. Any plug-in's name is a device; there is no list of them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import paddle
+from paddle import Tensor
+from paddle.base import core, framework
+
+from normdispatch._paddle.symbols import CORE, OPS, needs, symbol
+from normdispatch.errors import printable
+
+Result = TypeVar("Result")
+
+CPU = "cpu"
+
+# Reading a place costs more than a small kernel, and without any accelerator it can only be the CPU.
+HAS_ACCELERATOR = bool(
+    paddle.is_compiled_with_cuda()
+    or paddle.is_compiled_with_xpu()
+    or paddle.device.is_compiled_with_ipu()
+    or paddle.device.get_all_custom_device_type()
+)
+
+is_grad_enabled: Callable[[], bool] = symbol(CORE + "_has_grad", paddle.is_grad_enabled)
+set_grad_enabled: Callable[[bool], object] = symbol(CORE + "_set_has_grad", paddle.set_grad_enabled)
+is_capturing_graph: Callable[[], bool] = symbol(CORE + "is_cuda_graph_capturing")
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    index: int = 0
+    place: Any = field(default=None, compare=False, repr=False)
+
+    def __str__(self) -> str:
+        return self.name if self.name == CPU else f"{self.name}:{self.index}"
+
+    def holds(self, tensor: Tensor) -> bool:
+        return is_on(tensor, self.place)
+
+    @contextlib.contextmanager
+    def isolated(self, grad: bool = False) -> Iterator[None]:
+        """Within it, Paddle's ops run on this device, with AMP off and the given grad mode."""
+        previous = _swap_mode(self, grad)
+        try:
+            yield
+        finally:
+            _restore_mode(*previous)
+
+
+def device_at(place: Any) -> Device:
+    if place.is_cpu_place():
+        return Device(CPU, 0, place)
+    if place.is_custom_place():
+        return Device(printable(place.custom_device_type()).lower(), place.custom_device_id(), place)
+    name, _, index = str(place).removeprefix("Place(").removesuffix(")").partition(":")
+    return Device(name, int(index or 0), place)
+
+
+@needs(CORE + "Place._equals", otherwise=lambda tensor, place: str(tensor.place) == str(place))
+def is_on(tensor: Tensor, place: Any) -> bool:
+    return not HAS_ACCELERATOR or bool(tensor.place._equals(place))
+
+
+def is_on_host(tensor: Tensor) -> bool:
+    return not HAS_ACCELERATOR or bool(tensor.place.is_cpu_place())
+
+
+@functools.cache
+@needs(OPS + "empty", otherwise=paddle.CPUPlace)
+def host_place() -> Any:
+    """The CPU as a generic Place, which ops convert faster, and which is the only kind that some calls take."""
+    return core.eager.ops.empty([1], paddle.float32, paddle.CPUPlace()).place
+
+
+def place_of(device: str, index: int) -> Any:
+    if device == CPU:
+        return host_place()
+    built_in = {"gpu": paddle.CUDAPlace, "xpu": paddle.XPUPlace}
+    return built_in[device](index) if device in built_in else paddle.CustomPlace(_plug_in_name(device), index)
+
+
+def _plug_in_name(device: str) -> str:
+    """The name as Paddle spells it, which may be in upper case."""
+    return str(next(name for name in paddle.device.get_all_custom_device_type() if name.lower() == device))
+
+
+def xpu_count() -> int:
+    return int(core.get_xpu_device_count()) if paddle.is_compiled_with_xpu() else 0
+
+
+def stream_reader(device: str, index: int) -> Callable[[], int]:
+    """paddle.device.current_stream wraps these calls, slowly. Without them the kernel raises, and another serves."""
+    if device in (CPU, "xpu"):
+        raise ValueError(f"Paddle gives out no stream for {device}")
+    if device == "gpu":
+        return lambda: core._get_current_stream(index).cuda_stream
+    name = _plug_in_name(device)
+    return lambda: core._get_current_custom_device_stream(name, index).raw_stream
+
+
+def call_isolated(device: Device | None, grad: bool, function: Callable[..., Result], /, *arguments: Any) -> Result:
+    """Call a function with AMP off, in the given grad mode, and with `device` as this thread's current one.
+
+    Paddle runs an op on the current device id, whichever id its inputs have. This is a function and not a context
+    manager because that is faster, and because no Ctrl-C can then skip the restoring of the grad mode.
+    """
+    had_grad, previous = is_grad_enabled(), None
+    try:
+        if HAS_ACCELERATOR:
+            previous = _swap_mode(device, grad)
+        else:  # AMP is off on a machine without an accelerator, and reading its level is slow.
+            set_grad_enabled(grad)
+        return function(*arguments)
+    finally:
+        set_grad_enabled(had_grad)
+        if previous:
+            _restore_mode(*previous)
+
+
+def _swap_mode(device: Device | None, grad: bool) -> tuple[bool, Any, Any]:
+    had_grad = is_grad_enabled()
+    set_grad_enabled(grad)
+    return had_grad, _swap_amp_level(None), _swap_place(device.place) if device and device.name != CPU else None
+
+
+def _restore_mode(grad: bool, amp_level: Any, place: Any) -> None:
+    if place is not None:
+        _swap_place(place)
+    _swap_amp_level(amp_level)
+    set_grad_enabled(grad)
+
+
+@needs(CORE + "_get_amp_attrs", CORE + "AmpAttrs._amp_level", CORE + "AmpLevel", otherwise=lambda level: None)
+def _swap_amp_level(level: Any) -> Any:
+    """None turns AMP off."""
+    amp = core._get_amp_attrs()
+    previous, amp._amp_level = amp._amp_level, core.AmpLevel.O0 if level is None else level
+    return previous
+
+
+@needs("paddle.base.framework:_dygraph_tracer", CORE + "Tracer._expected_place", otherwise=lambda place: None)
+def _swap_place(place: Any) -> Any:
+    tracer = framework._dygraph_tracer()
+    if tracer is None:  # A graph is being traced.
+        return None
+    previous, tracer._expected_place = tracer._expected_place, place
+    return previous
+
+
+@needs(
+    "paddle.base.framework:_current_expected_place_",
+    "paddle.base.framework:_dygraph_place_guard",
+    otherwise=lambda place: contextlib.nullcontext(),
+)
+def default_place(place: Any) -> contextlib.AbstractContextManager[None]:
+    """Within it, tensors that are made from nothing land on `place`. Paddle keeps one such place for all threads."""
+    if not HAS_ACCELERATOR or str(framework._current_expected_place_()) == str(place):
+        return contextlib.nullcontext()
+    device = device_at(place)
+    typed = paddle.CPUPlace() if device.name == CPU else place_of(device.name, device.index)
+    guard: contextlib.AbstractContextManager[None] = framework._dygraph_place_guard(typed)
+    return guard

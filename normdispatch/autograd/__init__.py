@@ -1,0 +1,1 @@
+"""Attaching a backward function to a result. Nothing here knows of kernels."""

@@ -1,0 +1,260 @@
+"""Give results a backward function, using only Paddle's own graph nodes.
+
+PyLayer will not do: a second backward through it crashes, and paddle.grad on some of its inputs raises.
+So a few native nodes are built over one-element CPU tensors, and hooks carry the real gradients past them:
+
+    inputs -> input proxies ----------------> product -> output proxies ---------------> results
+              (hooks give the real gradients)            (hooks take the real gradients)
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+import traceback
+import weakref
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from normdispatch._paddle import engine
+from normdispatch._paddle.devices import call_isolated, is_on_host, set_grad_enabled
+from normdispatch._paddle.engine import add_grad_hook
+from normdispatch._paddle.symbols import missing_symbols
+from normdispatch._paddle.tensors import (
+    Tensors,
+    cast,
+    lend_storage,
+    multiply,
+    overwrite_storage,
+    reshape,
+    tensor_dtype,
+    version,
+    view,
+    wrap_array,
+    zeros,
+)
+from normdispatch.dtypes import narrow
+
+# It gets the gradients of the outputs in use, the saved tensors and create_graph, and gives each input's gradient.
+BackwardFunction = Callable[[Tensors, Tensors, bool], Tensors]
+
+_PASSES = "normdispatch passes"
+
+
+@functools.cache
+def placeholder(dtype: str) -> Tensor:
+    return wrap_array(narrow(np.zeros(1), dtype))
+
+
+class _Saved:
+    """All that is released when Paddle frees this part of the graph."""
+
+    __slots__ = ("backward", "inputs", "store", "versions")
+
+    def __init__(self, backward: BackwardFunction, saved: Tensors) -> None:
+        self.backward = backward
+        self.inputs: list[tuple[str, Tensor, Sequence[int], str]] = []  # Each is (name, history, shape, dtype).
+        self.versions: list[tuple[str, weakref.ref[Tensor], int]] = []
+        detached = []
+        for name, tensor in saved.items():
+            detached.append(stored := tensor.detach())
+            self.versions.append((name, weakref.ref(stored), version(stored)))
+        self.store = engine.new_saved_tensor_store()
+        self.store.save_for_backward(*detached)
+
+    def unpack(self) -> dict[str, Tensor]:
+        tensors = {}
+        for (name, stored, expected), tensor in zip(self.versions, self.store.saved_tensor() or (), strict=True):
+            # What a saved-tensor hook gives back is another tensor, with a version of its own.
+            if version(tensor) != expected and tensor is stored():
+                raise RuntimeError(f"{name}, which backward needs, was changed in place after the forward call")
+            tensors[name] = tensor
+        return tensors
+
+    def with_history(self, saved: Tensors, output_names: Sequence[str]) -> dict[str, Tensor]:
+        """Put the saved tensors back into the graph, so that backward can itself be differentiated."""
+        saved_outputs = {name: saved[name] for name in output_names if name in saved}
+        inputs = {}
+        for name, history, shape, dtype in self.inputs:
+            if name in saved or saved_outputs:
+                inputs[name] = history
+                if not history.is_leaf:
+                    # The history lives as long as the node, so the real memory goes to a handle of this pass alone.
+                    inputs[name] = history[...]
+                    place = next(iter(saved.values())).place
+                    lend_storage(saved[name] if name in saved else zeros(shape, dtype, place), inputs[name])
+        # An output gets a new node, since holding on to its own would be a cycle that nothing can collect.
+        outputs = attach(saved_outputs, inputs, saved, self.backward) if saved_outputs else {}
+        return {name: outputs.get(name, inputs.get(name, tensor)) for name, tensor in saved.items()}
+
+
+class _Pass:
+    """One backward pass's way through one node.
+
+    The Python frame that started the pass owns it. Gradients can lead back to their node, so a node that held them
+    would never be freed after a pass that raised, or that wanted only some of them.
+    """
+
+    __slots__ = ("grads", "saved")
+
+    def __init__(self, saved: _Saved) -> None:
+        # The tensors are taken now, because Paddle frees the product, and so them, before the inputs' hooks run.
+        self.saved: tuple[_Saved, dict[str, Tensor]] | None = saved, saved.unpack()
+        self.grads: dict[str, Tensor] = {}  # These are the outputs' until backward has run, and then the inputs'.
+
+    def run(self, output_names: Sequence[str], create_graph: bool) -> None:
+        assert self.saved is not None
+        (saved, tensors), grads = self.saved, self.grads
+        self.saved, self.grads = None, {}
+        if create_graph:
+            tensors = saved.with_history(tensors, output_names)
+        self.grads = dict(saved.backward(grads, tensors, create_graph))
+
+
+class _Node:
+    __slots__ = ("output_names", "saved", "token", "upstream")
+    token: object
+
+    def __init__(self, saved: _Saved, output_names: Sequence[str]) -> None:
+        self.output_names = output_names
+        self.saved = [saved]
+        self.upstream: list[Tensor] = []
+
+    def take_output_grad(self, name: str, dtype: str, grad: Tensor) -> Tensor:
+        passes = sys._getframe(1).f_locals.setdefault(_PASSES, {})
+        current = passes.get(self)
+        if current is None or current.saved is None:
+            if not self.saved:
+                raise RuntimeError("backward ran twice through a freed graph; pass retain_graph=True the first time")
+            current = passes[self] = _Pass(self.saved[0])
+        if is_on_host(grad):
+            current.grads[name] = grad
+        else:
+            current.grads[name] = view(grad)
+            overwrite_storage(grad, placeholder(dtype))  # Paddle refuses a hook that changes the place.
+        return placeholder(dtype)
+
+    def give_input_grad(self, name: str, incoming: Tensor) -> Tensor:
+        current = sys._getframe(1).f_locals[_PASSES][self]
+        if current.saved is not None:
+            try:
+                # The grad mode in a hook is the caller's, but the product is traced only under create_graph.
+                current.run(self.output_names, not (incoming.stop_gradient or incoming.is_leaf))
+            except BaseException as error:
+                traceback.clear_frames(error.__traceback__)  # They would hold the tensors until the next collection.
+                raise
+        grad = current.grads.pop(name)
+        if not is_on_host(grad) or 0 in grad.shape:  # Paddle ignores an empty tensor that a hook returns.
+            overwrite_storage(incoming, grad)
+        return grad
+
+    def ignore(self, grad: Tensor) -> None:
+        """This hook is only there to keep the node alive."""
+
+
+def attach(outputs: Tensors, trainable: Tensors, saved: Tensors, backward: BackwardFunction) -> dict[str, Tensor]:
+    """Return `outputs`, none of them empty, as functions of `trainable`. An output and an input never share a name."""
+    return call_isolated(None, False, _build_nodes, outputs, trainable, saved, backward)
+
+
+def _build_nodes(outputs: Tensors, inputs: Tensors, tensors: Tensors, backward: BackwardFunction) -> dict[str, Tensor]:
+    saved = _Saved(backward, tensors)
+    node, is_shared = _Node(saved, tuple(outputs)), len(outputs) > 1
+    set_grad_enabled(True)  # It comes only now, since a saved-tensor hook can leave the mode changed.
+    product = _product(node, saved, inputs)
+    return {name: _result(node, product, name, output, is_shared) for name, output in outputs.items()}
+
+
+def _proxy(tensor: Tensor, shape: list[int], dtype: str) -> Tensor:
+    """One element with the tensor's history, which does not keep the tensor's memory alive."""
+    proxy = reshape(tensor, shape)
+    lend_storage(placeholder(dtype), proxy)
+    return proxy
+
+
+def _product(node: _Node, saved: _Saved, inputs: Tensors) -> Tensor:
+    factors = []
+    for name, tensor in inputs.items():
+        shape, dtype, history = tensor.shape, tensor_dtype(tensor), tensor
+        factor = _proxy(tensor, shape, dtype)
+        add_grad_hook(factor, functools.partial(node.give_input_grad, name))
+        factors.append(factor if dtype == "float32" else cast(factor, paddle.float32))
+        if not (is_leaf := tensor.is_leaf):
+            # Holding the tensor itself would make a cycle if it is later changed in place.
+            node.upstream.append(history := _proxy(tensor, shape, dtype))
+            engine.exclude_with(tensor, factors[-1])
+        saved.inputs.append((name, history, shape, dtype))
+
+    # Paddle frees a graph recursively, which overflows the stack on a long chain. The hook of the last factor dies
+    # last, so if that factor is a leaf, `upstream` is the last owner of the graph above, and Python frees nested
+    # containers from a queue. The leaf is trainable so that the product is traced under create_graph.
+    if len(factors) == 1 or not is_leaf:
+        factors.append(placeholder("float32").detach())
+        factors[-1].stop_gradient = False
+        if node.upstream:
+            add_grad_hook(factors[-1], node.ignore)
+
+    # The last multiply saves its operand, so this array dies when Paddle frees this part of the graph. It must not own
+    # what is saved: a saved-tensor hook may hold it, and what is saved holds that hook, where no collector can see.
+    array = np.zeros(1, np.float32)
+    lend_storage(wrap_array(array), factors[-1])
+    product = functools.reduce(multiply, factors)
+    alive = weakref.ref(array)
+    del array, factors, factor
+    if (survivor := alive()) is not None:  # Otherwise saved-tensor hooks are in charge of what is saved.
+        # The callback clears the list without a Python frame, in which a pending Ctrl-C would be raised and lost.
+        node.token = weakref.ref(survivor, functools.partial(next, map(list.clear, [node.saved])))
+    return product
+
+
+def _result(node: _Node, product: Tensor, name: str, output: Tensor, is_shared: bool) -> Tensor:
+    dtype = tensor_dtype(output)
+    proxy = product
+    if dtype != "float32":
+        proxy = cast(product, output.dtype)
+    elif is_shared:
+        proxy = view(product)
+    lend_storage(output, proxy)
+    add_grad_hook(proxy, functools.partial(node.take_output_grad, name, dtype))
+    return reshape(proxy, output.shape)  # Users' hooks go on this view, where they see the true gradient.
+
+
+def self_test() -> bool:
+    """Whether this Paddle release still behaves as `attach` needs it to."""
+
+    def square_backward(grads: Tensors, saved: Tensors, create_graph: bool) -> Tensors:
+        return call_isolated(None, create_graph, lambda: {"x": 2 * saved["x"] * grads["y"]})
+
+    def run() -> bool:
+        x = wrap_array(np.array([3.0, 4.0]))
+        squared = x * x
+        x.stop_gradient = False
+        inputs = {"x": x * 1}
+        y = attach({"y": squared}, inputs, inputs, square_backward)["y"]
+        (first,) = paddle.grad(y, x, create_graph=True)
+        (second,) = paddle.grad(first, x)
+        return bool(first.tolist() == [6, 8] and second.tolist() == [2, 2])
+
+    try:
+        with engine.keeping_final_hooks():
+            return call_isolated(None, True, run)
+    except Exception:
+        return False
+
+
+_passed: bool | None = False if missing_symbols() else None
+
+
+def can_attach() -> bool:
+    """The self-test waits while a graph is traced or saved tensors are counted, as a recompute counts them."""
+    global _passed
+    if _passed is None and paddle.in_dynamic_mode() and not engine.saved_tensor_hooks_active():
+        _passed = self_test()
+    return _passed is not False
+
+
+engine.install_wrappers()
+can_attach()
