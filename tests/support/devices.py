@@ -33,6 +33,7 @@ def device_environment(name="custom_cpu", faults="", opaque=False):
     return {"CUSTOM_DEVICE_ROOT": str(build_device(name, kernels, opaque)), "TEST_DEVICE_FAULTS": faults}
 
 
-def run_on_device(source, name="custom_cpu", faults="", opaque=False, check=True, **environment):
-    """Run a script with the device as the default one."""
-    return run_python(source, check=check, **device_environment(name, faults, opaque), **environment)
+def run_on_device(program, name="custom_cpu", faults="", opaque=False, check=True, *, arguments=(), **environment):
+    """Run a program, as `run_python` does, with the device as the default one."""
+    device = device_environment(name, faults, opaque)
+    return run_python(program, arguments=arguments, check=check, **device, **environment)
