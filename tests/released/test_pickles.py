@@ -1,0 +1,72 @@
+from pathlib import Path
+
+import paddle
+import pytest
+
+import normdispatch as nd
+from models.language_models import calls_of
+from normdispatch.models.attention.paddleformers_seams import RegistrySeam
+from normdispatch.models.attention.paddlenlp_seams import TABLE as ATTENTION
+from normdispatch.models.losses.matching import TABLE as LOSSES
+from normdispatch.models.rms_norm.matching import _LIBRARY_CLASSES as RMS_NORMS
+from released import user_layers
+from released.stored import FILES, SHAPES, assert_gives_the_stored_result, load_pickle, train_then_evaluate
+from support.processes import run_python
+
+UNPICKLE_FIRST = Path(__file__).parent / "programs" / "unpickle_first.py"
+
+
+def assert_runs_as_stored(name, model):
+    assert_gives_the_stored_result(name, train_then_evaluate(model, SHAPES[name]))
+
+
+def test_a_batch_norm_net_is_still_patched_and_converted():
+    model = load_pickle("batch_norm_net")
+    assert_runs_as_stored("batch_norm_net", model)
+    assert calls_of("batch_norm.training") + calls_of("batch_norm.normalise") == 2 * len(model)
+    patch = nd.patch(model)
+    assert [(layer.description, layer.already_patched) for layer in patch.patched] == [
+        *[("nd.batch_norm", True)] * 3,
+        ("nd.sync_batch_norm", True),
+    ]
+    patch.undo()
+    assert type(model[2]) is user_layers.BatchNormWithTanh
+    assert type(model[4]) is nd.nn.SyncBatchNorm
+
+
+def test_registered_norms_are_still_patched_without_a_new_registration():
+    model = load_pickle("registered_norms")
+    assert_runs_as_stored("registered_norms", model)
+    assert calls_of("rms_norm") == 2 * len(model)
+
+
+def test_our_layers_load():
+    model = load_pickle("our_layers")
+    assert [type(layer) for layer in model] == [nd.nn.RMSNorm, nd.nn.BatchNorm, nd.nn.SyncBatchNorm]
+    assert_runs_as_stored("our_layers", model)
+
+
+def test_the_state_dicts_of_our_layers_load():
+    model = paddle.nn.Sequential(
+        nd.nn.RMSNorm(8, 0.01, bias_attr=True, weight_offset=1.0),
+        nd.nn.BatchNorm(8, momentum=0.5),
+        nd.nn.SyncBatchNorm(8, epsilon=0.1),
+    )
+    for layer in model:
+        assert layer.set_state_dict(paddle.load(str(FILES / f"{type(layer).__name__}.pdparams"))) == ([], [])
+    assert_runs_as_stored("our_layers", model)
+
+
+def test_each_stored_row_of_a_table_means_what_that_row_means_today():
+    """The tests of each library compare today's rows with its stock classes."""
+    stored, today = load_pickle("table_rows"), RMS_NORMS | ATTENTION | LOSSES
+    assert stored == {name: today[name] for name in stored}
+    assert load_pickle("registry_rows") == [RegistrySeam(is_bound=False), RegistrySeam(is_bound=True)]
+
+
+@pytest.mark.parametrize("name", ["table_rows", "batch_norm_net"])
+def test_a_pickle_can_be_the_first_to_import_normdispatch(name):
+    if name == "batch_norm_net" and paddle.__version__.startswith(("3.0.", "3.1.", "3.2.")):
+        pytest.skip("this Paddle cannot unpickle a parameter")
+    child = run_python(UNPICKLE_FIRST, arguments=[FILES / f"{name}.pickle"])
+    assert int(child.stdout.split()[-1]) == len(load_pickle(name))
