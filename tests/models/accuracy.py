@@ -33,10 +33,17 @@ def _widened(function):
 @contextlib.contextmanager
 def _float32_means_float64():
     """Model libraries cast to float32 for norms, softmaxes and losses, whatever the dtype of the model."""
-    casts = [(paddle.Tensor, "astype"), (paddle.Tensor, "cast"), (paddle, "cast"), (paddle.nn.functional, "softmax")]
+    functions = {
+        paddle.Tensor: ("astype", "cast"),
+        paddle: ("arange", "cast", "to_tensor"),
+        paddle.nn.functional: ("softmax",),
+    }
     with contextlib.ExitStack() as stack:
-        for owner, name in casts:
-            stack.enter_context(mock.patch.object(owner, name, _widened(getattr(owner, name))))
+        for owner, names in functions.items():
+            for name in names:
+                stack.enter_context(mock.patch.object(owner, name, _widened(getattr(owner, name))))
+        # Masks hold the dtype's lowest value. That of float64 turns into -inf on its way, and a padded row into NaN.
+        stack.enter_context(mock.patch.object(paddle, "finfo", return_value=paddle.finfo(paddle.float32)))
         yield
 
 
@@ -44,6 +51,11 @@ def run_in_float64(model, run):
     """Return `run` of a float64 copy of the model. `run` gets float64 inputs from `.astype("float32")`."""
     wide = copy.deepcopy(model)
     wide.to(dtype="float64")
+    for layer in wide.sublayers(include_self=True):
+        # `to` misses tensors that are plain attributes, such as rotary frequencies.
+        for name, value in vars(layer).items():
+            if isinstance(value, paddle.Tensor) and value.dtype == paddle.float32:
+                vars(layer)[name] = value.astype("float64")
     with _float32_means_float64():
         return run(wide)
 

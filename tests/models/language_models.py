@@ -4,7 +4,7 @@ import numpy as np
 import paddle
 
 import normdispatch as nd
-from models.comparing import assert_close
+from models.accuracy import StockRun
 
 LAYERS, VOCABULARY, BATCH, LENGTH, IGNORED = 2, 96, 3, 12, -100
 SIZES = {
@@ -63,21 +63,22 @@ def decode(model):
 
 
 def assert_patch_keeps(model, run, *, softmaxes):
-    """`run(model)` gives named tensors. They must not change, and our attention must have run this often."""
-    paddle.seed(1)
-    expected = run(model)
+    """The named tensors of `run(model)` must stay as accurate, and our attention must have run this often."""
+
+    def seeded(model):
+        paddle.seed(1)
+        return run(model)
+
+    stock = StockRun(model, seeded)
     patch = nd.patch(model)
     assert patch.skipped == ()
     nd.reset_stats()
-    paddle.seed(1)
-    actual = run(model)
+    actual = seeded(model)
     patch.undo()
 
     assert (calls_of("masked_softmax"), calls_of("attention.matmul")) == (softmaxes, 2 * softmaxes)
     assert not nd.stats().fallbacks
-    assert actual.keys() == expected.keys()
-    for name in expected:
-        assert_close(actual[name], expected[name])
+    stock.assert_matches(actual)
     return patch
 
 

@@ -1,9 +1,10 @@
 """What a child process does with a small Llama on a plug-in device. Each function asserts against the CPU."""
 
+import numpy as np
 import paddle
 
 import normdispatch as nd
-from models.comparing import assert_close
+from models.accuracy import StockRun
 from models.language_models import LAYERS, calls_of, left_padding, token_ids
 from models.nlp_families import small_model
 
@@ -43,8 +44,12 @@ def train(model, frozen_norms):
         loss.backward()
         optimizer.step()
         optimizer.clear_grad()
-        losses.append(float(loss))
-    return losses
+        losses.append(loss.numpy())
+    return paddle.to_tensor(np.array(losses), place="cpu")
+
+
+def training_on_the_cpu(frozen_norms):
+    return StockRun(llama_on("cpu"), lambda model: train(model, frozen_norms))
 
 
 def stock_outcome(device):
@@ -66,8 +71,8 @@ def assert_patched_matches_the_cpu(device):
     assert generate(llama_on("cpu")) == generate(patched_on(device))
     assert calls_of("attention.matmul") == 2 * LAYERS * STEPS
     for frozen_norms in (False, True):
-        expected, losses = train(llama_on("cpu"), frozen_norms), train(patched_on(device), frozen_norms)
+        stock, losses = training_on_the_cpu(frozen_norms), train(patched_on(device), frozen_norms)
         assert calls_of("attention.matmul", backward=True) == 2 * LAYERS * STEPS
-        assert losses[-1] < 0.9 * losses[0]
-        assert_close(*(paddle.to_tensor(it, place="cpu") for it in (losses, expected)))
+        assert losses.numpy()[-1] < 0.9 * losses.numpy()[0]
+        stock.assert_matches(losses)
     print("patched: the CPU's tokens and losses", nd.stats(), sep="\n")

@@ -1,6 +1,6 @@
 import copy
-import json
 import pickle
+from pathlib import Path
 
 import numpy as np
 import paddle
@@ -8,9 +8,13 @@ import pytest
 from paddle.static import InputSpec
 
 import normdispatch as nd
+from models.accuracy import StockRun
+from models.comparing import random_tensor
+from models.saving import run_without_normdispatch
 from support.devices import run_on_device
-from support.processes import run_python
 from support.tensors import assert_close, normal, tensor, values
+
+PROGRAMS = Path(__file__).with_name("programs")
 
 pytestmark = pytest.mark.filterwarnings("ignore:When training, we now always track")
 
@@ -76,21 +80,7 @@ def test_statistics_are_float32_under_a_half_default_dtype(dtype):
 
 def test_amp_o2_leaves_the_statistics_float32():
     """On a plug-in device, since AMP does nothing on the CPU."""
-    source = """
-        import paddle
-        import normdispatch as nd
-
-        converted = nd.nn.convert_sync_batchnorm(paddle.nn.BatchNorm1D(2))
-        model = paddle.nn.Sequential(nd.nn.BatchNorm(2), nd.nn.SyncBatchNorm(2), converted)
-        witness = paddle.nn.Linear(2, 2)
-        paddle.amp.decorate([model, witness], level="O2")
-        with paddle.amp.auto_cast(level="O2"):
-            y = model(paddle.randn([4, 2]).astype("float16"))
-        y.backward()
-        assert witness.weight.dtype == y.dtype == paddle.float16
-        assert {p.dtype for p in model.parameters()} == {model[0].weight.grad.dtype} == {paddle.float32}
-    """
-    run_on_device(source, name="sycl", opaque=True)
+    run_on_device(PROGRAMS / "amp_o2.py", name="sycl", opaque=True)
 
 
 @pytest.mark.parametrize(
@@ -134,7 +124,11 @@ def assorted_model():
 
 @pytest.mark.parametrize("patched_first", [False, True])
 def test_conversion_keeps_objects_modes_hooks_and_behaviour(patched_first, monkeypatch):
-    stock, model, seen = assorted_model(), assorted_model(), []
+    def run(model):
+        return {"output": model(random_tensor([8, 3])), **model.state_dict()}
+
+    model, seen = assorted_model(), []
+    stock = StockRun(model, run)
     model[0].register_forward_post_hook(lambda *_: seen.append("hook"))
     parameters, layers = model.parameters(), model.sublayers()
     patch = nd.patch(model if patched_first else paddle.nn.Identity())
@@ -145,10 +139,8 @@ def test_conversion_keeps_objects_modes_hooks_and_behaviour(patched_first, monke
     assert [isinstance(layer, nd.nn.SyncBatchNorm) for layer in model] == [True] * 4 + [False] * 2
 
     monkeypatch.setattr("normdispatch.ops.batch_norm.functional.channel_to", lambda group: seen.append("sync"))
-    assert_close(model(tensor(normal(8, 3))), values(stock(tensor(normal(8, 3)))))
+    stock.assert_matches(run(model))
     assert seen == ["sync", "hook", "sync", "sync", "sync"]
-    for name, value in stock.state_dict().items():
-        assert_close(model.state_dict()[name], values(value))
 
 
 def test_a_converted_model_can_be_copied_and_pickled():
@@ -169,15 +161,16 @@ def test_a_layer_that_cannot_be_converted_is_named_and_nothing_changes():
 
 @pytest.mark.parametrize("full_graph", [True, False], ids=["ast", "sot"])
 def test_training_under_to_static_matches_eager(full_graph):
-    results = []
-    for wrap in (lambda model: model, lambda model: paddle.jit.to_static(model, full_graph=full_graph)):
-        layers = nd.nn.BatchNorm(3, bias_attr=False), paddle.nn.Tanh(), nd.nn.SyncBatchNorm(3)
-        model = wrap(randomised(paddle.nn.Sequential(*layers)))
+    def run(model):
         for seed in range(2):
-            model(tensor(normal(6, 3, 2, seed=seed))).backward(tensor(normal(6, 3, 2, seed=5)))
-        results.append([model[0].weight.grad, model[2].bias.grad, model[0]._mean, model[2]._variance])
-    for eager, static in zip(*results, strict=True):
-        assert_close(static, values(eager), scale=np.full(3, 10))
+            model(random_tensor([6, 3, 2], seed=seed)).backward(random_tensor([6, 3, 2], seed=5))
+        gradients = paddle.concat([model[0].weight.grad, model[2].bias.grad])
+        return {"gradients": gradients, "mean": model[0]._mean, "variance": model[2]._variance}
+
+    layers = nd.nn.BatchNorm(3, bias_attr=False), paddle.nn.Tanh(), nd.nn.SyncBatchNorm(3)
+    model = randomised(paddle.nn.Sequential(*layers))
+    eager = StockRun(model, run)
+    eager.assert_matches(run(paddle.jit.to_static(model, full_graph=full_graph)))
 
 
 def test_an_exported_model_holds_only_stock_ops_and_loads_on_the_cpu_without_us(tmp_path):
@@ -186,16 +179,9 @@ def test_an_exported_model_holds_only_stock_ops_and_loads_on_the_cpu_without_us(
     nd.patch(model)
     nd.nn.convert_sync_batchnorm(model[1])
     model.eval()
-    expected = values(model(tensor(normal(5, 3))))
+    eager = StockRun(model, lambda model: model(random_tensor([5, 3])))
     paddle.jit.save(model, str(tmp_path / "model"), input_spec=[InputSpec([None, 3], "float32")])
-    result = run_python(f"""
-        import sys
-        sys.modules["normdispatch"] = None
-        import numpy as np, paddle
-        loaded = paddle.jit.load({str(tmp_path / "model")!r})
-        assert "pd_op.batch_norm" in str(loaded.program()) and "sync_batch_norm_" not in [
-            op.name().removeprefix("pd_op.") for op in loaded.program().global_block().ops
-        ]
-        print(loaded(paddle.to_tensor({normal(5, 3).tolist()})).tolist())
-    """)
-    assert_close(tensor(json.loads(result.stdout.splitlines()[-1])), expected)
+    eager.assert_matches(run_without_normdispatch(tmp_path / "model", random_tensor([5, 3])))
+    program = paddle.jit.load(str(tmp_path / "model")).program()
+    assert "pd_op.batch_norm" in str(program)
+    assert "pd_op.sync_batch_norm_" not in [op.name() for op in program.global_block().ops]

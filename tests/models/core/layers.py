@@ -46,3 +46,7 @@ class Model(paddle.nn.Layer):
 
 def sample():
     return random_tensor([2, 3, WIDTH])
+
+
+def output(model):
+    return model(sample())

@@ -1,4 +1,5 @@
 import copy
+from pathlib import Path
 
 import numpy as np
 import paddle
@@ -8,6 +9,8 @@ import normdispatch as nd
 from normdispatch.models import batch_norm as rule
 from support.devices import run_on_device
 from support.tensors import assert_close, normal, tensor, values
+
+PROGRAMS = Path(__file__).with_name("programs")
 
 pytestmark = pytest.mark.filterwarnings("ignore:When training, we now always track")
 
@@ -91,19 +94,6 @@ def test_resnet18_trains_with_the_stock_losses():
 
 def test_a_patched_model_trains_on_a_device_whose_kernels_are_wrong():
     """https://github.com/PaddlePaddle/PaddleCustomDevice/issues/610"""
-    source = """
-        import paddle
-        import normdispatch as nd
-        from support.tensors import assert_close, tensor
-
-        layer, x = paddle.nn.SyncBatchNorm(1), tensor([[1], [3]], trainable=True)
-        nd.patch(layer)
-        y = layer(x)
-        y.backward(tensor([[0], [1]]))
-        results = y, x.grad, layer.weight.grad, layer.bias.grad, layer._mean, layer._variance
-        assert {str(result.place) for result in results} == {"Place(npu:0)"}
-        for result, right in zip(results, ([[-0.999995], [0.999995]], [[-5e-6], [5e-6]], [0.999995], [1], [0.2], [1])):
-            assert_close(result, right, scale=[1] * result.size)
-        assert ("batch_norm.normalise", "host") in nd.stats().calls
-    """
-    run_on_device(source, name="npu", faults="add:always=wrong,multiply:always=wrong", opaque=True)
+    run_on_device(
+        PROGRAMS / "train_sync_batch_norm.py", name="npu", faults="add:always=wrong,multiply:always=wrong", opaque=True
+    )

@@ -5,8 +5,9 @@ import paddle
 import pytest
 
 import normdispatch as nd
+from models.accuracy import StockRun
 from models.comparing import WIDTH, assert_close, assert_patched_matches_stock, rms_norm_calls, set_random_weight
-from models.core.layers import Model, Norm, NormPipe, sample
+from models.core.layers import Model, Norm, NormPipe, output, sample
 from normdispatch.models import patching
 
 
@@ -18,10 +19,10 @@ def dispatched_calls(model):
 
 def test_every_norm_is_dispatched_with_the_stock_result():
     model = Model()
-    expected = model(sample())
+    stock = StockRun(model, output)
     nd.patch(model)
     assert dispatched_calls(model) == Model.NORMS
-    assert_close(model(sample()), expected)
+    stock.assert_matches(output(model))
 
 
 def test_layers_parameters_and_names_survive():

@@ -1,11 +1,10 @@
-import copy
-
 import paddle
 import pytest
 
 import normdispatch as nd
+from models.accuracy import StockRun
 from models.comparing import WIDTH, assert_close, random_tensor, rms_norm_calls
-from models.core.layers import Model, Norm, sample
+from models.core.layers import Model, Norm, output, sample
 from models.saving import run_without_normdispatch
 
 both_tracers = pytest.mark.parametrize("full_graph", [True, False], ids=["ast", "sot"])
@@ -19,18 +18,17 @@ def dispatched_calls(norm):
 
 @both_tracers
 def test_to_static_gives_the_stock_values_and_gradients(full_graph):
-    stock = Model()
-    model = copy.deepcopy(stock)
+    def run(model):
+        outputs = {}
+        for seed in range(2):
+            outputs[seed] = model(random_tensor([2, 3, WIDTH], seed=seed))
+            outputs[seed].backward(random_tensor([2, 3, WIDTH], seed=9))
+        return outputs | {name: parameter.grad for name, parameter in model.named_parameters()}
+
+    model = Model()
+    stock = StockRun(model, run)
     nd.patch(model)
-    paddle.jit.to_static(model, full_graph=full_graph)
-    for seed in range(2):
-        x, grad = random_tensor([2, 3, WIDTH], seed=seed), random_tensor([2, 3, WIDTH], seed=9)
-        actual, expected = model(x), stock(x)
-        assert_close(actual, expected)
-        actual.backward(grad)
-        expected.backward(grad)
-    for ours, theirs in zip(model.parameters(), stock.parameters(), strict=True):
-        assert_close(ours.grad, theirs.grad)
+    stock.assert_matches(run(paddle.jit.to_static(model, full_graph=full_graph)))
 
 
 @both_tracers
@@ -43,15 +41,18 @@ def test_to_static_of_the_patched_norm_itself(full_graph):
 
 @both_tracers
 def test_a_model_converted_before_patching_keeps_working(full_graph):
-    stock = Model()
-    model = paddle.jit.to_static(copy.deepcopy(stock), full_graph=full_graph)
+    def run(model):
+        return {"traced shape": model(sample()), "new shape": model(random_tensor([5, WIDTH]))}
+
+    model = Model()
+    stock = StockRun(model, run)
+    paddle.jit.to_static(model, full_graph=full_graph)
     model(sample())
     patch = nd.patch(model)
     assert len(patch.patched) == Model.NORMS
     assert "to_static" in patch.notes[0]
     assert dispatched_calls(model.blocks[0][0]) == 1
-    for x in (sample(), random_tensor([5, WIDTH])):
-        assert_close(model(x), stock(x))
+    stock.assert_matches(run(model))
 
 
 def test_a_norm_that_was_itself_converted_is_skipped():
@@ -78,8 +79,8 @@ def test_undo_after_tracing_restores_the_stock_code():
 
 def test_a_saved_model_runs_without_normdispatch(tmp_path):
     model = Model()
-    expected = model(sample())
+    stock = StockRun(model, output)
     nd.patch(model)
     paddle.jit.save(model, str(tmp_path / "model"), input_spec=[paddle.static.InputSpec([None, None, WIDTH])])
-    assert_close(run_without_normdispatch(tmp_path / "model", sample()), expected)
+    stock.assert_matches(run_without_normdispatch(tmp_path / "model", sample()))
     assert dispatched_calls(model.blocks[0][0]) == 1

@@ -4,7 +4,8 @@ import pytest
 from paddleformers.transformers import LlamaConfig, LlamaForCausalLM
 
 import normdispatch as nd
-from models.comparing import assert_close
+from models.accuracy import StockRun
+from models.language_models import gradients
 
 
 def small_llama():
@@ -15,23 +16,20 @@ def small_llama():
     return LlamaForCausalLM(config)
 
 
-def logits_after_backward(model):
+def logits_and_gradients(model):
     ids = paddle.to_tensor(np.random.default_rng(0).integers(3, 96, [2, 9]))
     logits = model(ids[:, :-1], return_dict=True).logits
-    paddle.nn.functional.cross_entropy(logits, ids[:, 1:]).backward()
-    return logits
+    return {"logits": logits, **gradients(model, paddle.nn.functional.cross_entropy(logits, ids[:, 1:]))}
 
 
 def test_the_default_config_runs_on_a_cpu_only_when_patched():
     model, unfused = small_llama(), small_llama()
     unfused.config.fuse_rms_norm = False
     with pytest.raises(RuntimeError, match="fused_rms_norm_ext"):
-        logits_after_backward(model)
+        logits_and_gradients(model)
 
     assert len(nd.patch(model).patched) == 8  # five norms, two attention layers and the loss
     nd.reset_stats()
-    assert_close(logits_after_backward(model), logits_after_backward(unfused))
+    StockRun(unfused, logits_and_gradients).assert_matches(logits_and_gradients(model))
     expected = {("rms_norm", "cpu"): 5, ("masked_softmax", "cpu"): 2, ("attention.matmul", "composed"): 4}
     assert nd.stats().calls == nd.stats().backward_calls == expected
-    for ours, theirs in zip(model.parameters(), unfused.parameters(), strict=True):
-        assert_close(ours.grad, theirs.grad)

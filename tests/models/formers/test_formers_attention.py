@@ -10,7 +10,7 @@ from paddleformers import transformers
 from paddleformers.nn.attention.interface import ALL_ATTENTION_FUNCTIONS
 
 import normdispatch as nd
-from models.comparing import assert_close
+from models.accuracy import StockRun
 from models.language_models import (
     BATCH,
     LAYERS,
@@ -114,10 +114,21 @@ def test_an_eager_function_of_the_users_still_runs(monkeypatch):
     assert_patch_keeps(small_model("Llama"), padded, softmaxes=0)
 
 
+@pytest.mark.parametrize("norm", ["layers.0.input_layernorm", "layers.1.post_attention_layernorm", "norm"])
+def test_the_comparison_catches_one_norm_that_is_off_by_a_thousandth(norm):
+    model = small_model("Llama")
+    stock = StockRun(model, padded)
+    nd.patch(model)
+    stock.assert_matches(padded(model))
+    dict(model.model.named_sublayers())[norm].register_forward_post_hook(lambda layer, inputs, y: y * 1.001)
+    with pytest.raises(AssertionError, match="is off by"):
+        stock.assert_matches(padded(model))
+
+
 def test_a_copy_stays_patched_and_another_model_stays_stock():
     model, other = small_model("Llama"), small_model("Llama")
     nd.patch(model)
-    expected = other(token_ids())[0]
+    stock = StockRun(other, lambda model: model(token_ids())[0])
     assert calls_of("masked_softmax") == 0
-    assert_close(copy.deepcopy(model)(token_ids())[0], expected)
+    stock.assert_matches(copy.deepcopy(model)(token_ids())[0])
     assert calls_of("masked_softmax") == LAYERS

@@ -7,7 +7,8 @@ import paddle
 import pytest
 
 import normdispatch as nd
-from models.comparing import assert_close, random_tensor
+from models.accuracy import StockRun
+from models.comparing import random_tensor
 from models.language_models import (
     BATCH,
     LAYERS,
@@ -64,8 +65,11 @@ def test_a_layer_without_a_mask_and_its_weights(family, key_heads):
 
 @every_family
 def test_a_cache_without_a_mask(family):
-    past = random_tensor([BATCH, 2, 5, 16] if family == "Mistral" else [BATCH, 5, 2, 16])
-    assert_patch_keeps(attention_layer(family), lambda layer: call(layer, past_key_value=(past, past)), softmaxes=1)
+    def run(layer):
+        past = random_tensor([BATCH, 2, 5, 16] if family == "Mistral" else [BATCH, 5, 2, 16])
+        return call(layer, past_key_value=(past, past))
+
+    assert_patch_keeps(attention_layer(family), run, softmaxes=1)
 
 
 @with_a_function
@@ -84,8 +88,10 @@ def test_llama_with_alibi_and_left_padding():
 
 @pytest.mark.parametrize("family", ["Llama", "Gemma"])
 def test_alibi_without_a_mask(family):
-    alibi = random_tensor([BATCH * 4, 1, LENGTH], seed=3)
-    assert_patch_keeps(attention_layer(family), lambda layer: call(layer, alibi=alibi), softmaxes=1)
+    def run(layer):
+        return call(layer, alibi=random_tensor([BATCH * 4, 1, LENGTH], seed=3))
+
+    assert_patch_keeps(attention_layer(family), run, softmaxes=1)
 
 
 @pytest.mark.parametrize("family", ["Gemma", "Mixtral", "Qwen2", "Qwen2Moe"])
@@ -119,11 +125,11 @@ def test_copies_stay_patched_and_other_models_stay_stock(family):
     layer, other = attention_layer(family), attention_layer(family)
     module = dict(vars(sys.modules[type(layer).__module__]))
     nd.patch(layer)
-    expected = call(other)["output"]
+    stock = StockRun(other, lambda layer: call(layer)["output"])
     assert calls_of("masked_softmax") == 0
 
     for count, twin in enumerate([layer, copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))], start=1):
-        assert_close(call(twin)["output"], expected)
+        stock.assert_matches(call(twin)["output"])
         patch = nd.patch(twin)
         assert [it.already_patched for it in patch.patched] == [True]
         patch.undo()
@@ -200,9 +206,13 @@ class Output(paddle.nn.Layer):
 @pytest.mark.parametrize("family", ["Gemma", "Mistral"])
 @pytest.mark.parametrize("full_graph", [True, False], ids=["ast", "sot"])
 def test_to_static(family, full_graph):
+    def run(model):
+        return model(
+            random_tensor([BATCH, LENGTH, 64]), token_ids() % LENGTH, random_tensor([BATCH, 1, LENGTH, LENGTH])
+        )
+
     model = Output(attention_layer(family))
-    inputs = random_tensor([BATCH, LENGTH, 64]), token_ids() % LENGTH, random_tensor([BATCH, 1, LENGTH, LENGTH])
-    expected = model(*inputs)
+    stock = StockRun(model, run)
     nd.patch(model)
-    assert_close(paddle.jit.to_static(model, full_graph=full_graph)(*inputs), expected)
+    stock.assert_matches(run(paddle.jit.to_static(model, full_graph=full_graph)))
     assert calls_of("masked_softmax") == (0 if full_graph else 1)

@@ -1,6 +1,7 @@
 import copy
 import importlib
 import pickle
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -130,36 +131,5 @@ def test_without_labels_every_parameter_gets_a_zero_gradient(family):
 
 
 def test_two_ranks_keep_training_when_only_one_has_labels():
-    ranks = run_ranks(
-        """
-        import numpy as np
-        import paddle
-        import normdispatch as nd
-        from models.language_models import IGNORED, token_ids
-        from models.nlp_families import small_model
-
-        has_labels = paddle.distributed.get_rank() == 0
-        labels = token_ids() if has_labels else paddle.full_like(token_ids(), IGNORED)
-        for family in ("Llama", "Mistral"):
-            model = small_model(family)
-            nd.patch(model)
-            parallel = paddle.DataParallel(model)
-            optimizer = paddle.optimizer.AdamW(5e-3, parameters=model.parameters())
-            losses = []
-            for _ in range(10):
-                loss = parallel(token_ids(), labels=labels)[0]
-                loss.backward()
-                optimizer.step()
-                optimizer.clear_grad()
-                losses.append(float(loss))
-            assert losses[-1] < losses[0] / 2 if has_labels else losses == [0] * 10, losses
-
-            both = []
-            paddle.distributed.all_gather(both, paddle.concat([it.detach().flatten() for it in model.parameters()]))
-            assert np.array_equal(both[0].numpy(), both[1].numpy())
-            print(family, "trained")
-        """,
-        2,
-        timeout=240,
-    )
+    ranks = run_ranks(Path(__file__).with_name("programs") / "train_with_labels_on_one_rank.py", 2, timeout=240)
     assert [rank.stdout.count("trained") for rank in ranks] == [2, 2]

@@ -1,24 +1,12 @@
 import os
+from pathlib import Path
 
 import pytest
 
 from support.devices import BROKEN_MATMUL, run_on_device
 from support.processes import run_python
 
-STOCK_THEN_PATCHED = """
-import paddle
-import normdispatch as nd
-from models.llama_on_device import assert_patched_matches_the_cpu, llama_on, stock_outcome
-
-names = paddle.device.get_all_custom_device_type()
-assert names, "Paddle has loaded no plug-in device"
-device = f"{names[0]}:0"
-if any("FLAGS_use_stride_kernel=0" in note for note in nd.patch(llama_on(device)).notes):
-    print("without the flag:", stock_outcome(device))
-    paddle.set_flags({"FLAGS_use_stride_kernel": False})
-print("stock:", stock_outcome(device))
-assert_patched_matches_the_cpu(device)
-"""
+STOCK_THEN_PATCHED = Path(__file__).with_name("programs") / "stock_then_patched.py"
 SUCCESS = "patched: the CPU's tokens and losses"
 
 

@@ -6,7 +6,7 @@ import pytest
 from paddlenlp.transformers import LlamaConfig, LlamaForCausalLM
 
 import normdispatch as nd
-from models.comparing import assert_close
+from models.accuracy import StockRun
 from models.saving import run_without_normdispatch
 
 LAYERS, VOCABULARY, STEPS = 2, 96, 30
@@ -34,11 +34,11 @@ def token_ids():
 
 
 def norm_weights(model):
-    return [parameter for name, parameter in model.named_parameters() if "norm" in name]
+    return {name: parameter for name, parameter in model.named_parameters() if "norm" in name}
 
 
 def train(model, frozen_norms):
-    for weight in norm_weights(model):
+    for weight in norm_weights(model).values():
         weight.stop_gradient = frozen_norms
     optimizer = paddle.optimizer.AdamW(2e-3, parameters=model.parameters())
     ids, losses = token_ids(), []
@@ -47,8 +47,8 @@ def train(model, frozen_norms):
         loss.backward()
         optimizer.step()
         optimizer.clear_grad()
-        losses.append(float(loss))
-    return paddle.to_tensor(losses)
+        losses.append(loss.detach())
+    return {"losses": paddle.stack(losses), **norm_weights(model)}
 
 
 def expected_calls(layers):
@@ -62,20 +62,18 @@ def expected_calls(layers):
 @pytest.mark.parametrize("recompute", [None, "reentrant", "non-reentrant"])
 @pytest.mark.parametrize("frozen_norms", [False, True], ids=["full", "frozen-norms"])
 def test_training_gives_the_stock_losses(frozen_norms, recompute):
-    stock, model = (small_llama(recompute_use_reentrant=recompute == "reentrant") for _ in range(2))
+    model = small_llama(recompute_use_reentrant=recompute == "reentrant")
     if recompute:
-        stock.recompute_enable()
         model.recompute_enable()
+    stock = StockRun(model, lambda model: train(model, frozen_norms))
     nd.patch(model)
     nd.reset_stats()
     with nd.use_backends("cpu", "composed"):
-        losses = train(model, frozen_norms)
+        results = train(model, frozen_norms)
 
-    assert_close(losses, train(stock, frozen_norms))
-    assert losses[-1] < losses[0] / 2
-    for ours, theirs in zip(norm_weights(model), norm_weights(stock), strict=True):
-        assert_close(ours, theirs)
-        assert bool((ours == 1).all()) == frozen_norms
+    stock.assert_matches(results)
+    assert results["losses"][-1] < results["losses"][0] / 2
+    assert [bool((weight == 1).all()) for weight in norm_weights(model).values()] == [frozen_norms] * NORMS
     assert nd.stats().calls == expected_calls(2 * LAYERS if recompute else LAYERS)
     assert nd.stats().backward_calls == expected_calls(LAYERS)
 
@@ -90,27 +88,32 @@ class Logits(paddle.nn.Layer):
         return self.llama(input_ids)[0]
 
 
+def logits(model):
+    return model(token_ids())
+
+
 @pytest.mark.parametrize("full_graph", [True, False], ids=["ast", "sot"])
 def test_to_static_gives_the_stock_logits(full_graph):
     model = Logits()
-    expected = model(token_ids())
+    stock = StockRun(model, logits)
     assert len(nd.patch(model).patched) == PATCHED
     # SOT cannot trace PaddleNLP's output head, patched or not.
     paddle.jit.to_static(model if full_graph else model.llama.llama, full_graph=full_graph)
-    assert_close(model(token_ids()), expected)
+    stock.assert_matches(logits(model))
 
 
 def test_a_saved_model_runs_without_normdispatch(tmp_path):
     model = Logits()
-    expected = model(token_ids())
+    stock = StockRun(model, logits)
     assert len(nd.patch(model).patched) == PATCHED
     paddle.jit.save(model, str(tmp_path / "llama"), input_spec=[paddle.static.InputSpec([4, 16], "int64")])
-    assert_close(run_without_normdispatch(tmp_path / "llama", token_ids()), expected)
+    stock.assert_matches(run_without_normdispatch(tmp_path / "llama", token_ids()))
 
 
 def test_a_deep_copy_stays_patched():
     model = Logits()
+    stock = StockRun(model, logits)
     nd.patch(model)
     twin = copy.deepcopy(model)
     assert [layer.already_patched for layer in nd.patch(twin).patched] == [True] * PATCHED
-    assert_close(twin(token_ids()), model(token_ids()))
+    stock.assert_matches(logits(twin))

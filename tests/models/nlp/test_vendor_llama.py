@@ -1,26 +1,12 @@
+from pathlib import Path
+
 from support.processes import run_python
 from support.vendors import install_stand_ins
 
+PROGRAMS = Path(__file__).with_name("programs")
+
 
 def test_a_patched_llama_on_npu_matches_the_cpu_through_the_vendors_kernel(tmp_path):
-    source = """
-    import normdispatch as nd
-    from models.language_models import LAYERS
-    from models.llama_on_device import STEPS, assert_patched_matches_the_cpu, generate, patched_on, train
-    from support.vendors import launches
-
-    nd.configure(strict=True)
-    assert_patched_matches_the_cpu("npu:0")
-
-    # Every class of call is trusted by now, so no trial adds to the counts.
-    norms = (2 * LAYERS + 1) * STEPS
-    for run, backwards in ((generate, 0), (lambda it: train(it, False), norms), (lambda it: train(it, True), norms)):
-        model, before = patched_on("npu:0"), launches("npu")
-        run(model)
-        ran = launches("npu") - before
-        assert (ran["custom_norm"], ran["custom_norm_grad"]) == (norms, backwards), ran
-        assert {key: count for key, count in nd.stats().calls.items() if key[0] == "rms_norm"} == {
-            ("rms_norm", "vendor"): norms
-        }
-    """
-    run_python(source, FLAGS_use_stride_kernel="0", **install_stand_ins(tmp_path, ["npu"]))
+    run_python(
+        PROGRAMS / "llama_on_vendor_kernels.py", FLAGS_use_stride_kernel="0", **install_stand_ins(tmp_path, ["npu"])
+    )
