@@ -1,13 +1,11 @@
 import dataclasses
 import os
-import subprocess
-import sys
-import textwrap
 
 import pytest
 
 import normdispatch as nd
 import normdispatch_cpu as cpu
+from support import processes
 
 
 @pytest.fixture(autouse=True)
@@ -26,14 +24,8 @@ def isa(request):
 
 
 @pytest.fixture
-def run_python():
-    """Runs a script in a new interpreter, which must exit cleanly, and returns what it printed."""
-
-    def run(script, **variables):
-        inherited = {name: value for name, value in os.environ.items() if not name.startswith("NORMDISPATCH_")}
-        command = [sys.executable, "-c", textwrap.dedent(script)]
-        result = subprocess.run(command, env=inherited | variables, capture_output=True, text=True, timeout=120)
-        assert result.returncode == 0, result.stderr
-        return result.stdout.strip()
-
-    return run
+def run_python(monkeypatch):
+    """Runs a program without this process's NORMDISPATCH_ variables, and returns what it printed."""
+    for name in [name for name in os.environ if name.startswith("NORMDISPATCH_")]:
+        monkeypatch.delenv(name)
+    return lambda program, **variables: processes.run_python(program, timeout=120, **variables).stdout.strip()

@@ -1,5 +1,6 @@
 import gc
 import sys
+from pathlib import Path
 
 import numpy as np
 import paddle
@@ -9,6 +10,8 @@ import normdispatch as nd
 import normdispatch_cpu as cpu
 from normdispatch.dispatch.dtypes import FLOATS, dtype_name
 from support.tensors import tensor, values
+
+PROGRAMS = Path(__file__).with_name("programs")
 
 MIB = 1 << 20
 
@@ -86,20 +89,5 @@ def test_changing_shapes_share_blocks():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs an enforced address-space limit")
 def test_a_failed_allocation_is_a_memory_error_and_the_backend_lives_on(run_python):
-    script = """
-        import resource
-        import paddle, normdispatch as nd
-
-        x = paddle.ones([16384, 1024])
-        nd.rms_norm(x[:2])
-        limits = resource.getrlimit(resource.RLIMIT_AS)
-        mapped = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
-        resource.setrlimit(resource.RLIMIT_AS, (mapped + (32 << 20), limits[1]))
-        try:
-            nd.rms_norm(x)
-        except MemoryError:
-            print("MemoryError")
-        resource.setrlimit(resource.RLIMIT_AS, limits)
-        print(float(nd.rms_norm(x, epsilon=0.0)[-1, -1]))
-    """
-    assert run_python(script, NORMDISPATCH_BACKENDS="cpu").split() == ["MemoryError", "1.0"]
+    output = run_python(PROGRAMS / "failed_allocation.py", NORMDISPATCH_BACKENDS="cpu")
+    assert output.split() == ["MemoryError", "1.0"]

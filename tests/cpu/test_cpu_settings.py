@@ -1,7 +1,11 @@
+from pathlib import Path
+
 import pytest
 
 import normdispatch_cpu as cpu
 from normdispatch_cpu._settings import _apply_environment
+
+PROGRAMS = Path(__file__).with_name("programs")
 
 
 def test_auto_is_the_best_instruction_set_and_baseline_is_always_there():
@@ -32,9 +36,9 @@ def test_a_bad_value_changes_nothing(changes, error, message):
 
 
 def test_the_environment_is_read_on_import(run_python):
-    script = "import normdispatch_cpu; print(normdispatch_cpu.settings())"
+    source = "import normdispatch_cpu; print(normdispatch_cpu.settings())"
     output = run_python(
-        script, NORMDISPATCH_CPU_ISA=" BASELINE ", NORMDISPATCH_CPU_POOL_MB=" 7", NORMDISPATCH_CPU_DEVICES="Acme, sycl,"
+        source, NORMDISPATCH_CPU_ISA=" BASELINE ", NORMDISPATCH_CPU_POOL_MB=" 7", NORMDISPATCH_CPU_DEVICES="Acme, sycl,"
     )
     assert output == "Settings(isa='baseline', pool_mb=7, devices=('acme', 'sycl'))"
 
@@ -50,15 +54,4 @@ def test_a_bad_variable_is_named_with_its_cure(monkeypatch, variable, value, cur
 
 
 def test_without_the_native_module_calls_work_and_the_reason_is_given(run_python):
-    script = """
-        import sys
-        sys.modules["normdispatch_cpu._native"] = None
-        import paddle, normdispatch as nd, normdispatch_cpu as cpu
-
-        x = paddle.ones([2, 4])
-        assert (nd.rms_norm(x, epsilon=0.0).numpy() == 1).all()
-        assert cpu.instruction_sets() == ()
-        assert nd.explain(nd.rms_norm, x).backend == "composed"
-        print(nd.explain(nd.rms_norm, x))
-    """
-    assert "install GCC or Clang" in run_python(script)
+    assert "install GCC or Clang" in run_python(PROGRAMS / "without_native_module.py")

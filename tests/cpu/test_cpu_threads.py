@@ -1,12 +1,15 @@
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 import normdispatch as nd
 from normdispatch_cpu import _threads
 from support.tensors import normal, tensor
+
+PROGRAMS = Path(__file__).with_name("programs")
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc and sets the affinity")
 
@@ -26,58 +29,17 @@ def test_concurrent_callers_get_their_own_results():
 
 @linux_only
 def test_workers_start_on_demand_and_again_after_a_fork(run_python):
-    script = """
-        import os, signal, threading
-        import paddle, normdispatch as nd
-
-        def threads_started_by(x):
-            before = len(os.listdir("/proc/self/task"))
-            assert (nd.rms_norm(x, epsilon=0.0).numpy() == 1).all()
-            return len(os.listdir("/proc/self/task")) - before
-
-        def keep_calling():
-            while not done.is_set():
-                nd.rms_norm(large, epsilon=0.0)
-
-        small, large = paddle.ones([4, 1024]), paddle.ones([1024, 1024])
-        print(threads_started_by(small), threads_started_by(large), threads_started_by(large), flush=True)
-        done = threading.Event()
-        caller = threading.Thread(target=keep_calling)
-        caller.start()
-        for _ in range(5):
-            if os.fork() == 0:
-                signal.alarm(60)
-                os._exit(threads_started_by(large))
-            print(os.waitstatus_to_exitcode(os.wait()[1]))
-        done.set()
-        caller.join()
-    """
-    output = run_python(script, NORMDISPATCH_BACKENDS="cpu", NORMDISPATCH_NUM_THREADS="3", NORMDISPATCH_VERIFY="off")
+    output = run_python(
+        PROGRAMS / "workers_after_fork.py",
+        NORMDISPATCH_BACKENDS="cpu",
+        NORMDISPATCH_NUM_THREADS="3",
+        NORMDISPATCH_VERIFY="off",
+    )
     assert output.split() == ["0", "2", "0"] + ["2"] * 5
 
 
 def test_the_interpreter_exits_cleanly_while_a_daemon_thread_is_in_a_kernel(run_python):
-    # Calls the native plan, since Paddle's own calls are not safe in a daemon thread at exit.
-    script = """
-        import threading
-        import numpy as np, paddle, normdispatch as nd
-        from normdispatch_cpu._native import Dtype, RmsNormPlan
-
-        kept = nd.rms_norm(paddle.ones([1024, 1024]))
-        plan = RmsNormPlan(rows=1024, width=1024, x=Dtype.float32, y=Dtype.float32, weight=None, bias=None,
-                           residual=None, round_to=None, epsilon=1e-6, weight_offset=0.0, max_threads=2)
-        started = threading.Event()
-
-        def keep_calling(plan, x, y):
-            source, target = x.ctypes.data, y.ctypes.data
-            while True:
-                plan.forward(source, 0, 0, 0, target, 0)
-                started.set()
-
-        threading.Thread(target=keep_calling, args=(plan, *np.ones((2, 1 << 20), "float32")), daemon=True).start()
-        started.wait()
-    """
-    run_python(script, NORMDISPATCH_BACKENDS="cpu", NORMDISPATCH_NUM_THREADS="2")
+    run_python(PROGRAMS / "exit_during_kernel.py", NORMDISPATCH_BACKENDS="cpu", NORMDISPATCH_NUM_THREADS="2")
 
 
 @linux_only

@@ -17,7 +17,7 @@ def run_tests(names, *, with_paddle=False):
     if not with_paddle:
         arguments += ["--confcutdir", str(EMULATED), "-o", "filterwarnings="]
     arguments += [str(EMULATED / f"on_{name}.py") for name in names]
-    run_python(f"import pytest; exit(pytest.main({arguments}))", path=[HERE], **shim_environment())
+    run_python("import pytest; exit(pytest.main())", arguments=arguments, path=[HERE], **shim_environment())
 
 
 def test_the_kernels_and_the_launcher_without_paddle():

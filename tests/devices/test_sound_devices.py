@@ -1,18 +1,13 @@
 """Plug-in devices with no kernels of their own."""
 
 import signal
+from pathlib import Path
 
 import pytest
 
 from support.devices import run_on_device
 
-PRELUDE = """
-    import numpy as np, paddle, pytest
-    import normdispatch as nd
-    from support.on_device import *
-    from support.rms_norm import DX, X, Y
-    from support.tensors import assert_close, normal, tensor, values
-"""
+PROGRAM = Path(__file__).with_name("programs") / "sound_devices.py"
 
 
 def test_an_opaque_device_really_kills_whoever_reads_its_pointer():
@@ -24,85 +19,23 @@ def test_an_opaque_device_really_kills_whoever_reads_its_pointer():
 @pytest.mark.parametrize("stride_kernels", ["1", "0"])
 def test_every_op_is_right_on_the_second_card_of_an_opaque_device(stride_kernels):
     """https://github.com/PaddlePaddle/PaddleNLP/issues/9403 and https://github.com/NVIDIA/apex/issues/1736"""
-    source = """
-    check_every_op(card(1), ("float32", "float64", "float16", "bfloat16"), every_case=True)
-    assert {backend for _, backend in nd.stats().calls} == {"composed"}
-    assert not nd.stats().fallbacks
-    assert paddle.get_device() == "sycl:0" and str((tensor(X) * 2).place) == "Place(sycl:0)"
-    explanation = nd.explain(nd.rms_norm, tensor(X, place=card(1)))
-    assert explanation.device == "sycl:1"
-    assert "NORMDISPATCH_CPU_DEVICES" in dict(explanation.candidates)["cpu"]
-    """
-    run_on_device(PRELUDE + source, name="sycl", opaque=True, FLAGS_use_stride_kernel=stride_kernels)
+    run_on_device(
+        PROGRAM, arguments=["second_device"], name="sycl", opaque=True, FLAGS_use_stride_kernel=stride_kernels
+    )
 
 
 def test_the_host_backend_serves_every_op_and_warns_once_for_each():
-    source = """
-    with nd.use_backends("host"), pytest.warns(nd.DispatchWarning, match="copied back, which is slow") as caught:
-        check_every_op(card(1))
-    assert len([w for w in caught if w.category is nd.DispatchWarning]) == len(nd.stats().calls) == 10
-    """
-    run_on_device(PRELUDE + source, name="sycl", opaque=True)
+    run_on_device(PROGRAM, arguments=["host_backend"], name="sycl", opaque=True)
 
 
 @pytest.mark.parametrize(("name", "setting"), [("custom_cpu", ""), ("npu", " NPU ")])
 def test_a_device_over_host_memory_gets_the_cpu_kernels(name, setting):
-    source = """
-    for index in (0, 1):
-        check_every_op(card(index))
-    assert backends("rms_norm") == backends("mask_add") == backends("masked_softmax") == {"cpu"}
-    assert not nd.stats().fallbacks
-    """
-    run_on_device(PRELUDE + source, name=name, NORMDISPATCH_CPU_DEVICES=setting)
+    run_on_device(PROGRAM, arguments=["host_memory"], name=name, NORMDISPATCH_CPU_DEVICES=setting)
 
 
 def test_cpu_tensors_stay_on_the_cpu_while_a_plug_in_is_the_default():
-    source = """
-    for backend in ("cpu", "composed"):
-        with nd.use_backends(backend, "composed"):
-            check_every_op(paddle.CPUPlace())
-    assert not nd.stats().fallbacks
-    with pytest.raises(ValueError, match="weight is on sycl:1, but x is on sycl:0"):
-        nd.rms_norm(tensor(X), tensor([1, 1], place=card(1)))
-    with pytest.raises(ValueError, match="padding_mask is on cpu, but query is on sycl:0"):
-        nd.attention(*[paddle.ones([1, 1, 1, 1])] * 3, padding_mask=tensor([[1]], place=paddle.CPUPlace()))
-    """
-    run_on_device(PRELUDE + source, name="sycl", opaque=True)
+    run_on_device(PROGRAM, arguments=["cpu_tensors"], name="sycl", opaque=True)
 
 
 def test_unusual_calls_on_a_device_with_no_kernels():
-    source = """
-    # Strided, where the device cannot make a tensor contiguous.
-    x = tensor([[3, 6], [4, 8]]).T
-    assert_close(nd.rms_norm(x), Y.repeat(2, 0))
-    assert not x.is_contiguous()
-
-    # Zero-size.
-    x, weight = tensor(np.zeros((0, 2)), trainable=True, place=card(1)), tensor([1, 1], trainable=True, place=card(1))
-    y = nd.rms_norm(nd.rms_norm(x, weight), weight)
-    y.sum().backward()
-    assert str(y.place) == str(weight.grad.place) == "Place(sycl:1)" and weight.grad.tolist() == [0, 0]
-
-    # AMP, under which stock ops would be cast to a dtype that the device lacks.
-    for level in ("O1", "O2"):
-        for _ in range(3):
-            x = tensor(X, trainable=True)
-            with paddle.amp.auto_cast(level=level, use_promote=False):
-                y, frozen = nd.rms_norm(x, tensor([1, 1])), nd.rms_norm(x.detach())
-                output = nd.attention(*[x.detach()[None, None]] * 3) if level == "O1" else frozen
-                y.backward()
-            assert y.dtype == frozen.dtype == output.dtype == paddle.float32
-            assert_close(frozen, Y)
-            assert_close(x.grad, DX, scale=[1, 1])
-
-    # The second order, with a frozen operand.
-    def second_order(place):
-        x = tensor(normal(3, 4), trainable=True, place=place)
-        y = nd.masked_softmax(nd.rms_norm(x, tensor(normal(4), place=place)), causal=True)
-        (first,) = paddle.grad(y, x, tensor(normal(3, 4, seed=1), place=place), create_graph=True)
-        return paddle.grad(first, x, tensor(normal(3, 4, seed=2), place=place))[0]
-
-    assert_close(second_order(card(0)), values(second_order(paddle.CPUPlace())))
-    assert not nd.stats().fallbacks
-    """
-    run_on_device(PRELUDE + source, name="sycl", opaque=True)
+    run_on_device(PROGRAM, arguments=["unusual_calls"], name="sycl", opaque=True)

@@ -1,4 +1,5 @@
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +12,8 @@ from normdispatch.diagnostics.probes import primitives as probe
 from normdispatch.diagnostics.probes.primitive_table import ROWS
 from support.devices import BROKEN_MATMUL, device_environment
 from support.processes import run_python
+
+PROGRAMS = Path(__file__).with_name("programs")
 
 FAULTS = (
     f"{BROKEN_MATMUL},bmm:always=zeros,add:large=wrong,multiply:large=crashes,divide:always=raises,"
@@ -77,18 +80,11 @@ def test_an_ops_other_forms_are_tried_after_a_crash_but_not_after_a_hang():
 
 def test_each_row_runs_only_the_kernel_that_its_black_list_name_stands_for():
     """On a device without kernels, Paddle logs each one that it runs."""
-    script = """
-        import sys
-        from normdispatch.diagnostics import worker
-        from normdispatch.diagnostics.probes import primitives
-
-        worker.note = lambda note: print("trying:", note.get("trying"), file=sys.stderr, flush=True)
-        primitives.audit("npu:0", list(primitives.ROWS), [])
-    """
     # Not kernel_factory in full: at exit Paddle frees a GLOG_vmodule of over 15 characters twice, and may hang.
     variables = {"GLOG_vmodule": "kernel_fact*=3", "FLAGS_use_stride_kernel": "0"}
     kernels = {}
-    for part in run_python(script, **device_environment("npu"), **variables).stderr.split("trying: ")[1:]:
+    log = run_python(PROGRAMS / "audit_with_markers.py", **device_environment("npu"), **variables).stderr
+    for part in log.split("trying: ")[1:]:
         kernels.setdefault(part.partition("\n")[0], set()).update(re.findall(r"missing \S+ kernel: (\w+)", part))
     strays = {}
     for row in ROWS.values():

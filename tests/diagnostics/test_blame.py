@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -16,6 +17,8 @@ from normdispatch.ops.batch_norm import composed
 from normdispatch.testing import check_case
 from support import kernels
 from support.processes import TESTS
+
+PROGRAMS = Path(__file__).with_name("programs")
 
 
 def test_a_buffer_that_is_returned_twice_fails(register):
@@ -73,13 +76,7 @@ def command(folder, *arguments):
 
 def test_a_plugin_that_is_fatal_to_load_spoils_no_other_and_a_skipped_kernel_fails_the_check(tmp_path):
     (tmp_path / "boom.py").write_text("import os; os.abort()")
-    (tmp_path / "typo.py").write_text(
-        "import normdispatch as nd\nfrom support.kernels import forward\n"
-        "@nd.hookimpl\ndef normdispatch_kernels():\n"
-        "    for features in ([], ['biass']):\n"
-        "        yield nd.Kernel('rms_norm', backend='typo', devices='cpu', dtypes='float64', forward=forward,"
-        " features=features)\n"
-    )
+    shutil.copy(PROGRAMS / "typo.py", tmp_path)
     (metadata := tmp_path / "boom-1.0.dist-info").mkdir()
     (metadata / "METADATA").write_text("Name: boom\nVersion: 1.0\n")
     (metadata / "entry_points.txt").write_text("[normdispatch]\nboom = boom\ntypo = typo\n")
@@ -92,7 +89,7 @@ def test_a_plugin_that_is_fatal_to_load_spoils_no_other_and_a_skipped_kernel_fai
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux can end a child with its parent")
 def test_a_hung_child_does_not_outlive_a_killed_parent(tmp_path):
-    (tmp_path / "hang.py").write_text("import os, time\nos.symlink(str(os.getpid()), 'pid')\ntime.sleep(300)")
+    shutil.copy(PROGRAMS / "hang.py", tmp_path)
     parent = subprocess.Popen(**command(tmp_path, "--import", "hang"))
     while not (tmp_path / "pid").is_symlink():
         assert parent.poll() is None

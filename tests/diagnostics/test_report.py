@@ -3,8 +3,10 @@ import os
 import pty
 import re
 import shlex
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -17,25 +19,9 @@ from support import kernels
 from support.devices import BROKEN_MATMUL, device_environment
 from support.processes import TESTS
 
+PROGRAMS = Path(__file__).with_name("programs")
+
 COMMAND = [sys.executable, "-m", "normdispatch"]
-
-PLUGIN = """
-import os, time
-import normdispatch as nd
-from support import kernels
-
-def backward(grad, x, weight, epsilon):
-    os.abort()
-
-@nd.hookimpl
-def normdispatch_kernels():
-    print("chatter from the plugin")
-    kernel = lambda op, dtype, **fields: nd.Kernel(op, backend="acme", devices=["cpu"], dtypes=[dtype], **fields)
-    yield kernel("rms_norm", "float32", forward=kernels.forward, backward=backward, tested_on="a [bold]stand-in")
-    yield kernel("rms_norm", "float64", forward=lambda x, weight, epsilon: x * 0)
-    yield kernel("masked_mean", "float32", forward=lambda values, mask: time.sleep(600))
-    yield nd.Unavailable("other", "no driver")
-"""
 
 
 def run(*arguments, cwd=TESTS, **environment):
@@ -70,7 +56,7 @@ def test_on_a_terminal_the_whole_report_fits_80_columns_with_progress_and_no_noi
 
 
 def test_a_crash_and_a_hang_are_cells_and_the_advice_cures_them(tmp_path):
-    (tmp_path / "acme.py").write_text(PLUGIN)
+    shutil.copy(PROGRAMS / "acme.py", tmp_path)
     filters = ["--op", "RMS_norm, masked_mean", "--dtype", "fp32", "--dtype", "float64", "--import", "acme"]
     found, device, cells = cells_of(run("report", "--json", "--time-limit", "5", *filters, cwd=tmp_path))
     assert found["schema_version"] == 1

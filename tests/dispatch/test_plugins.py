@@ -1,56 +1,15 @@
 import json
-import textwrap
+import shutil
+from pathlib import Path
 
 from support.processes import run_python
 
-KERNEL = """
-    import normdispatch as nd
-    from support import kernels
-
-    @nd.hookimpl
-    def normdispatch_kernels():
-        yield nd.Kernel("rms_norm", backend={!r}, devices=["cpu"], dtypes=["float32"], forward=kernels.forward, {})
-"""
-
-LATER_OP = """
-        yield nd.Kernel("later_op", backend="sound", devices=["cpu"], dtypes=["float32"], forward=kernels.forward)
-"""
-
-PLUGINS = {
-    "sound": KERNEL.format("sound", "") + LATER_OP,
-    "import_error": "import a_driver_that_is_missing",
-    "exits": "raise SystemExit('no licence')",
-    "no_hook": "",
-    "twin": KERNEL.format("cpu", "priority=500"),
-    "newer": KERNEL.format("newer", "contract=99"),
-    "half_done": KERNEL.format("half_done", "priority=500") + "        yield 'nonsense'",
-    "off": """
-        import normdispatch as nd
-
-        @nd.hookimpl
-        def normdispatch_kernels():
-            yield nd.Unavailable("off", "no driver")
-    """,
-}
-
-SCRIPT = """
-    import json, warnings
-    import paddle
-    import normdispatch as nd
-
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for rows in (1, 2):
-            arguments = paddle.ones([rows, 2]), paddle.ones([2])
-            nd.rms_norm(*arguments)
-    warned = [str(w.message) for w in caught if w.category is nd.DispatchWarning]
-    served = [backend for _, backend in nd.stats().calls]
-    print(json.dumps([served, warned, dict(nd.explain(nd.rms_norm, *arguments).candidates)]))
-"""
+PROGRAMS = Path(__file__).with_name("programs")
 
 
-def install(folder, name, source):
-    (folder / f"plugin_{name}.py").write_text(textwrap.dedent(source))
+def install(folder, plugin):
+    name = plugin.stem
+    shutil.copy(plugin, folder / f"plugin_{name}.py")
     metadata = folder / f"plugin_{name}-1.dist-info"
     metadata.mkdir()
     (metadata / "METADATA").write_text(f"Metadata-Version: 2.1\nName: plugin_{name}\nVersion: 1\n")
@@ -58,9 +17,10 @@ def install(folder, name, source):
 
 
 def test_each_broken_plugin_gets_one_warning_and_spoils_nothing_else(tmp_path):
-    for name, source in PLUGINS.items():
-        install(tmp_path, name, source)
-    served, warned, reasons = json.loads(run_python(SCRIPT, path=[tmp_path]).stdout.splitlines()[-1])
+    for plugin in PROGRAMS.glob("plugins/*.py"):
+        install(tmp_path, plugin)
+    result = run_python(PROGRAMS / "call_with_plugins.py", path=[tmp_path])
+    served, warned, reasons = json.loads(result.stdout.splitlines()[-1])
     causes = {
         "import_error": "a_driver_that_is_missing",
         "exits": "no licence",
@@ -80,17 +40,7 @@ def test_each_broken_plugin_gets_one_warning_and_spoils_nothing_else(tmp_path):
 
 
 def test_importing_loads_no_plugin_and_patches_nothing():
-    run_python("""
-        import sys
-        import paddle
-
-        watched = [paddle.Tensor, paddle.nn.Layer, paddle.nn.functional, paddle.incubate.nn.functional]
-        before = [dict(vars(owner)) for owner in watched]
-        import normdispatch
-
-        assert [dict(vars(owner)) for owner in watched] == before
-        assert "normdispatch_cpu" not in sys.modules
-    """)
+    run_python(PROGRAMS / "import_changes_nothing.py")
 
 
 def test_a_missing_paddle_says_what_to_install():
@@ -100,14 +50,4 @@ def test_a_missing_paddle_says_what_to_install():
 
 
 def test_a_misspelt_setting_of_a_plugin_is_an_error_on_every_call():
-    run_python(
-        """
-        import paddle, pytest
-        import normdispatch as nd
-
-        for _ in range(2):
-            with pytest.raises(nd.SettingError, match="NORMDISPATCH_CPU_ISA.*baseline"):
-                nd.rms_norm(paddle.ones([2]))
-        """,
-        NORMDISPATCH_CPU_ISA="avx3",
-    )
+    run_python(PROGRAMS / "misspelt_setting.py", NORMDISPATCH_CPU_ISA="avx3")

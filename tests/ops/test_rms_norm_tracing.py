@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import paddle
 import pytest
@@ -6,6 +8,8 @@ from paddle.static import InputSpec
 import normdispatch as nd
 from support.processes import run_python
 from support.tensors import assert_close, normal, tensor, values
+
+PROGRAMS = Path(__file__).with_name("programs")
 
 
 class Block(paddle.nn.Layer):
@@ -40,43 +44,13 @@ def test_to_static_gives_the_eager_values_and_gradients(full_graph):
 def test_a_saved_model_takes_any_batch_and_loads_without_us(tmp_path):
     paddle.jit.save(Block(), str(tmp_path / "model"), input_spec=[InputSpec([None, 3, 4], "float32")])
     np.save(tmp_path / "x.npy", normal(7, 3, 4).astype(np.float32))
-    run_python(f"""
-        import sys
-        sys.modules["normdispatch"] = None
-        import numpy as np, paddle
-        folder = {str(tmp_path)!r}
-        y = paddle.jit.load(folder + "/model")(paddle.to_tensor(np.load(folder + "/x.npy")))
-        np.save(folder + "/y.npy", y.numpy())
-    """)
+    run_python(PROGRAMS / "load_saved_model.py", arguments=[tmp_path])
     assert_close(Block()(tensor(normal(7, 3, 4))), np.load(tmp_path / "y.npy"))
 
 
 def test_a_distributed_tensor_takes_the_composed_path():
-    run_python("""
-        import paddle, paddle.distributed as dist
-        import normdispatch as nd
-        from support.rms_norm import X, Y
-        from support.tensors import assert_close, tensor
-
-        x = dist.shard_tensor(tensor(X), dist.ProcessMesh([0], dim_names=["x"]), [dist.Replicate()])
-        y = nd.rms_norm(x)
-        assert y.is_dist()
-        assert_close(y._local_value(), Y)
-        assert nd.stats().calls == {("rms_norm", "composed"): 1}
-        assert "distributed" in dict(nd.explain(nd.rms_norm, x).candidates)["cpu"]
-    """)
+    run_python(PROGRAMS / "distributed_tensor.py")
 
 
 def test_static_graph_mode():
-    run_python("""
-        import numpy as np, paddle
-        import normdispatch as nd
-        from support.rms_norm import X, Y
-        from support.tensors import assert_close, tensor
-
-        paddle.enable_static()
-        y = nd.rms_norm(paddle.static.data("x", [None, 2], "float32"))
-        (result,) = paddle.static.Executor().run(feed={"x": np.array(X, "float32")}, fetch_list=[y])
-        paddle.disable_static()
-        assert_close(tensor(result), Y)
-    """)
+    run_python(PROGRAMS / "static_graph.py")

@@ -4,10 +4,13 @@ import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from support.processes import TESTS, python_command, run_python
+
+PROGRAM = Path(__file__).with_name("programs") / "train_twice.py"
 
 EXAMPLE = TESTS.parent / "plugins" / "normdispatch-example"
 
@@ -17,23 +20,6 @@ BROKEN = {
     "twin": ('backend="example"', 'backend="example", priority=500', "'example' belongs to another plugin"),
     "newer": ('backend="example"', 'backend="newer", contract=99', "contract 99"),
 }
-
-SCRIPT = """
-    import json
-    import normdispatch as nd
-    from support.rms_norm import DX, X, Y
-    from support.tensors import assert_close, tensor
-
-    for _ in range(2):
-        x, weight = tensor(X, trainable=True), tensor([1, 1])
-        y = nd.rms_norm(x, weight)
-        y.sum().backward()
-        assert_close(y, Y)
-        assert_close(x.grad, DX, scale=1 / Y)
-    stats = nd.stats()
-    counts = [[[*key, count] for key, count in calls.items()] for calls in (stats.calls, stats.backward_calls)]
-    print(json.dumps([*counts, dict(nd.explain(nd.rms_norm, x, weight).candidates)]))
-"""
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +51,7 @@ def run_module(*arguments, path):
 
 
 def test_it_is_chosen_beside_broken_plugins_that_each_get_one_warning(example, broken):
-    result = run_python(SCRIPT, path=[example, broken])
+    result = run_python(PROGRAM, path=[example, broken])
     forward, backward, reasons = json.loads(result.stdout.splitlines()[-1])
     assert forward == backward == [["rms_norm", "example", 2]]
     assert reasons["cpu"] == "ranks below example"
@@ -76,7 +62,7 @@ def test_it_is_chosen_beside_broken_plugins_that_each_get_one_warning(example, b
 
 def test_without_its_library_it_says_so_and_cpu_serves(example, tmp_path):
     shutil.copytree(example, tmp_path, ignore=shutil.ignore_patterns("*.so"), dirs_exist_ok=True)
-    forward, backward, reasons = json.loads(run_python(SCRIPT, path=[tmp_path]).stdout.splitlines()[-1])
+    forward, backward, reasons = json.loads(run_python(PROGRAM, path=[tmp_path]).stdout.splitlines()[-1])
     assert forward == backward == [["rms_norm", "cpu", 2]]
     assert reasons["example"].startswith("unavailable: its library does not load")
 

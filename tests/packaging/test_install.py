@@ -10,23 +10,15 @@ import pytest
 
 from support.processes import TESTS, run_python
 
+PROGRAM = Path(__file__).with_name("programs") / "locate_and_explain.py"
+
 CHECKOUT = TESTS.parent
-
-SCRIPT = """
-    import normdispatch as nd
-    import normdispatch_cpu
-    from support.rms_norm import X, Y
-    from support.tensors import assert_close, tensor
-
-    assert_close(nd.rms_norm(tensor(X)), Y)
-    print(nd.__file__, normdispatch_cpu.__file__, nd.explain(nd.rms_norm, tensor(X)), sep="\\n")
-"""
 
 
 def install_and_run(source, target, **environment):
     command = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", target, source]
     subprocess.run(command, env={**os.environ, **environment}, cwd=target, check=True, timeout=900)
-    result = run_python(SCRIPT, path=[target])
+    result = run_python(PROGRAM, path=[target])
     core, backend, *explanation = result.stdout.splitlines()
     assert Path(core).is_relative_to(target)
     assert Path(backend).is_relative_to(target)

@@ -6,10 +6,12 @@ import subprocess
 import tempfile
 import textwrap
 import time
+from pathlib import Path
 
 from support.processes import python_command
 
 _PRELUDE = "import paddle.distributed; paddle.distributed.init_parallel_env()\n"
+_RUN_FILE = "import runpy, sys; del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
 
 
 def _free_addresses(count):
@@ -18,8 +20,10 @@ def _free_addresses(count):
         return [f"127.0.0.1:{listener.getsockname()[1]}" for listener in sockets]
 
 
-def run_ranks(source, count, timeout=120, check=True, **environment):
-    """Run a script on each of `count` ranks, after init_parallel_env(). Any that outlives the deadline is killed."""
+def run_ranks(program, count, timeout=120, check=True, *, arguments=(), **environment):
+    """Run a program on each of `count` ranks, after init_parallel_env(). Any that outlives the deadline is killed."""
+    if isinstance(program, Path):
+        program, arguments = _RUN_FILE, (program, *arguments)
     endpoints = _free_addresses(count)
     environment |= {
         "PADDLE_DISTRI_BACKEND": "gloo",
@@ -35,7 +39,7 @@ def run_ranks(source, count, timeout=120, check=True, **environment):
             # Files, since a rank that fills a pipe would block while we wait for another.
             logs = [stack.enter_context(tempfile.TemporaryFile("w+")) for _ in range(2)]
             own = {"PADDLE_TRAINER_ID": str(rank), "PADDLE_CURRENT_ENDPOINT": endpoint}
-            command = python_command(_PRELUDE + textwrap.dedent(source), **environment, **own)
+            command = python_command(_PRELUDE + textwrap.dedent(program), arguments=arguments, **environment, **own)
             process = stack.enter_context(subprocess.Popen(**command, stdout=logs[0], stderr=logs[1]))
             stack.callback(process.kill)
             ranks.append((process, logs))

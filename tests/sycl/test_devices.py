@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import normdispatch_sycl
 import pytest
@@ -12,50 +13,28 @@ from support.devices import device_environment
 from support.processes import TESTS, run_python
 from support.sycl import sycl_environment
 
-PRELUDE = """
-    import normdispatch as nd, normdispatch_sycl
-    from support.rms_norm import X, Y
-    from support.tensors import assert_close, tensor
-
-    def verdict():
-        nd.reset_stats()
-        assert_close(nd.rms_norm(tensor(X)), Y)
-        reason = dict(nd.explain(nd.rms_norm, tensor(X)).candidates)["sycl"]
-        assert (("rms_norm", "sycl") in nd.stats().calls) == (reason is None)
-        return reason
-"""
+PROGRAM = Path(__file__).with_name("programs") / "served_devices.py"
 
 
-def run(source, environment):
-    run_python(PRELUDE + source, path=os.environ["PYTHONPATH"].split(os.pathsep), **environment)
+def run(function, environment):
+    run_python(PROGRAM, arguments=[function], path=os.environ["PYTHONPATH"].split(os.pathsep), **environment)
 
 
 def test_intel_gpu_is_served_by_default():
-    run("    assert verdict() is None", sycl_environment("intel_gpu", is_declared=False))
+    run("served", sycl_environment("intel_gpu", is_declared=False))
 
 
 def test_another_name_is_served_once_the_user_says_so():
-    source = """
-    assert "NORMDISPATCH_SYCL_DEVICES" in verdict()
-    normdispatch_sycl.configure(devices=" Sycl ")
-    assert verdict() is None
-    normdispatch_sycl.configure(devices=None)
-    assert verdict()
-    """
-    run(source, sycl_environment(is_declared=False))
+    run("served_once_configured", sycl_environment(is_declared=False))
 
 
 def test_the_variable_says_so_too():
     environment = {**sycl_environment("arc", is_declared=False), "NORMDISPATCH_SYCL_DEVICES": "other, ARC"}
-    run("    assert verdict() is None", environment)
+    run("served", environment)
 
 
 def test_a_device_that_is_only_called_sycl_is_left_alone_and_sycl_is_not_loaded():
-    source = """
-    assert "not known to be a SYCL runtime" in verdict()
-    assert "libsycl" not in open("/proc/self/maps").read()
-    """
-    run(source, device_environment("sycl"))
+    run("left_alone", device_environment("sycl"))
 
 
 @pytest.mark.parametrize(

@@ -11,12 +11,14 @@ import pytest
 from support.processes import TESTS, run_python
 from support.sycl import sycl_environment
 
+PROGRAMS = Path(__file__).with_name("programs")
+
 PATH = [TESTS / "sycl", *os.environ["PYTHONPATH"].split(os.pathsep)]
 OPS = {"rms_norm", "add_rms_norm", "mask_add", "masked_softmax", "batch_norm"}
 
 
-def run(source, **environment):
-    return run_python(source, path=PATH, **{**sycl_environment(), **environment})
+def run(name, **environment):
+    return run_python(PROGRAMS / name, path=PATH, **{**sycl_environment(), **environment})
 
 
 @pytest.mark.parametrize(
@@ -39,16 +41,7 @@ def test_the_check_passes(gpu_geometry, card, dtypes):
 
 @pytest.mark.parametrize("gpu_geometry", ["0", "1"])
 def test_edges_determinism_and_order(gpu_geometry):
-    source = """
-    from on_sycl import *
-    check_edges()
-    check_the_same_bits_each_time()
-    check_hidden_and_visible_nans()
-    check_order_with_paddles_work(0)
-    check_order_with_paddles_work(1)
-    check_drawn_calls()
-    """
-    run(source, NORMDISPATCH_SYCL_GPU_GEOMETRY=gpu_geometry, NORMDISPATCH_STRICT="1")
+    run("edges.py", NORMDISPATCH_SYCL_GPU_GEOMETRY=gpu_geometry, NORMDISPATCH_STRICT="1")
 
 
 def test_no_kernel_needs_float64():
@@ -62,16 +55,4 @@ def test_no_kernel_needs_float64():
 
 
 def test_a_patched_llama_gives_the_cpus_tokens_and_losses():
-    source = """
-    import normdispatch as nd
-    from models.llama_on_device import assert_patched_matches_the_cpu
-
-    assert_patched_matches_the_cpu("sycl:0")
-    stats = nd.stats()
-    for calls in (stats.calls, stats.backward_calls):
-        assert {(op, backend) for op, backend in calls if op in ("rms_norm", "masked_softmax")} == {
-            ("rms_norm", "sycl"), ("masked_softmax", "sycl")
-        }
-    assert not stats.fallbacks
-    """
-    run(source, FLAGS_use_stride_kernel="0")
+    run("patched_llama.py", FLAGS_use_stride_kernel="0")

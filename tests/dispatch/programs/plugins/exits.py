@@ -1,0 +1,3 @@
+"""A plugin that exits when it is imported."""
+
+raise SystemExit("no licence")
