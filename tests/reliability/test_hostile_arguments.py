@@ -21,6 +21,21 @@ def test_every_call_returns_or_names_the_bad_argument(backends, thorough):
     assert result.returncode == 0, f"the last call was {result.stdout.splitlines()[-1:]}\n{result.stderr[-6000:]}"
 
 
+@pytest.mark.xfail(reason="the message names no argument", raises=AssertionError, strict=True)
+@pytest.mark.parametrize(
+    ("layer", "options", "name"),
+    [
+        (nd.nn.RMSNorm, {"normalized_shape": 4, "weight_attr": 0.5}, "weight_attr"),
+        (nd.nn.RMSNorm, {"normalized_shape": 4, "weight_attr": "taken", "bias_attr": "taken"}, "bias_attr"),
+        (nd.nn.RMSNorm, {"normalized_shape": 2**63}, "normalized_shape"),
+        (nd.nn.BatchNorm, {"num_features": 2**63}, "num_features"),
+    ],
+)
+def test_a_layer_names_the_argument_that_it_cannot_make_a_parameter_from(layer, options, name):
+    with pytest.raises((TypeError, ValueError), match=name):
+        layer(**options)
+
+
 def test_every_op_and_layer_is_fuzzed():
     ops = {name for name in nd.__all__ if getattr(getattr(nd, name), "__module__", "").startswith("normdispatch.ops")}
     assert {*ops, *nd.nn.__all__, *nd.compat.__all__} == {it.__name__ for it, _, _ in CALLS} - {"checked_device_of"}

@@ -5,6 +5,7 @@ import fractions
 import itertools
 import math
 import random
+import re
 import warnings
 
 import numpy as np
@@ -16,6 +17,8 @@ from support.tensors import normal, tensor
 
 # An AttributeError or a bare RuntimeError would come from inside, and name no argument.
 REFUSALS = TypeError, ValueError
+# These errors of the layers' constructors name no argument. Each has an expected failure in test_hostile_arguments.py.
+UNNAMED = "cast to ParamAttr|parameter name .* have be been used|is too large to allocate"
 OTHER_DTYPES = "bool", "uint8", "int8", "int16", "int32", "int64", "complex64", "float8_e4m3fn", "float8_e5m2"
 EXTREMES = 0, 1e-50, 1e-40, 1e30, 3e38
 NUMBERS = *EXTREMES, -1, 2, 0.5, 1e39, -1e39, 1e308, 2**63, 10**400, math.nan, math.inf, np.float16(2)
@@ -147,12 +150,22 @@ def _arguments(shapes, options, change):
     return arguments | {name: OPTIONS[change[name]]() if name in change else options[name] for name in options}
 
 
-def _complaint(function, arguments):
+def _names_the_cause(message, arguments, changed):
+    """Where two shapes clash, the message may name the tensor on either side. Otherwise it must name what changed."""
+    clashes = re.search("to fit|does not broadcast|must end in the axes", message)
+    tensors = {name for name, value in arguments.items() if isinstance(value, paddle.Tensor)}
+    suspects = changed | tensors if clashes else changed
+    return bool(suspects.intersection(re.findall(r"\w+", message)) or re.search(UNNAMED, message))
+
+
+def _complaint(function, arguments, changed):
     try:
         result = function(**arguments)
     except REFUSALS as error:
         # Paddle's own errors begin with their kind in brackets.
-        return repr(error) if str(error).lstrip().startswith("(") else None
+        if str(error).lstrip().startswith("("):
+            return repr(error)
+        return None if _names_the_cause(str(error), arguments, changed) else f"no bad argument is named in {error!r}"
     except Exception as error:
         return repr(error)
     results = [it for it in (result if isinstance(result, tuple) else [result]) if isinstance(it, paddle.Tensor)]
@@ -175,6 +188,6 @@ def fuzz(thorough):
         function(**_arguments(shapes, options, {}))
         for change in _changes(shapes, options, thorough):
             print(label := f"{function.__name__} with {change}", flush=True)
-            if complaint := _complaint(function, _arguments(shapes, options, change)):
+            if complaint := _complaint(function, _arguments(shapes, options, change), set(change)):
                 complaints.append(f"{label}: {complaint[:200]}")
     return complaints
