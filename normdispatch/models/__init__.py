@@ -1,5 +1,6 @@
 """Route the layers of an existing model through normdispatch."""
 
+from normdispatch.models import released_names  # noqa: F401
 from normdispatch.models.patching import patch
 from normdispatch.models.rms_norm import register_rms_norm
 from normdispatch.models.summary import Patch

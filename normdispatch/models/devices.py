@@ -1,4 +1,4 @@
-"""What a model's devices mean for patching: where stock is faster, and the Paddle flags that one needs."""
+"""Find the devices on which stock layers are faster, and the Paddle flags that a model's devices need."""
 
 from collections.abc import Iterator
 
@@ -16,16 +16,20 @@ _STRIDE_FLAG = "FLAGS_use_stride_kernel"
 _PADDLE_ERRORS = (RuntimeError, OSError, ValueError)
 
 
-def devices_of(layer: paddle.nn.Layer) -> list[Device]:
-    """Where the layer's parameters are. Lazy ones are nowhere yet."""
+def _devices_of(layer: paddle.nn.Layer) -> list[Device]:
+    """Return the devices of the layer's parameters. A lazy parameter has no device yet."""
     placed = (it for it in layer.parameters() if isinstance(it, paddle.Tensor) and is_allocated(it))
     return list(dict.fromkeys(map(device_of, placed)))
+
+
+def device_faster_in_stock(layer: paddle.nn.Layer) -> str | None:
+    return next((device.name for device in _devices_of(layer) if device.name in FASTER_IN_STOCK), None)
 
 
 def flag_advice(model: paddle.nn.Layer) -> Iterator[str]:
     if not paddle.get_flags(_STRIDE_FLAG)[_STRIDE_FLAG]:
         return
-    for name, device in {device.name: device for device in devices_of(model)}.items():
+    for name, device in {device.name: device for device in _devices_of(model)}.items():
         if name != CPU and (failure := _failure_with_strides(device)):
             yield (
                 f"{name} cannot {failure}. Set {_STRIDE_FLAG}=0 in the environment, or call "

@@ -1,22 +1,15 @@
 """Walk a model, ask each rule about each layer, and apply the changes together."""
 
-from collections.abc import Sequence
 from contextlib import ExitStack
 
 import paddle
 
 from normdispatch.dispatch.notices import warn_once
-from normdispatch.models.attention import attention_rule
-from normdispatch.models.batch_norm import batch_norm_rule
 from normdispatch.models.devices import flag_advice
-from normdispatch.models.losses import loss_rule
-from normdispatch.models.rms_norm import rms_norm_rule
-from normdispatch.models.rule import Change, Rule, Skip
-from normdispatch.models.summary import Patch, PatchedLayer, SkippedLayer
-from normdispatch.nn.class_swap import stock_class
+from normdispatch.models.rules import RULES
+from normdispatch.models.summary import Patch, PatchedLayer, Skip, SkippedLayer
+from normdispatch.nn.class_swap import ClassSwap, stock_class
 from normdispatch.nn.compiled import is_compiled
-
-RULES: tuple[Rule, ...] = (rms_norm_rule, attention_rule, loss_rule, batch_norm_rule)
 
 _COMPILED_NOTE = (
     "This model goes through to_static. Traced code runs Paddle's own ops, and programs that were "
@@ -37,18 +30,18 @@ def patch(model: paddle.nn.Layer) -> Patch:
         raise TypeError(f"model must be an instance of paddle.nn.Layer, got {given}")
 
     layers = list(model.named_sublayers(include_self=True))
-    changes: list[Change] = []
+    changes: list[ClassSwap] = []
     patched: list[PatchedLayer] = []
     skipped: list[SkippedLayer] = []
     for name, layer in layers:
         class_name = stock_class(layer).__name__
         for rule in RULES:
-            verdict = rule(layer)
-            if isinstance(verdict, Skip):
-                skipped.append(SkippedLayer(name, class_name, verdict.reason))
-            elif verdict is not None:
-                changes.append(verdict)
-                patched.append(PatchedLayer(name, class_name, verdict.description, verdict.is_applied()))
+            decision = rule(layer)
+            if isinstance(decision, Skip):
+                skipped.append(SkippedLayer(name, class_name, decision.reason))
+            elif decision is not None:
+                changes.append(decision)
+                patched.append(PatchedLayer(name, class_name, decision.description, decision.is_applied()))
 
     notes = [_COMPILED_NOTE] if any(is_compiled(layer) for _, layer in layers) else []
     for advice in flag_advice(model):
@@ -58,7 +51,7 @@ def patch(model: paddle.nn.Layer) -> Patch:
     return Patch(stock_class(model).__name__, changes, patched, skipped, notes)
 
 
-def _apply_all_or_none(changes: Sequence[Change]) -> None:
+def _apply_all_or_none(changes: list[ClassSwap]) -> None:
     with ExitStack() as rollback:
         for change in changes:
             if not change.is_applied():

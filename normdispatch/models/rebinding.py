@@ -12,11 +12,11 @@ Forward = Callable[..., Any]
 
 
 def with_globals(function: Callable[..., Any], **overrides: object) -> Callable[..., Any]:
-    """A twin of `function` that sees `overrides` in place of those globals of its module."""
+    """Return a copy of `function` that sees `overrides` in place of those globals of its module."""
     namespace = _Overlay(function.__globals__, overrides)
-    twin = FunctionType(function.__code__, namespace, function.__name__, function.__defaults__, function.__closure__)
-    twin.__kwdefaults__ = function.__kwdefaults__
-    return twin
+    copy = FunctionType(function.__code__, namespace, function.__name__, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
 
 
 def named_as(stock: Callable[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:
@@ -26,7 +26,7 @@ def named_as(stock: Callable[..., Any], function: Callable[..., Any]) -> Callabl
 
 
 class _Overlay(dict[str, Any]):
-    """Not a copy, so that the twin follows later changes to the module, as the original does."""
+    """Globals that are read from the module at each use, so that later changes to it are followed."""
 
     def __init__(self, module: dict[str, Any], overrides: dict[str, object]) -> None:
         # The interpreter reads these two without asking __missing__.
@@ -37,8 +37,8 @@ class _Overlay(dict[str, Any]):
         return self._module[name]
 
 
-class StandIn:
-    """Reads as `original`, apart from `overrides`. Assignments reach the original."""
+class Proxy:
+    """A proxy has the attributes of `original`, apart from `overrides`. Assignments reach the original."""
 
     def __init__(self, original: object, /, **overrides: object) -> None:
         vars(self).update(overrides, _original=original)
@@ -50,18 +50,18 @@ class StandIn:
         setattr(self._original, name, value)
 
 
-def snapshot(layer: paddle.nn.Layer, **overrides: object) -> StandIn:
-    """A `StandIn` that is quick to read, for one call of code that does not read back what it assigns."""
-    stand_in = StandIn(layer)
-    vars(stand_in).update({**layer._sub_layers, **vars(layer), **overrides})
-    return stand_in
+def snapshot(layer: paddle.nn.Layer, **overrides: object) -> Proxy:
+    """Return a `Proxy` that is quick to read. It suits one call of code that does not read back what it assigns."""
+    proxy = Proxy(layer)
+    vars(proxy).update({**layer._sub_layers, **vars(layer), **overrides})
+    return proxy
 
 
 def is_defined_in(function: object, module: str) -> bool:
-    """Not by `__module__`, which functools.wraps copies to a replacement."""
+    """This looks at the function's globals, because functools.wraps copies `__module__` to a replacement."""
     return bool(getattr(function, "__globals__", {}).get("__name__") == module)
 
 
-def uses_names(function: object, *names: str) -> bool:
-    """Whether the function's own code reads all of these globals or attributes."""
-    return isinstance(function, FunctionType) and set(names) <= set(function.__code__.co_names)
+def uses_name(function: object, name: str) -> bool:
+    """Return whether the function's own code reads this global or attribute."""
+    return isinstance(function, FunctionType) and name in function.__code__.co_names

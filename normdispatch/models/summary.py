@@ -1,13 +1,20 @@
-"""The result of `patch`: what changed, what did not, and the way back."""
+"""The result of `patch` records which layers changed and which were skipped, and can undo the changes."""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from normdispatch.models.rule import Change
+from normdispatch.nn.class_swap import ClassSwap
 
 _PATTERNS_SHOWN = 4
+
+
+@dataclass(frozen=True)
+class Skip:
+    """A decision to leave a layer as it is. The reason tells the user what to do, if anything helps."""
+
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -35,7 +42,7 @@ class Patch:
     def __init__(
         self,
         model_name: str,
-        changes: Iterable[Change],
+        changes: Iterable[ClassSwap],
         patched: Iterable[PatchedLayer],
         skipped: Iterable[SkippedLayer],
         notes: Iterable[str],

@@ -1,7 +1,7 @@
 """Layers over the ops, with the state-dict keys of Paddle's own."""
 
 from normdispatch.nn.batch_norm import BatchNorm, SyncBatchNorm
-from normdispatch.nn.conversion import convert_sync_batchnorm
 from normdispatch.nn.rms_norm import RMSNorm
+from normdispatch.nn.stock_batch_norm import convert_sync_batchnorm
 
 __all__ = ["BatchNorm", "RMSNorm", "SyncBatchNorm", "convert_sync_batchnorm"]

@@ -56,15 +56,16 @@ class BatchNorm(BatchNormBase):
         self._epsilon = finite_number(epsilon, "epsilon", lowest=0)
         self._data_format = "NHWC" if is_channels_last(data_format) else "NCHW"
         self._use_global_stats = None if use_global_stats is None else flag(use_global_stats, "use_global_stats")
-        self._weight_attr, self._bias_attr, self._name = weight_attr, bias_attr, name  # for Paddle's own converter
-        self._cast_to_low_precision = False  # what amp.decorate looks at
+        # Paddle's own convert_sync_batchnorm reads these three.
+        self._weight_attr, self._bias_attr, self._name = weight_attr, bias_attr, name
+        self._cast_to_low_precision = False  # This makes amp.decorate leave the parameters as they are.
         self.weight = constant_parameter(self, [self._num_features], weight_attr, 1.0, is_bias=False)
         self.bias = constant_parameter(self, [self._num_features], bias_attr, 0.0, is_bias=True)
         self._mean = self._statistic(name and f"{name}_mean", 0.0)
         self._variance = self._statistic(name and f"{name}_variance", 1.0)
 
     def _statistic(self, name: str | None, value: float) -> Tensor:
-        # With an initializer of its own, so that set_global_initializer passes it by.
+        # The attr has its own initializer, so that set_global_initializer does not apply to it.
         initializer = paddle.nn.initializer.Constant(value)
         attr = paddle.ParamAttr(name, initializer, trainable=False, do_model_average=True)
         return self.create_parameter([self._num_features], attr, self._dtype)

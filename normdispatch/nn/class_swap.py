@@ -16,13 +16,13 @@ from normdispatch.nn.compiled import drop_leftover_forward, has_own_forward, is_
 
 LayerClass = type[paddle.nn.Layer]
 
-_RECIPE = "_normdispatch_recipe"
-set_class = vars(object)["__class__"].__set__
+_ORIGIN = "_normdispatch_origin"
+_set_class = vars(object)["__class__"].__set__
 _patched_classes: dict[tuple[LayerClass, LayerClass, "Replacement"], LayerClass] = {}
 
 
 class Replacement(Protocol):
-    """A recipe for a `forward`. It must be hashable and picklable, since copies of the layer are rebuilt from it."""
+    """A replacement builds a `forward`. It must be hashable and picklable, because a layer's pickle holds it."""
 
     @property
     def description(self) -> str: ...
@@ -44,35 +44,41 @@ class ClassSwap:
         return type(self._layer) is self._patched_class
 
     def apply(self) -> None:
-        drop_leftover_forward(self._layer)
         set_class(self._layer, self._patched_class)
 
     def undo(self) -> None:
-        if self.is_applied():  # otherwise a later change, such as a conversion, is in force
-            drop_leftover_forward(self._layer)
+        if self.is_applied():  # Otherwise a later change, such as a conversion, is in force.
             set_class(self._layer, stock_class(self._layer))
 
 
+def set_class(layer: paddle.nn.Layer, cls: LayerClass) -> None:
+    drop_leftover_forward(layer)
+    _set_class(layer, cls)
+
+
 def earlier_swap(layer: paddle.nn.Layer, kind: type) -> ClassSwap | None:
-    """The swap that `layer` already has, if its replacement is of this kind."""
-    _, base, replacement = _recipe(layer)
+    """Return the swap that `layer` already has, if its replacement is of this kind."""
+    _, base, replacement = _origin(layer)
     return ClassSwap(layer, base, replacement) if replacement and isinstance(replacement, kind) else None
 
 
 def stock_class(layer: paddle.nn.Layer) -> LayerClass:
-    """The class that `layer` had before it was patched."""
-    return _recipe(layer)[0]
+    """Return the class that `layer` had before it was patched."""
+    return _origin(layer)[0]
 
 
-def _recipe(layer: paddle.nn.Layer) -> tuple[LayerClass, LayerClass, Replacement | None]:
-    """The arguments that `_patched_class` made this layer's class from."""
+def _origin(layer: paddle.nn.Layer) -> tuple[LayerClass, LayerClass, Replacement | None]:
+    """Return the arguments that `_patched_class` made this layer's class from."""
     cls = type(layer)
-    recipe: tuple[LayerClass, LayerClass, Replacement | None] = vars(cls).get(_RECIPE, (cls, cls, None))
-    return recipe
+    origin: tuple[LayerClass, LayerClass, Replacement | None] = vars(cls).get(_ORIGIN, (cls, cls, None))
+    return origin
 
 
-def obstacle(layer: paddle.nn.Layer, base: LayerClass, calls_helpers: bool) -> str | None:
-    """Why a new `forward` for `base` would be bypassed, or would change what the layer computes."""
+def reason_not_to_swap(layer: paddle.nn.Layer, base: LayerClass, calls_helpers: bool) -> str | None:
+    """Return why a new `forward` for `base` would be bypassed, or would change what the layer computes.
+
+    `calls_helpers` says that the new `forward` calls the layer's other methods as the stock one does.
+    """
     if is_compiled(layer):
         return "to_static has converted this layer's own forward; patch before converting"
     if has_own_forward(layer):
@@ -88,7 +94,7 @@ def obstacle(layer: paddle.nn.Layer, base: LayerClass, calls_helpers: bool) -> s
 
 
 def _helper_methods(base: LayerClass) -> Iterator[str]:
-    """The methods that `base` adds to Layer. Its `forward` may call them, and ours would not."""
+    """Yield the methods that `base` adds to Layer. Its `forward` may call them, and ours would not."""
     for name in dir(base):
         member = inspect.getattr_static(base, name)
         if inspect.isroutine(member) and not hasattr(paddle.nn.Layer, name):
@@ -96,7 +102,7 @@ def _helper_methods(base: LayerClass) -> Iterator[str]:
 
 
 def _names_used(function: object) -> Iterator[str]:
-    """The global and attribute names in a function, and in the functions that it nests or wraps."""
+    """Yield the global and attribute names in a function, and in the functions that it nests or wraps."""
     pending, seen = [function], set()
     while pending:
         item = pending.pop()
@@ -108,26 +114,26 @@ def _names_used(function: object) -> Iterator[str]:
             pending += (constant for constant in item.co_consts if isinstance(constant, CodeType))
         elif inspect.isfunction(item):
             pending.append(item.__code__)
-            with contextlib.suppress(ValueError):  # a closure variable that is not yet bound
+            with contextlib.suppress(ValueError):  # A closure variable may not be bound yet.
                 pending += filter(inspect.isfunction, inspect.getclosurevars(item).nonlocals.values())
         elif hasattr(item, "__wrapped__"):
             pending.append(item.__wrapped__)
 
 
 def _patched_class(stock: LayerClass, base: LayerClass, replacement: Replacement) -> LayerClass:
-    recipe = (stock, base, replacement)
-    return _patched_classes.get(recipe) or _patched_classes.setdefault(recipe, _make_class(*recipe))
+    origin = (stock, base, replacement)
+    return _patched_classes.get(origin) or _patched_classes.setdefault(origin, _make_class(*origin))
 
 
 def _make_class(stock: LayerClass, base: LayerClass, replacement: Replacement) -> LayerClass:
     namespace = {
-        _RECIPE: (stock, base, replacement),
+        _ORIGIN: (stock, base, replacement),
         "__module__": stock.__module__,
         "__qualname__": stock.__qualname__,
         "__doc__": stock.__doc__,
         "__reduce_ex__": _reduce,
         # to_static rewrites `super()` as `super(self.__class__, self)`, which must not find the stock forward again.
-        "__class__": property(lambda layer: stock, set_class),
+        "__class__": property(lambda layer: stock, _set_class),
     }
     if stock is base:
         return type(stock.__name__, (stock,), {**namespace, "forward": replacement.build_forward(base)})
@@ -135,9 +141,10 @@ def _make_class(stock: LayerClass, base: LayerClass, replacement: Replacement) -
 
 
 def _reduce(layer: paddle.nn.Layer, protocol: int) -> tuple[Any, ...]:
-    """Pickle finds classes by name, and a patched class shares that of the stock one."""
-    return _new_patched_layer, _recipe(layer), layer.__getstate__()
+    """Pickle finds a class by its name, which would give the stock class. So it stores how to rebuild ours."""
+    return _new_patched_layer, _origin(layer), layer.__getstate__()
 
 
 def _new_patched_layer(stock: LayerClass, base: LayerClass, replacement: Replacement) -> paddle.nn.Layer:
+    """Pickles name this function and this module, so neither may be renamed."""
     return object.__new__(_patched_class(stock, base, replacement))

@@ -1,4 +1,4 @@
-"""What `to_static` and `jit.save` leave on a layer. This leans on Paddle's internals."""
+"""Find what `to_static` and `jit.save` leave on a layer. This depends on Paddle's internals."""
 
 import inspect
 
@@ -7,12 +7,12 @@ from paddle.jit.dy2static.program_translator import StaticFunction
 
 
 def is_compiled(layer: paddle.nn.Layer) -> bool:
-    """Whether `to_static` was applied to this very layer, or decorates its `forward`."""
+    """Return whether `to_static` was applied to this very layer, or decorates its `forward`."""
     return isinstance(inspect.getattr_static(layer, "forward"), StaticFunction)
 
 
 def has_own_forward(layer: paddle.nn.Layer) -> bool:
-    """Whether the instance has a `forward` that means something other than that of its class."""
+    """Return whether the instance has a `forward` that means something other than that of its class."""
     return "forward" in vars(layer) and not _has_leftover_forward(layer)
 
 

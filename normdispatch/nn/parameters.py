@@ -1,4 +1,4 @@
-"""Making a layer's parameters from Paddle's `weight_attr` and `bias_attr` arguments."""
+"""Make a layer's parameters from Paddle's `weight_attr` and `bias_attr` arguments."""
 
 from __future__ import annotations
 
@@ -8,13 +8,14 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-_MOST_ELEMENTS = 1 << 48  # beyond any address space, and short of where Paddle's byte counts overflow
+# This is beyond any address space, but short of where Paddle's byte counts overflow.
+_MOST_ELEMENTS = 1 << 48
 
 
 def constant_parameter(
     layer: paddle.nn.Layer, shape: list[int], attr: Any, value: float, is_bias: bool
 ) -> Tensor | None:
-    """In the layer's dtype. False gives none; True and None give one that starts at `value`."""
+    """Make a parameter in the layer's dtype. An `attr` of False gives none, and True or None starts it at `value`."""
     if attr is False:
         return None
     if math.prod(shape) > _MOST_ELEMENTS:

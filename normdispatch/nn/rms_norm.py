@@ -48,7 +48,7 @@ class RMSNorm(paddle.nn.Layer):
         self.bias = constant_parameter(self, self.normalized_shape, bias_attr, 0.0, is_bias=True)
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
-        """y, or with a residual (y, x + residual)."""
+        """Return y, or (y, x + residual) if a residual is given."""
         weight, axis = self.weight, -len(self.normalized_shape)
         # With a weight, the op makes this check.
         if weight is None and hasattr(x, "shape") and not same_shape(x.shape[axis:], self.normalized_shape):

@@ -1,4 +1,4 @@
-"""Running one of Paddle's own batch norm layers, with its settings as they stand, through our ops."""
+"""Run Paddle's own batch norm layers through our ops, and convert a model's layers to sync ones."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from paddle import Tensor
 
 from normdispatch.dispatch.paddle_private import append_activation
 from normdispatch.dispatch.tracing import not_rewritten
-from normdispatch.nn.batch_norm import BatchNorm
-from normdispatch.nn.class_swap import LayerClass, stock_class
+from normdispatch.nn.batch_norm import BatchNorm, GroupHandle, SyncBatchNorm
+from normdispatch.nn.class_swap import ClassSwap, LayerClass, reason_not_to_swap, set_class, stock_class
 from normdispatch.ops.batch_norm.functional import batch_norm, sync_batch_norm
 
-RANKED = (paddle.nn.BatchNorm1D, paddle.nn.BatchNorm2D, paddle.nn.BatchNorm3D)
-PADDLES = (*RANKED, paddle.nn.SyncBatchNorm, paddle.nn.BatchNorm)
+_FIXED_RANK = (paddle.nn.BatchNorm1D, paddle.nn.BatchNorm2D, paddle.nn.BatchNorm3D)
+STOCK_CLASSES = (*_FIXED_RANK, paddle.nn.SyncBatchNorm, paddle.nn.BatchNorm)
 
 
 def base_of(layer: paddle.nn.Layer, known: tuple[LayerClass, ...]) -> LayerClass | None:
@@ -25,7 +25,7 @@ def base_of(layer: paddle.nn.Layer, known: tuple[LayerClass, ...]) -> LayerClass
 
 @dataclass(frozen=True)
 class BatchNormForward:
-    """The `Replacement` for the forward of a class in PADDLES, or of our own BatchNorm."""
+    """This replaces the `forward` of a class in STOCK_CLASSES, or of our own BatchNorm."""
 
     synced: bool
 
@@ -41,7 +41,7 @@ class BatchNormForward:
             return run(layer, x)
 
         def takes_input(layer: paddle.nn.Layer, input: Tensor) -> Tensor:
-            if base in RANKED:
+            if base in _FIXED_RANK:
                 layer._check_input_dim(input)
             return run(layer, input)
 
@@ -51,7 +51,7 @@ class BatchNormForward:
         return self._normalise(layer, x, layer._data_format, layer._use_global_stats)
 
     def _run_legacy(self, layer: paddle.nn.Layer, x: Tensor) -> Tensor:
-        # Here False is the default, and does not override eval mode.
+        # For the legacy layer False is the default, and does not override eval mode.
         is_global = layer._use_global_stats or not (layer.training or layer._trainable_statistics)
         return append_activation(self._normalise(layer, x, layer._data_layout, bool(is_global)), layer._act)
 
@@ -60,5 +60,34 @@ class BatchNormForward:
         settings = layer.training, layer._momentum, layer._epsilon, data_format, is_global
         if not self.synced:
             return batch_norm(*tensors, *settings)
-        handle = vars(layer).get("_sync")  # Paddle's own sync layer has no group
+        handle = vars(layer).get("_sync")  # Paddle's own sync layer has no group.
         return sync_batch_norm(*tensors, *settings, group=handle and handle.group)
+
+
+def convert_sync_batchnorm(model: paddle.nn.Layer, group: Any = None) -> paddle.nn.Layer:
+    """Make every batch norm in `model` sync over `group` (by default all ranks), in place. Returns `model`.
+
+    Each layer stays the same object, so its parameters, state-dict keys, mode, hooks and settings are kept. It becomes
+    a `SyncBatchNorm`; a subclass, or a legacy paddle.nn.BatchNorm, keeps its class and its own behaviour instead.
+    If a layer cannot be converted, this raises and nothing has changed.
+    """
+    if not isinstance(model, paddle.nn.Layer):
+        raise TypeError(f"model must be an instance of paddle.nn.Layer, not {type(model).__name__}")
+    handle = GroupHandle(group)
+    changes = [
+        (layer, _plan_conversion(name, layer, base))
+        for name, layer in model.named_sublayers(include_self=True)
+        if (base := base_of(layer, (*STOCK_CLASSES, BatchNorm, SyncBatchNorm))) is not None
+    ]
+    for layer, change in changes:
+        layer._sync, layer._cast_to_low_precision = handle, False
+        change()
+    return model
+
+
+def _plan_conversion(name: str, layer: paddle.nn.Layer, base: LayerClass) -> Callable[[], None]:
+    if reason := reason_not_to_swap(layer, base, calls_helpers=True):
+        raise ValueError(f"cannot convert {name or 'the layer'}, a {stock_class(layer).__name__}: {reason}")
+    if stock_class(layer) is base and base is not paddle.nn.BatchNorm:
+        return lambda: set_class(layer, SyncBatchNorm)
+    return ClassSwap(layer, base, BatchNormForward(synced=True)).apply

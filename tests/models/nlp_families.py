@@ -6,7 +6,7 @@ from paddlenlp.transformers import moe_gate
 from paddlenlp.transformers.mixtral import modeling as mixtral
 
 from models.language_models import SIZES
-from normdispatch.models.rebinding import StandIn
+from normdispatch.models.rebinding import Proxy
 
 
 def _where_with_column_indices(condition, *choices):
@@ -14,8 +14,8 @@ def _where_with_column_indices(condition, *choices):
 
 
 # These expert routers raise on Paddle 3.3, patched or not. Lend them the older results that they were written for.
-mixtral.paddle = StandIn(paddle, where=_where_with_column_indices)
-moe_gate.paddle = StandIn(paddle, cumsum=lambda x, axis: paddle.cumsum(x, axis).astype(x.dtype))
+mixtral.paddle = Proxy(paddle, where=_where_with_column_indices)
+moe_gate.paddle = Proxy(paddle, cumsum=lambda x, axis: paddle.cumsum(x, axis).astype(x.dtype))
 
 _EXTRA_SIZES = {
     "Gemma": {"head_dim": 16},

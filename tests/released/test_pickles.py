@@ -5,10 +5,8 @@ import pytest
 
 import normdispatch as nd
 from models.language_models import calls_of
-from normdispatch.models.attention.paddleformers_seams import RegistrySeam
-from normdispatch.models.attention.paddlenlp_seams import TABLE as ATTENTION
-from normdispatch.models.losses.matching import TABLE as LOSSES
-from normdispatch.models.rms_norm.matching import _LIBRARY_CLASSES as RMS_NORMS
+from normdispatch.models.paddleformers import RegistryAdapter
+from normdispatch.models.rules import ATTENTION, LOSSES, RMS_NORMS
 from released import user_layers
 from released.stored import FILES, SHAPES, assert_gives_the_stored_result, load_pickle, train_then_evaluate
 from support.processes import run_python
@@ -61,7 +59,7 @@ def test_each_stored_row_of_a_table_means_what_that_row_means_today():
     """The tests of each library compare today's rows with its stock classes."""
     stored, today = load_pickle("table_rows"), RMS_NORMS | ATTENTION | LOSSES
     assert stored == {name: today[name] for name in stored}
-    assert load_pickle("registry_rows") == [RegistrySeam(is_bound=False), RegistrySeam(is_bound=True)]
+    assert load_pickle("registry_rows") == [RegistryAdapter(is_bound=False), RegistryAdapter(is_bound=True)]
 
 
 @pytest.mark.parametrize("name", ["table_rows", "batch_norm_net"])

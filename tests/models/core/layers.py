@@ -1,4 +1,4 @@
-"""Small stand-ins for a model library's layers."""
+"""Small layers that imitate those of a model library."""
 
 import paddle
 

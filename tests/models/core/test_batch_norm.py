@@ -6,7 +6,7 @@ import paddle
 import pytest
 
 import normdispatch as nd
-from normdispatch.models import batch_norm as rule
+from normdispatch.models import devices
 from support.devices import run_on_device
 from support.tensors import assert_close, normal, tensor, values
 
@@ -59,7 +59,7 @@ def test_a_model_converted_for_gpus_runs_on_the_cpu_until_the_patch_is_undone():
 
 
 def test_where_stock_is_faster_only_the_sync_layer_is_patched(monkeypatch):
-    monkeypatch.setattr(rule, "FASTER_IN_STOCK", {"cpu"})
+    monkeypatch.setattr(devices, "FASTER_IN_STOCK", {"cpu"})
     patch = nd.patch(paddle.nn.Sequential(paddle.nn.BatchNorm2D(3), paddle.nn.SyncBatchNorm(3)))
     assert [record.name for record in patch.patched] == ["1"]
     assert "stock is faster" in patch.skipped[0].reason

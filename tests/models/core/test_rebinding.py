@@ -8,10 +8,9 @@ import pytest
 
 import normdispatch as nd
 from models.comparing import assert_close, random_tensor
-from normdispatch.models.losses.matching import TABLE
-from normdispatch.models.losses.mends import DividesByCount, SelectsByCall, SelectsByIndex
-from normdispatch.models.rebinding import StandIn, with_globals
-from normdispatch.models.tables import full_name
+from normdispatch.models.losses import DividesByCount, SelectsByCall, SelectsByIndex
+from normdispatch.models.rebinding import Proxy, with_globals
+from normdispatch.models.rules import LOSSES, full_name
 
 FIRST, SECOND = "first", "second"
 
@@ -20,17 +19,17 @@ def both(*, separator=" "):
     return separator.join(str(word) for word in (FIRST, SECOND))
 
 
-def test_a_twin_sees_its_overrides_and_follows_the_rest_of_its_module(monkeypatch):
-    twin = with_globals(both, FIRST="ours")
+def test_a_rebound_function_sees_its_overrides_and_follows_the_rest_of_its_module(monkeypatch):
+    rebound = with_globals(both, FIRST="ours")
     monkeypatch.setattr(sys.modules[__name__], "SECOND", "later")
-    assert (twin(), both()) == ("ours later", "first later")
+    assert (rebound(), both()) == ("ours later", "first later")
 
 
-def test_a_stand_in_overrides_reads_and_passes_on_writes():
+def test_a_proxy_overrides_reads_and_passes_on_writes():
     original = SimpleNamespace(a=1, b=2)
-    stand_in = StandIn(original, a=10)
-    stand_in.b = 20
-    assert (stand_in.a, stand_in.b, original.a, original.b) == (10, 20, 1, 20)
+    proxy = Proxy(original, a=10)
+    proxy.b = 20
+    assert (proxy.a, proxy.b, original.a, original.b) == (10, 20, 1, 20)
 
 
 class Loss(paddle.nn.Layer):
@@ -55,13 +54,13 @@ class ByCount(Loss):
         return paddle.sum(self.loss_func(x)) / (x > 0).astype("float32").sum()
 
 
-MENDS = {ByIndex: SelectsByIndex(), ByCall: SelectsByCall(), ByCount: DividesByCount()}
+FIXES = {ByIndex: SelectsByIndex(), ByCall: SelectsByCall(), ByCount: DividesByCount()}
 
 
-@pytest.mark.parametrize("cls", MENDS)
+@pytest.mark.parametrize("cls", FIXES)
 @pytest.mark.parametrize("full_graph", [None, True, False], ids=["eager", "ast", "sot"])
-def test_a_mended_average_keeps_its_value_and_is_zero_over_nothing(cls, full_graph, monkeypatch):
-    monkeypatch.setitem(TABLE, full_name(cls), MENDS[cls])
+def test_a_fixed_average_keeps_its_value_and_is_zero_over_nothing(cls, full_graph, monkeypatch):
+    monkeypatch.setitem(LOSSES, full_name(cls), FIXES[cls])
     loss, x = cls(), random_tensor([4, 5])
     expected = loss(x)
     assert len(nd.patch(loss).patched) == 1

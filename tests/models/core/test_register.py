@@ -51,7 +51,7 @@ def test_a_class_without_a_weight():
     assert_patched_matches_stock(cls(), "float32")
 
 
-def test_registering_a_skipped_subclass_cures_it():
+def test_registering_a_skipped_subclass_gets_it_patched():
     class OnePlus(Norm):
         def forward(self, x):
             return self._norm(x) * (1 + self.weight)

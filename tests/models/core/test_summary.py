@@ -53,7 +53,7 @@ def test_the_headline_tells_of_earlier_calls_and_of_undo():
 
 
 @pytest.mark.parametrize("cls", [MysteryRMSNorm, CopiedLayerNorm])
-def test_a_lookalike_is_skipped_with_the_cure(cls):
+def test_a_lookalike_is_skipped_with_advice(cls):
     (skipped,) = nd.patch(paddle.nn.Sequential(cls())).skipped
     assert (skipped.name, skipped.class_name) == ("0", cls.__name__)
     assert f"nd.register_rms_norm({cls.__name__}" in skipped.reason

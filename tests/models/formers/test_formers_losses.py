@@ -51,7 +51,7 @@ def results(criterion, labels, **inputs):
     return *losses, logits.grad
 
 
-def assert_mended(criterion, **inputs):
+def assert_fixed(criterion, **inputs):
     expected = results(criterion, SOME_LABELS, **inputs)
     assert len(nd.patch(criterion).patched) == 1
     for ours, theirs in zip(results(criterion, SOME_LABELS, **inputs), expected, strict=True):
@@ -62,15 +62,15 @@ def assert_mended(criterion, **inputs):
 
 @pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
 def test_the_loss_keeps_its_values_and_is_zero_without_labels(options):
-    assert_mended(build(**options))
+    assert_fixed(build(**options))
 
 
 def test_the_loss_of_a_pipeline():
-    assert_mended(build(CriterionLayerPipe))
+    assert_fixed(build(CriterionLayerPipe))
 
 
 def test_a_loss_mask_keeps_its_weights():
-    assert_mended(build(), loss_mask=random_tensor([BATCH, LENGTH]).clip(min=0) / 100)
+    assert_fixed(build(), loss_mask=random_tensor([BATCH, LENGTH]).clip(min=0) / 100)
 
 
 def test_without_labels_stock_gives_nan_and_every_patched_parameter_gets_a_zero_gradient():
@@ -81,7 +81,7 @@ def test_without_labels_stock_gives_nan_and_every_patched_parameter_gets_a_zero_
     assert_zero_with_zero_gradients(model, model(token_ids(), labels=NO_LABELS)[0])
 
 
-def test_deepseeks_own_criterion_needs_no_mending():
+def test_deepseeks_own_criterion_needs_no_fix():
     # Its module needs compiled ops.
     cls = load_from_source("paddleformers.transformers.deepseek_v3.modeling.DeepseekV3PretrainingCriterion")
     criterion = build(cls, num_nextn_predict_layers=0, moe_subbatch_token_num_before_dispatch=0)

@@ -21,11 +21,11 @@ from models.comparing import (
     set_random_weight,
 )
 from models.library_source import classes_with_rms_arithmetic, load_from_source
-from normdispatch.models.rms_norm.paddleformers_table import TABLE
-from normdispatch.models.rule import Skip
+from normdispatch.models.paddleformers import RMS_NORMS
+from normdispatch.models.summary import Skip
 
-COVERED = [path for path, entry in TABLE.items() if not isinstance(entry, Skip)]
-SKIPPED = [path for path in TABLE if path not in COVERED]
+COVERED = [path for path, entry in RMS_NORMS.items() if not isinstance(entry, Skip)]
+SKIPPED = [path for path in RMS_NORMS if path not in COVERED]
 
 # They call a FusedRMSLinear that they hold.
 NOT_RMS_NORMS = {
@@ -84,7 +84,7 @@ def _with_a_fused_kernel(monkeypatch):
 
 
 def test_the_table_names_every_rms_norm_in_the_source():
-    assert set(classes_with_rms_arithmetic("paddleformers")) - NOT_RMS_NORMS == set(TABLE)
+    assert set(classes_with_rms_arithmetic("paddleformers")) - NOT_RMS_NORMS == set(RMS_NORMS)
 
 
 @pytest.mark.parametrize(("x_dtype", "weight_dtype"), DTYPE_PAIRS)

@@ -22,7 +22,7 @@ from models.language_models import (
     token_ids,
 )
 from models.nlp_families import FAMILIES, small_model
-from normdispatch.models.attention import matching, seam
+from normdispatch.models import attention, devices
 
 every_family = pytest.mark.parametrize("family", FAMILIES)
 with_a_function = pytest.mark.parametrize("family", [it for it in FAMILIES if it != "Mistral"])
@@ -186,7 +186,7 @@ def test_an_attention_function_of_the_users_still_runs(family, name, monkeypatch
 def test_a_device_where_stock_is_faster_is_left_alone(monkeypatch):
     moved_there_later = attention_layer("Llama")
     nd.patch(moved_there_later)
-    for module in (matching, seam):
+    for module in (attention, devices):
         monkeypatch.setattr(module, "FASTER_IN_STOCK", {"cpu"})
     call(moved_there_later)
     assert calls_of("masked_softmax") == 0

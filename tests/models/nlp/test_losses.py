@@ -23,13 +23,12 @@ from models.language_models import (
 )
 from models.library_source import classes_with_unguarded_average, load_from_source
 from models.nlp_families import FAMILIES, small_model
-from normdispatch.models.losses.matching import TABLE
-from normdispatch.models.losses.mends import DividesByCount, Mend
+from normdispatch.models.losses import DividesByCount, LossFix
+from normdispatch.models.paddlenlp import LOSSES
 from support.ranks import run_ranks
 
-OURS = [path for path in TABLE if path.startswith("paddlenlp.")]
-MENDED = [path for path in OURS if isinstance(TABLE[path], Mend)]
-TAKE_A_MASK = [path for path in MENDED if path.endswith(("BloomPretrainingCriterion", "GPTPretrainingCriterion"))]
+FIXED = [path for path in LOSSES if isinstance(LOSSES[path], LossFix)]
+TAKE_A_MASK = [path for path in FIXED if path.endswith(("BloomPretrainingCriterion", "GPTPretrainingCriterion"))]
 NO_LABELS = paddle.full([BATCH, LENGTH], IGNORED, "int64")
 SOME_LABELS = paddle.where(left_padding() > 0, token_ids(), NO_LABELS)
 
@@ -51,7 +50,7 @@ def loss_and_gradient(criterion, *inputs):
     return loss, logits.grad
 
 
-def assert_mend_keeps(criterion, *inputs):
+def assert_fix_keeps(criterion, *inputs):
     expected = loss_and_gradient(criterion, *inputs)
     assert len(nd.patch(criterion).patched) == 1
     for ours, theirs in zip(loss_and_gradient(criterion, *inputs), expected, strict=True):
@@ -69,17 +68,17 @@ def test_the_table_names_every_unguarded_average_in_the_source():
         "paddlenlp.losses.rdrop.RDropLoss",  # it sums its selection
         "paddlenlp.transformers.speecht5.modeling.SpeechT5GuidedMultiheadAttentionLoss",  # it selects by length
     }
-    assert set(classes_with_unguarded_average("paddlenlp")) - harmless == set(OURS)
+    assert set(classes_with_unguarded_average("paddlenlp")) - harmless == set(LOSSES)
 
 
-@pytest.mark.parametrize("path", MENDED)
-def test_a_mended_loss_keeps_its_values(path):
-    assert_mend_keeps(build(path), SOME_LABELS)
-    assert calls_of("masked_mean") == (0 if isinstance(TABLE[path], DividesByCount) else 1)
+@pytest.mark.parametrize("path", FIXED)
+def test_a_fixed_loss_keeps_its_values(path):
+    assert_fix_keeps(build(path), SOME_LABELS)
+    assert calls_of("masked_mean") == (0 if isinstance(LOSSES[path], DividesByCount) else 1)
 
 
-@pytest.mark.parametrize("path", MENDED)
-def test_without_labels_stock_gives_nan_and_the_mend_gives_zero(path):
+@pytest.mark.parametrize("path", FIXED)
+def test_without_labels_stock_gives_nan_and_the_fix_gives_zero(path):
     criterion = build(path)
     assert np.isnan(float(criterion(random_tensor([BATCH, LENGTH, VOCABULARY]), NO_LABELS)))
     nd.patch(criterion)
@@ -89,7 +88,7 @@ def test_without_labels_stock_gives_nan_and_the_mend_gives_zero(path):
 @pytest.mark.parametrize("path", TAKE_A_MASK)
 def test_a_loss_mask_keeps_its_weights_and_may_be_all_zeros(path):
     criterion, weights = build(path), random_tensor([BATCH * LENGTH]).clip(min=0) / 100
-    assert_mend_keeps(criterion, token_ids(), weights)
+    assert_fix_keeps(criterion, token_ids(), weights)
     assert_zero(criterion, token_ids(), 0 * weights)
 
 
@@ -98,7 +97,7 @@ def test_gemma_still_gathers_the_losses_of_its_other_ranks(monkeypatch):
     groups = SimpleNamespace(get_sep_parallel_group=lambda: None)
     monkeypatch.setattr(gemma, "ConcatSePMaskedLoss", gather)
     monkeypatch.setattr(gemma.fleet, "get_hybrid_communicate_group", lambda: groups)
-    assert_mend_keeps(build(f"{gemma.__name__}.GemmaPretrainingCriterion", sep_parallel_degree=2), SOME_LABELS)
+    assert_fix_keeps(build(f"{gemma.__name__}.GemmaPretrainingCriterion", sep_parallel_degree=2), SOME_LABELS)
 
 
 def test_a_loss_may_still_replace_its_parallel_cross_entropy():
@@ -114,8 +113,8 @@ def test_a_loss_may_still_replace_its_parallel_cross_entropy():
     "name", ["MistralPretrainingCriterion", "GPTPretrainingCriterion", "GPTPretrainingCriterionNet"]
 )
 @pytest.mark.parametrize("full_graph", [True, False], ids=["ast", "sot"])
-def test_the_mend_survives_copying_and_to_static(name, full_graph):
-    criterion = build(next(path for path in MENDED if path.endswith(name)))
+def test_the_fix_survives_copying_and_to_static(name, full_graph):
+    criterion = build(next(path for path in FIXED if path.endswith(name)))
     expected, _ = loss_and_gradient(criterion, SOME_LABELS)
     nd.patch(criterion)
     traced = paddle.jit.to_static(pickle.loads(pickle.dumps(copy.deepcopy(criterion))), full_graph=full_graph)

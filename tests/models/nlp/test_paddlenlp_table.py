@@ -25,11 +25,11 @@ from models.comparing import (
     set_random_weight,
 )
 from models.library_source import classes_with_rms_arithmetic, load_from_source
-from normdispatch.models.rms_norm.paddlenlp_table import TABLE
-from normdispatch.models.rule import Skip
+from normdispatch.models.paddlenlp import RMS_NORMS
+from normdispatch.models.summary import Skip
 
 MODELS = "paddlenlp.transformers"
-COVERED = [path for path, entry in TABLE.items() if not isinstance(entry, Skip)]
+COVERED = [path for path, entry in RMS_NORMS.items() if not isinstance(entry, Skip)]
 EXPERIMENTAL = [path for path in COVERED if ".experimental." in path]
 WEIGHTLESS = [path for path in COVERED if path.endswith(".Norm")]
 ORDINARY = [path for path in COVERED if path not in EXPERIMENTAL + WEIGHTLESS]
@@ -75,11 +75,11 @@ def _without_a_mesh(monkeypatch):
 
 def test_the_table_names_every_rms_norm_in_the_source():
     found = set(classes_with_rms_arithmetic("paddlenlp"))
-    assert found - set(TABLE) == NOT_RMS_NORMS
+    assert found - set(RMS_NORMS) == NOT_RMS_NORMS
     assert found >= set(COVERED)
 
 
-@pytest.mark.parametrize("path", [path for path in TABLE if path not in COVERED], ids=short)
+@pytest.mark.parametrize("path", [path for path in RMS_NORMS if path not in COVERED], ids=short)
 def test_a_fused_decoder_stack_is_skipped(path):
     class Stack(load_from_source(path, Layer=paddle.nn.Layer)):
         __init__ = paddle.nn.Layer.__init__

@@ -1,13 +1,16 @@
-"""The RMSNorm classes of PaddleNLP 3.0.0b4, by module and class name. Subclasses need no entry."""
+"""The tables for PaddleNLP 3.0.0b4, by module and class name. Subclasses need no entry."""
 
 from dataclasses import replace
 
 import paddle
 from paddle.amp.auto_cast import amp_state
 
-from normdispatch.models.rms_norm import rounding
-from normdispatch.models.rms_norm.spec import Branch, RMSNormSpec
-from normdispatch.models.rule import Skip
+from normdispatch.models import rounding
+from normdispatch.models.attention import AttentionAdapter
+from normdispatch.models.losses import DividesByCount, LossFix, SelectsByCall, SelectsByIndex
+from normdispatch.models.paddlenlp_attention import FunctionAdapter, MistralAdapter, gemma, llama, mixtral, qwen2
+from normdispatch.models.rms_norm import Branch, RMSNormSpec
+from normdispatch.models.summary import Skip
 
 
 def _is_fused(layer: paddle.nn.Layer) -> bool:
@@ -41,7 +44,7 @@ _WHOLE_STACK = Skip("it runs a whole decoder stack through fused ops, so it has 
 _MODELS = "paddlenlp.transformers"
 _EXPERIMENTAL = "paddlenlp.experimental.transformers"
 
-TABLE: dict[str, RMSNormSpec | Skip] = {
+RMS_NORMS: dict[str, RMSNormSpec | Skip] = {
     f"{_MODELS}.chatglm_v2.modeling.RMSNorm": _CHATGLM,
     f"{_MODELS}.deepseek_v2.modeling.DeepseekV2RMSNorm": _DEEPSEEK,
     f"{_MODELS}.ernie_code.modeling.ErnieCodeLayerNorm": _MT5,
@@ -71,4 +74,38 @@ TABLE: dict[str, RMSNormSpec | Skip] = {
     f"{_EXPERIMENTAL}.qwen2_moe.modeling.FusedQwen2MoeRMSNorm": _INFERENCE_EPS,
     f"{_EXPERIMENTAL}.fused_transformer_layers.FusedMultiTransformerAvx": _WHOLE_STACK,
     f"{_EXPERIMENTAL}.fused_transformer_layers.FusedMultiTransformerBase": _WHOLE_STACK,
+}
+
+ATTENTION: dict[str, AttentionAdapter] = {
+    f"{_MODELS}.gemma.modeling.GemmaAttention": FunctionAdapter(gemma, is_bound=False),
+    f"{_MODELS}.llama.modeling.LlamaAttention": FunctionAdapter(llama, is_bound=True),
+    f"{_MODELS}.mistral.modeling.MistralAttention": MistralAdapter(),
+    f"{_MODELS}.mixtral.modeling.MixtralAttention": FunctionAdapter(mixtral, is_bound=False),
+    f"{_MODELS}.qwen2.modeling.Qwen2Attention": FunctionAdapter(qwen2, is_bound=True),
+    f"{_MODELS}.qwen2_moe.modeling.Qwen2MoeAttention": FunctionAdapter(qwen2, is_bound=True),
+}
+
+_INLINE = Skip("its loss is part of the model's forward, and is NaN if the loss mask is all zeros")
+_FRESH_ZERO = Skip("for a batch without labels its generator loss is a new zero, which gives no gradients")
+
+LOSSES: dict[str, LossFix | Skip] = {
+    f"{_MODELS}.bloom.modeling.BloomPretrainingCriterion": SelectsByIndex(),
+    f"{_MODELS}.chatglm_v2.modeling.ChatGLMv2PretrainingCriterion": DividesByCount(),
+    f"{_MODELS}.convbert.modeling.ConvBertPretrainingCriterion": _FRESH_ZERO,
+    f"{_MODELS}.electra.modeling.ElectraPretrainingCriterion": _FRESH_ZERO,
+    f"{_MODELS}.electra.modeling.ErnieHealthPretrainingCriterion": _FRESH_ZERO,
+    f"{_MODELS}.gemma.modeling.GemmaPretrainingCriterion": SelectsByIndex(gathers_with="ConcatSePMaskedLoss"),
+    f"{_MODELS}.glm.modeling.GLMForConditionalGeneration": _INLINE,
+    f"{_MODELS}.gpt.modeling.GPTPretrainingCriterion": DividesByCount(),
+    f"{_MODELS}.gpt.modeling_auto.GPTPretrainingCriterionAuto": SelectsByCall(),
+    f"{_MODELS}.gpt.modeling_network.GPTPretrainingCriterionNet": SelectsByCall(),
+    f"{_MODELS}.llama.modeling_auto.LlamaPretrainingCriterion3DAuto": SelectsByCall(),
+    f"{_MODELS}.llama.modeling_network.LlamaPretrainingCriterionNet": SelectsByCall(),
+    f"{_MODELS}.mistral.modeling.MistralPretrainingCriterion": SelectsByIndex(),
+    f"{_MODELS}.mixtral.modeling.MixtralPretrainingCriterion": SelectsByIndex(),
+    f"{_MODELS}.qwen.modeling.QWenPretrainingCriterion": SelectsByIndex(),
+    f"{_MODELS}.qwen.modeling_auto.QWenPretrainingCriterionAuto": SelectsByCall(),
+    f"{_MODELS}.qwen.modeling_network.QWenPretrainingCriterionNet": SelectsByCall(),
+    f"{_MODELS}.yuan.modeling.YuanForCausalLM": _INLINE,
+    f"{_EXPERIMENTAL}.bloom.modeling.BloomPretrainingCriterion": SelectsByIndex(),
 }

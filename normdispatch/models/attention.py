@@ -1,4 +1,4 @@
-"""What every way into an attention class shares: the choice, at each call, between our route and the stock code."""
+"""The base of the attention adapters, which chooses between `nd.attention` and the stock code at each call."""
 
 from abc import ABC, abstractmethod
 from typing import Any
@@ -12,30 +12,27 @@ from normdispatch.models.rebinding import Forward, named_as
 from normdispatch.nn.class_swap import LayerClass
 
 
-class Seam(ABC):
+class AttentionAdapter(ABC):
     """A `Replacement` that runs the class's own `forward`, with `nd.attention` in place of its arithmetic."""
 
-    @property
-    @abstractmethod
-    def description(self) -> str:
-        """Names the branches that stay stock."""
+    description: str
 
     @abstractmethod
-    def bypass(self, layer: paddle.nn.Layer, base: LayerClass) -> str | None:
-        """Why the layer would run its stock code if it were called now."""
+    def reason_for_stock(self, layer: paddle.nn.Layer, base: LayerClass) -> str | None:
+        """Return why the layer would run its stock code if it were called now."""
 
     @abstractmethod
-    def route(self, stock: Forward) -> Forward:
-        """The `forward` for calls that are not bypassed."""
+    def adapt(self, stock: Forward) -> Forward:
+        """Return the `forward` for the calls that use `nd.attention`."""
 
     def build_forward(self, base: LayerClass) -> Forward:
-        stock, routed = base.forward, self.route(base.forward)
+        stock, adapted = base.forward, self.adapt(base.forward)
 
         @hidden_from_tracers
         def choose(layer: paddle.nn.Layer, *arguments: Any, **keywords: Any) -> Any:
             hidden_states = arguments[0] if arguments else keywords.get("hidden_states")
-            is_ours = _suits(hidden_states) and not self.bypass(layer, base)
-            return (routed if is_ours else stock)(layer, *arguments, **keywords)
+            is_ours = _is_worth_adapting(hidden_states) and not self.reason_for_stock(layer, base)
+            return (adapted if is_ours else stock)(layer, *arguments, **keywords)
 
         def forward(layer: paddle.nn.Layer, /, *arguments: Any, **keywords: Any) -> Any:
             return choose(layer, *arguments, **keywords)
@@ -44,7 +41,7 @@ class Seam(ABC):
         return named_as(stock, forward)
 
 
-def _suits(hidden_states: object) -> bool:
+def _is_worth_adapting(hidden_states: object) -> bool:
     if not isinstance(hidden_states, paddle.Tensor):
         return bool(paddle.in_dynamic_mode())
     return device_of(hidden_states).name not in FASTER_IN_STOCK

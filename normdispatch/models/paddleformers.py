@@ -1,0 +1,197 @@
+"""The tables and adapters for PaddleFormers 1.2.0, by module and class name. Subclasses need no entry."""
+
+import functools
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import paddle
+from paddle import Tensor
+
+from normdispatch.models import rounding
+from normdispatch.models.attention import AttentionAdapter
+from normdispatch.models.losses import SAFE_PADDLE, DividesByCount, LossFix
+from normdispatch.models.rebinding import Forward, Proxy, is_defined_in, snapshot, uses_name, with_globals
+from normdispatch.models.rms_norm import Branch, Normalise, RMSNormSpec
+from normdispatch.models.summary import Skip
+from normdispatch.nn.class_swap import LayerClass
+from normdispatch.ops.attention import attention
+
+_REGISTRY = "ALL_ATTENTION_FUNCTIONS"
+_EAGER_MODULE = "paddleformers.nn.attention.eager_attention"
+_SWAP_HEADS_AND_SEQUENCE = [0, 2, 1, 3]
+_SFT_MODULE = "paddleformers.nn.criterion.sft_loss"
+
+
+def _is_fused(layer: paddle.nn.Layer) -> bool:
+    return bool(layer.config.fuse_rms_norm)
+
+
+def _is_fused_by_default(layer: paddle.nn.Layer) -> bool:
+    return bool(layer.config.get("fuse_rms_norm", True)) and "iluvatar" not in paddle.get_device()
+
+
+def _gated(normalise: Normalise, base: LayerClass) -> Forward:
+    def forward(self: paddle.nn.Layer, hidden_states: Tensor, gate: Tensor | None = None) -> Tensor:
+        if gate is None:
+            raise TypeError(f"{base.__name__} needs a gate")
+        normalised = normalise(self, hidden_states)
+        return (normalised * paddle.nn.functional.silu(gate.astype("float32"))).astype(hidden_states.dtype)
+
+    return forward
+
+
+def _pipeline_stage(normalise: Normalise, base: LayerClass) -> Forward:
+    parse_args = base.forward.__globals__["parse_args"]
+
+    def forward(self: paddle.nn.Layer, args: Any) -> Tensor:
+        return normalise(self, parse_args(args)[0])
+
+    return forward
+
+
+_FUSED = Branch(_is_fused, rounding.once_to_weight)
+
+_COMMON = RMSNormSpec(rounding.first_to_half_weight, branch=Branch(_is_fused_by_default, rounding.once_to_weight))
+_ERNIE = RMSNormSpec(rounding.first_to_half_weight, branch=_FUSED)
+_ERNIE_VL = RMSNormSpec(rounding.first_to_weight, branch=_FUSED)
+_ALWAYS_FUSED = RMSNormSpec(rounding.once_to_weight)
+_ONE_PLUS_WEIGHT = RMSNormSpec(rounding.once_to_input, epsilon="eps", weight_offset=1.0)
+_GATED = RMSNormSpec(rounding.first_to_input, adapter=_gated)
+# This class inherits from the common RMSNorm, but borrows the forward of Qwen3NextRMSNorm.
+_QWEN3_NEXT_PIPE = replace(_ONE_PLUS_WEIGHT, epsilon="variance_epsilon", adapter=_pipeline_stage)
+_WITH_LINEAR = Skip("its norm is fused with a linear layer; turn that fusion off in the config to get a plain RMSNorm")
+
+_MODELS = "paddleformers.transformers"
+_DEEPSEEK_CLI = "paddleformers.cli.train.deepseek_v3_pretrain"
+_ERNIE_CLI = "paddleformers.cli.train.ernie_pretrain.models.ernie"
+
+RMS_NORMS: dict[str, RMSNormSpec | Skip] = {
+    "paddleformers.nn.norm.RMSNorm": _COMMON,
+    f"{_MODELS}.ernie4_5_moe_vl.model.modeling.RMSNorm": _ERNIE_VL,
+    f"{_MODELS}.gemma3_text.modeling.Gemma3RMSNorm": _ONE_PLUS_WEIGHT,
+    f"{_MODELS}.qwen3_next.modeling.Qwen3NextRMSNorm": _ONE_PLUS_WEIGHT,
+    f"{_MODELS}.qwen3_next.modeling.Qwen3NextRMSNormGated": _GATED,
+    f"{_MODELS}.qwen3_next.modeling.Qwen3NextRMSNormPipe": _QWEN3_NEXT_PIPE,
+    f"{_DEEPSEEK_CLI}.modeling.DeepseekV2RMSNorm": _ALWAYS_FUSED,
+    f"{_DEEPSEEK_CLI}.modeling.FusedRMSLinear": _WITH_LINEAR,
+    f"{_DEEPSEEK_CLI}.modeling.FusedRMSLinearSingle": _WITH_LINEAR,
+    f"{_ERNIE_CLI}.modeling.RMSNorm": _ERNIE,
+    f"{_ERNIE_CLI}.modeling_moe.FusedLinearAddNorm": _WITH_LINEAR,
+    f"{_ERNIE_CLI}.modeling_moe.FusedRMSLinear": _WITH_LINEAR,
+}
+
+
+@dataclass(frozen=True)
+class RegistryAdapter(AttentionAdapter):
+    """The layer looks its attention function up by name in a registry.
+
+    It does so in `forward`, or, if `is_bound`, in the `attn_func` that it bound when it was built.
+    """
+
+    is_bound: bool
+
+    description = "nd.attention, except for attention sinks and implementations other than eager"
+
+    def reason_for_stock(self, layer: paddle.nn.Layer, base: LayerClass) -> str | None:
+        if self.is_bound and not uses_name(layer.attn_func, _REGISTRY):
+            return "other code has replaced its attention function"
+        name = vars(layer).get("attn_implementation") or layer.config._attn_implementation
+        if name != "eager":
+            return f"its attention implementation is {name!r}"
+        return "it has attention sinks" if layer._parameters.get("sinks") is not None else None
+
+    def adapt(self, stock: Forward) -> Forward:
+        if not self.is_bound:
+            return _with_our_registry(stock)
+
+        def forward(layer: paddle.nn.Layer, *arguments: Any, **keywords: Any) -> Any:
+            return stock(snapshot(layer, attn_func=_with_our_registry(layer.attn_func)), *arguments, **keywords)
+
+        return forward
+
+
+def find_adapter(layer: paddle.nn.Layer, cls: LayerClass) -> AttentionAdapter | None:
+    """Return the adapter for the `forward` that `cls` itself defines, if it is PaddleFormers' and uses the registry."""
+    if not cls.__module__.startswith("paddleformers."):
+        return None
+    forward = vars(cls).get("forward")
+    if uses_name(forward, _REGISTRY):
+        return RegistryAdapter(is_bound=False)
+    if uses_name(forward, "attn_func") and uses_name(vars(layer).get("attn_func"), _REGISTRY):
+        return RegistryAdapter(is_bound=True)
+    return None
+
+
+@functools.cache
+def _with_our_registry(function: Forward) -> Forward:
+    return with_globals(function, **{_REGISTRY: _Registry(function.__globals__)})
+
+
+@dataclass(frozen=True)
+class _Registry:
+    """This reads the module's registry, but gives our function in place of the stock eager one."""
+
+    module: Mapping[str, Any]
+
+    def __getitem__(self, name: str) -> Any:
+        function = self.module[_REGISTRY][name]
+        return functools.partial(_eager, function) if is_defined_in(function, _EAGER_MODULE) else function
+
+
+def _eager(
+    stock: Callable[..., tuple[Tensor, Tensor]],
+    /,
+    module: paddle.nn.Layer,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None = None,
+    dropout: float = 0.0,
+    sink: Tensor | None = None,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    **options: Any,
+) -> tuple[Tensor, Tensor]:
+    """The inputs are [batch, heads, sequence, dim]. `is_causal` only says how to read a sparse mask."""
+    if sink is not None:
+        return stock(module, query, key, value, attention_mask, dropout, sink, scaling, is_causal, **options)
+    mask, sparse_mask = attention_mask, options.get("attn_mask_startend_row_indices")
+    if mask is None and sparse_mask is not None:
+        mask = stock.__globals__["_gen_from_sparse_attn_mask_indices"](sparse_mask, query.dtype, is_causal)
+    if mask is not None and mask.shape[-1] > key.shape[2]:
+        mask = mask[..., : key.shape[2]]
+    query, key, value = (tensor.transpose(_SWAP_HEADS_AND_SEQUENCE) for tensor in (query, key, value))
+    output, weights = attention(
+        query, key, value, mask, scale=scaling, dropout=dropout, training=module.training, return_weights=True
+    )
+    return output.flatten(2), weights
+
+
+@dataclass(frozen=True)
+class SupervisedLoss(LossFix):
+    """`CriterionLayer` divides by the count at the end of a chain of functions."""
+
+    description = DividesByCount.description
+
+    def applies_to(self, layer: paddle.nn.Layer) -> bool:
+        # The same class also computes preference losses, which need no fix.
+        return is_defined_in(layer.loss_foward_fn, _SFT_MODULE)
+
+    def fix(self, stock: Forward) -> Forward:
+        sft = sys.modules[_SFT_MODULE]
+        average = with_globals(sft.sft_postprocess_loss, paddle=SAFE_PADDLE)
+        calculate = with_globals(sft.sft_calculate_loss, sft_postprocess_loss=average)
+        single = with_globals(sft.sft_loss_forward, sft_calculate_loss=calculate)
+        multiple = with_globals(sft.mtp_sft_loss_forward, sft_loss_forward=single)
+        fixed = {sft.sft_loss_forward: single, sft.mtp_sft_loss_forward: multiple}
+
+        def forward(layer: paddle.nn.Layer, *arguments: Any, **keywords: Any) -> Any:
+            function = fixed.get(layer.loss_foward_fn)
+            return stock(Proxy(layer, loss_foward_fn=function) if function else layer, *arguments, **keywords)
+
+        return forward
+
+
+LOSSES: dict[str, LossFix | Skip] = {"paddleformers.nn.criterion.interface.CriterionLayer": SupervisedLoss()}

@@ -1,0 +1,140 @@
+"""Decide what happens to a layer.
+
+Each rule sees every layer and changes none. It returns a swap that is not yet applied, a `Skip`, or None for a layer
+that is not of its kind. The nearest of the layer's classes that a rule knows decides.
+"""
+
+import numbers
+import re
+
+import paddle
+
+from normdispatch.models import paddleformers, paddlenlp
+from normdispatch.models.attention import AttentionAdapter
+from normdispatch.models.devices import device_faster_in_stock
+from normdispatch.models.losses import LossFix
+from normdispatch.models.rebinding import is_defined_in
+from normdispatch.models.rms_norm import REGISTERED, RMSNormSpec, single_input, takes_one_input
+from normdispatch.models.summary import Skip
+from normdispatch.nn.class_swap import ClassSwap, LayerClass, Replacement, earlier_swap, reason_not_to_swap, stock_class
+from normdispatch.nn.stock_batch_norm import STOCK_CLASSES, BatchNormForward, base_of
+
+RMS_NORMS = paddlenlp.RMS_NORMS | paddleformers.RMS_NORMS
+ATTENTION = paddlenlp.ATTENTION
+LOSSES = paddlenlp.LOSSES | paddleformers.LOSSES
+
+
+def rms_norm_rule(layer: paddle.nn.Layer) -> ClassSwap | Skip | None:
+    if swap := earlier_swap(layer, RMSNormSpec):
+        return swap
+    cls = stock_class(layer)
+    for base in cls.__mro__:
+        entry = REGISTERED.get(base) or _library_entry(base)
+        if isinstance(entry, Skip):
+            return entry
+        if entry is not None:
+            return _mismatch(layer, base, entry) or _swap(layer, base, entry, calls_helpers=False)
+    if _looks_like_rms_norm(layer):
+        return Skip(f"unknown class; if it is an RMSNorm, describe it with nd.register_rms_norm({cls.__name__}, ...)")
+    return None
+
+
+def attention_rule(layer: paddle.nn.Layer) -> ClassSwap | Skip | None:
+    earlier = earlier_swap(layer, AttentionAdapter)
+    for base in stock_class(layer).__mro__:
+        if adapter := ATTENTION.get(full_name(base)) or paddleformers.find_adapter(layer, base):
+            if not earlier and (device := device_faster_in_stock(layer)):
+                return Skip(f"on {device} stock is faster: nd.attention computes in float32")
+            decision = earlier or _replaced_forward(base) or _swap(layer, base, adapter)
+            if isinstance(decision, ClassSwap) and (reason := adapter.reason_for_stock(layer, base)):
+                decision.description = f"its stock code for now, since {reason}"
+            return decision
+    return earlier
+
+
+def loss_rule(layer: paddle.nn.Layer) -> ClassSwap | Skip | None:
+    if swap := earlier_swap(layer, LossFix):
+        return swap
+    for base in stock_class(layer).__mro__:
+        entry = LOSSES.get(full_name(base))
+        if isinstance(entry, Skip):
+            return entry
+        if entry is not None:
+            return (_replaced_forward(base) or _swap(layer, base, entry)) if entry.applies_to(layer) else None
+    return None
+
+
+def batch_norm_rule(layer: paddle.nn.Layer) -> ClassSwap | Skip | None:
+    base = base_of(layer, STOCK_CLASSES)
+    # A layer that convert_sync_batchnorm has converted is ours already, and `undo` must leave it synced.
+    if base is None or "_sync" in vars(layer):
+        return None
+    if swap := earlier_swap(layer, BatchNormForward):
+        return swap
+    # The sync layer is patched on every device: on a GPU, its input gradient is wrong for uneven batches.
+    synced = base is paddle.nn.SyncBatchNorm
+    if not synced and (device := device_faster_in_stock(layer)):
+        return Skip(f"on {device} stock is faster: it is one op, with less work on the host")
+    return _swap(layer, base, BatchNormForward(synced))
+
+
+RULES = (rms_norm_rule, attention_rule, loss_rule, batch_norm_rule)
+
+
+def full_name(cls: LayerClass) -> str:
+    """Tables are keyed by this name, so that we need not import a library to know its classes."""
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def _swap(layer: paddle.nn.Layer, base: LayerClass, new: Replacement, calls_helpers: bool = True) -> ClassSwap | Skip:
+    reason = reason_not_to_swap(layer, base, calls_helpers)
+    return Skip(reason) if reason else ClassSwap(layer, base, new)
+
+
+def _replaced_forward(cls: LayerClass) -> Skip | None:
+    """A table says nothing about a `forward` that is no longer the library's."""
+    if is_defined_in(cls.forward, cls.__module__):
+        return None
+    return Skip(f"other code has replaced {cls.__name__}.forward, so its arithmetic may differ")
+
+
+def _library_entry(cls: LayerClass) -> RMSNormSpec | Skip | None:
+    entry = RMS_NORMS.get(full_name(cls))
+    if not isinstance(entry, RMSNormSpec):
+        return entry
+    if skip := _replaced_forward(cls):
+        return skip
+    if entry.adapter is single_input and not takes_one_input(cls):
+        return Skip(f"{cls.__name__}.forward takes other arguments in this release of its library")
+    return entry
+
+
+def _mismatch(layer: paddle.nn.Layer, base: LayerClass, spec: RMSNormSpec) -> Skip | None:
+    """Return why this instance does not fit the description of its class."""
+    advice = f"name the right one with nd.register_rms_norm({base.__name__}, {{}}=...)"
+    if isinstance(spec.epsilon, str) and not isinstance(getattr(layer, spec.epsilon, None), numbers.Real):
+        return Skip(f"it has no number in the attribute {spec.epsilon!r}; {advice.format('epsilon')}")
+    for role, name in (("weight", spec.weight), ("bias", spec.bias)):
+        value = None if name is None else getattr(layer, name, NotImplemented)
+        if value is not None and len(getattr(value, "shape", ())) != 1:
+            return Skip(f"it has no one-dimensional tensor in the attribute {name!r}; {advice.format(role)}")
+    # A subclass may use more parameters around super().forward; the described class itself may not.
+    if stock_class(layer) is base:
+        described = {id(getattr(layer, name)) for name in (spec.weight, spec.bias) if name is not None}
+        for name, parameter in layer.named_parameters():
+            if id(parameter) not in described:
+                return Skip(f"its parameter {name!r} is neither the weight nor the bias, and would be ignored")
+    return None
+
+
+def _looks_like_rms_norm(layer: paddle.nn.Layer) -> bool:
+    classes = stock_class(layer).__mro__
+    if any(cls.__module__.startswith("normdispatch.") for cls in classes):
+        return False
+    parameters = [name for name, _ in layer.named_parameters(include_sublayers=False)]
+    if not parameters and layer.sublayers():
+        return False  # It only holds other layers, and a norm among them is judged separately.
+    if any(re.search("rms_?(layer_?)?norm", cls.__name__, re.IGNORECASE) for cls in classes):
+        return True
+    # T5LayerNorm and its many copies have just these attributes.
+    return parameters == ["weight"] and "variance_epsilon" in vars(layer)
