@@ -2,7 +2,7 @@
 
 import paddle
 from paddlenlp import transformers
-from paddlenlp.transformers import moe_gate
+from paddlenlp.transformers import moe_gate, moe_layer
 from paddlenlp.transformers.mixtral import modeling as mixtral
 
 from models.language_models import SIZES
@@ -16,6 +16,9 @@ def _where_with_column_indices(condition, *choices):
 # These expert routers raise on Paddle 3.3, patched or not. Lend them the older results that they were written for.
 mixtral.paddle = Proxy(paddle, where=_where_with_column_indices)
 moe_gate.paddle = Proxy(paddle, cumsum=lambda x, axis: paddle.cumsum(x, axis).astype(x.dtype))
+# Paddle sends a gradient of True back through the boolean dispatch mask. The router's softmax cancels it, but leaves
+# rounding noise of a thousandth in the gradients, which would hide a fault of that size.
+moe_layer.paddle = Proxy(paddle, cast=lambda x, dtype: paddle.cast(x.detach() if x.dtype == paddle.bool else x, dtype))
 
 _EXTRA_SIZES = {
     "Gemma": {"head_dim": 16},
