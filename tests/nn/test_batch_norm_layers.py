@@ -125,7 +125,7 @@ def assorted_model():
 @pytest.mark.parametrize("patched_first", [False, True])
 def test_conversion_keeps_objects_modes_hooks_and_behaviour(patched_first, monkeypatch):
     def run(model):
-        return {"output": model(random_tensor([8, 3])), **model.state_dict()}
+        return {"output": model(random_tensor([64, 3])), **model.state_dict()}
 
     model, seen = assorted_model(), []
     stock = StockRun(model, run)
@@ -159,6 +159,12 @@ def test_a_layer_that_cannot_be_converted_is_named_and_nothing_changes():
     assert type(model[0]) is paddle.nn.BatchNorm1D
 
 
+def eager_in_paddles_ops(model, run):
+    """Traced code runs Paddle's ops, so it is not held to the accuracy of our own kernels."""
+    with nd.use_backends("composed"):
+        return StockRun(model, run)
+
+
 @pytest.mark.parametrize("full_graph", [True, False], ids=["ast", "sot"])
 def test_training_under_to_static_matches_eager(full_graph):
     def run(model):
@@ -169,7 +175,7 @@ def test_training_under_to_static_matches_eager(full_graph):
 
     layers = nd.nn.BatchNorm(3, bias_attr=False), paddle.nn.Tanh(), nd.nn.SyncBatchNorm(3)
     model = randomised(paddle.nn.Sequential(*layers))
-    eager = StockRun(model, run)
+    eager = eager_in_paddles_ops(model, run)
     eager.assert_matches(run(paddle.jit.to_static(model, full_graph=full_graph)))
 
 
@@ -179,9 +185,9 @@ def test_an_exported_model_holds_only_stock_ops_and_loads_on_the_cpu_without_us(
     nd.patch(model)
     nd.nn.convert_sync_batchnorm(model[1])
     model.eval()
-    eager = StockRun(model, lambda model: model(random_tensor([5, 3])))
+    eager = eager_in_paddles_ops(model, lambda model: model(random_tensor([64, 3])))
     paddle.jit.save(model, str(tmp_path / "model"), input_spec=[InputSpec([None, 3], "float32")])
-    eager.assert_matches(run_without_normdispatch(tmp_path / "model", random_tensor([5, 3])))
+    eager.assert_matches(run_without_normdispatch(tmp_path / "model", random_tensor([64, 3])))
     program = paddle.jit.load(str(tmp_path / "model")).program()
     assert "pd_op.batch_norm" in str(program)
     assert "pd_op.sync_batch_norm_" not in [op.name() for op in program.global_block().ops]
