@@ -4,6 +4,7 @@ import paddle
 import pytest
 
 import normdispatch as nd
+from models.accuracy import run_in_float64
 from models.language_models import calls_of
 from normdispatch.models.paddleformers import RegistryAdapter
 from normdispatch.models.rules import ATTENTION, LOSSES, RMS_NORMS
@@ -20,7 +21,9 @@ def assert_runs_as_stored(name, model):
 
 def test_a_batch_norm_net_is_still_patched_and_converted():
     model = load_pickle("batch_norm_net")
-    assert_runs_as_stored("batch_norm_net", model)
+    # Seven batch norms over a small batch magnify float32 rounding, and the stored stock run is another machine's.
+    result = run_in_float64(model, lambda wide: train_then_evaluate(wide, SHAPES["batch_norm_net"]))
+    assert_gives_the_stored_result("batch_norm_net", result)
     assert calls_of("batch_norm.training") + calls_of("batch_norm.normalise") == 2 * len(model)
     patch = nd.patch(model)
     assert [(layer.description, layer.already_patched) for layer in patch.patched] == [
