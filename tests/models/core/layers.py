@@ -1,4 +1,4 @@
-"""Small stand-ins for a model library's layers."""
+"""Small layers that imitate those of a model library."""
 
 import paddle
 
@@ -46,3 +46,7 @@ class Model(paddle.nn.Layer):
 
 def sample():
     return random_tensor([2, 3, WIDTH])
+
+
+def output(model):
+    return model(sample())
