@@ -37,26 +37,21 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(native backends/normdispatch_cpu/native)
 
-nanobind_add_module(_native NOMINSIZE NB_DOMAIN normdispatch
-  ${native}/batch_norm_plan.cpp
-  ${native}/batch_norm_training.cpp
-  ${native}/buffer_pool.cpp
-  ${native}/channel_sums.cpp
-  ${native}/channel_tiles.cpp
-  ${native}/columns.cpp
-  ${native}/isa.cpp
-  ${native}/mask_layout.cpp
-  ${native}/mask_plan.cpp
-  ${native}/mask_reader.cpp
-  ${native}/module.cpp
-  ${native}/rms_norm_plan.cpp
-  ${native}/thread_pool.cpp)
+# Each kernels.cpp is built once per instruction set, and every other source once.
+file(GLOB_RECURSE plain_sources CONFIGURE_DEPENDS ${native}/*.cpp)
+set(kernel_sources ${plain_sources})
+list(FILTER kernel_sources INCLUDE REGEX "/kernels\\.cpp$")
+list(REMOVE_ITEM plain_sources ${kernel_sources})
+
+nanobind_add_module(_native NOMINSIZE NB_DOMAIN normdispatch ${plain_sources})
+target_include_directories(_native PRIVATE ${native})
 target_compile_options(_native PRIVATE -fno-math-errno -Wall -Wextra)
 target_link_libraries(_native PRIVATE Threads::Threads)
 
 # Builds the kernels once more, with the given compiler flags, into the namespace nd::<name>.
 function(add_instruction_set name)
-  add_library(kernels_${name} OBJECT ${native}/kernels/table.cpp)
+  add_library(kernels_${name} OBJECT ${kernel_sources})
+  target_include_directories(kernels_${name} PRIVATE ${native})
   target_compile_definitions(kernels_${name} PRIVATE ND_ISA=${name} ND_ISA_${name})
   # -O3 would copy each loop for every combination of options, for little gain and a much longer build.
   target_compile_options(kernels_${name} PRIVATE

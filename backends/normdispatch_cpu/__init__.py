@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import importlib
+import pkgutil
 from collections.abc import Iterator
 
 import normdispatch as nd
 
+from . import _ops
 from ._library import load_failure
 from ._settings import PoolUsage, Settings, configure, empty_pool, instruction_sets, pool_usage, settings
 
@@ -18,8 +21,5 @@ def normdispatch_kernels() -> Iterator[nd.Kernel | nd.Unavailable]:
         yield nd.Unavailable("cpu", load_failure)
         return
 
-    from . import _batch_norm, _masks, _rms_norm
-
-    yield from _rms_norm.KERNELS
-    yield from _masks.KERNELS
-    yield from _batch_norm.KERNELS
+    for module in pkgutil.iter_modules(_ops.__path__, f"{_ops.__name__}."):
+        yield from importlib.import_module(module.name).KERNELS

@@ -1,26 +1,15 @@
-"""Stand-ins for the native plans, which send each call to server.cpp."""
+"""Proxies for the native plans and functions, which send each call to server.cpp."""
 
 import ctypes
+import enum
 import functools
 import math
-import struct
+from types import SimpleNamespace
 
 import paddle
 
 from normdispatch_cpu import _native
 
-# In the order in which server.cpp numbers plans and methods, and reads fields.
-PLANS = {
-    "RmsNormPlan": ("forward backward", "rows width x y weight bias residual round_to epsilon weight_offset"),
-    "MaskPlan": (
-        "add_forward add_backward softmax_forward softmax_backward",
-        "shape dtype causal mask added padding scale",
-    ),
-    "BatchNormPlan": (
-        "moments normalise sums input_gradient training training_backward",
-        "outer channels inner x mean variance weight bias dweight dbias",
-    ),
-}
 THREADS = 4
 
 
@@ -28,43 +17,51 @@ class Address(int):
     size = 0
 
 
-def numbers_of(name, value):
-    if name == "shape":
-        return [len(value), *value]
-    if name in ("mask", "padding"):
-        return [0] if value is None else [*numbers_of("shape", value[0]), *value[1:]]
-    return [-1 if value is None else getattr(value, "value", value)]
+def words_of(value, buffers):
+    """A tensor is added to `buffers`, and its word is its place there."""
+    if isinstance(value, Address):
+        buffers.append(value)
+        return [f"@{len(buffers) - 1}"]
+    if isinstance(value, (tuple, list)):
+        return [str(len(value)), *(word for item in value for word in words_of(item, buffers))]
+    if isinstance(value, enum.Enum):
+        value = value.value
+    return [str(int(value) if isinstance(value, bool) else value)]
 
 
 def send_plans_to(server, monkeypatch):
-    """Returns the list that each call's method is added to."""
-    calls, data_ptr = [], paddle.Tensor.data_ptr
+    """Returns the names of all that the server offers. Each is removed from the set when it is called."""
+    offered = server.stdout.readline().decode().split()
+    assert offered, "the server has died"
+    uncalled, data_ptr = set(offered), paddle.Tensor.data_ptr
 
     def sized_address(tensor):
         address = Address(data_ptr(tensor))
         address.size = math.prod(tensor.shape) * tensor.element_size()
         return address
 
-    def call(method, numbers, *arguments):
-        buffers = [Address(0) if type(it) is int else it for it in arguments if isinstance(it, Address) or it == 0]
-        numbers = [*numbers, *(it for it in arguments if not isinstance(it, Address) and it != 0)]
-        server.stdin.write(struct.pack(f"{len(numbers) + 2}d", len(numbers), *numbers, len(buffers)))
+    def call(name, fields, *arguments):
+        words, buffers = [name], []
+        for field, value in fields.items():
+            words += [f"{field}=", *words_of(THREADS if field == "max_threads" else value, buffers)]
+        words += ["arguments=", *words_of(arguments, buffers)[1:]]
+        layout = (f"{buffer.size} {buffer % 64}" for buffer in buffers)
+        server.stdin.write(f"{' '.join(words)}\n{' '.join(layout)}\n".encode())
         for buffer in buffers:
-            server.stdin.write(struct.pack("2d", buffer.size, buffer % 64) + ctypes.string_at(int(buffer), buffer.size))
+            server.stdin.write(ctypes.string_at(int(buffer), buffer.size))
         server.stdin.flush()
         for buffer in buffers:
             answer = server.stdout.read(buffer.size)
             assert len(answer) == buffer.size, "the server has died"
             ctypes.memmove(int(buffer), answer, buffer.size)
-        calls.append(method)
+        uncalled.discard(name)
 
-    class Plan:
-        def __init__(self, kind, methods, order, /, **fields):
-            numbers = [number for name in order.split() for number in numbers_of(name, fields[name])]
-            for index, method in enumerate(methods.split()):
-                setattr(self, method, functools.partial(call, method, [kind, index, *numbers, THREADS]))
+    def plan(kind, /, **fields):
+        names = (name for name in offered if name.startswith(f"{kind}."))
+        return SimpleNamespace(**{name.partition(".")[2]: functools.partial(call, name, fields) for name in names})
 
     monkeypatch.setattr(paddle.Tensor, "data_ptr", sized_address)
-    for kind, (name, description) in enumerate(PLANS.items()):
-        monkeypatch.setattr(_native, name, functools.partial(Plan, kind, *description))
-    return calls
+    for kind, is_plan, _ in (name.partition(".") for name in offered):
+        proxy = functools.partial(plan, kind) if is_plan else functools.partial(call, kind, {})
+        monkeypatch.setattr(_native, kind, proxy)
+    return uncalled

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import normdispatch_cpu
-from native.remote import PLANS, send_plans_to
+from native.remote import send_plans_to
 from normdispatch.ops.batch_norm.cases import Case as BatchNormCase
 from normdispatch.ops.examination import examine
 from normdispatch.ops.rms_norm.cases import Case as RmsNormCase
@@ -17,6 +17,7 @@ from normdispatch.testing import check_backend
 from support.builds import BUILDS, COMPILER, compile_once, digest
 from support.processes import TESTS
 
+HERE = Path(__file__).parent
 SOURCES = TESTS.parent / "backends" / "normdispatch_cpu" / "native"
 FLAGS = ["-std=c++17", "-g1", "-O1", "-ffp-contract=off", "-fno-math-errno", "-pthread", f"-I{SOURCES}"]
 X86 = {"baseline": [], "avx2": ["-mavx2", "-mfma", "-mf16c"]}
@@ -37,16 +38,14 @@ LARGE = [
 def build(compiler, flags, instruction_set):
     sets = {"baseline": [], instruction_set: X86.get(instruction_set, [])}
     common = [compiler, *FLAGS, *flags]
+    sources = [path for path in sorted(SOURCES.rglob("*.cpp")) if path.name != "module.cpp"]
+    kernels = [path for path in sources if path.name == "kernels.cpp"]
     units = [
-        [*common, f"-DND_ISA={name}", f"-DND_ISA_{name}", *own, SOURCES / "kernels" / "table.cpp"]
-        for name, own in sets.items()
+        [*common, f"-DND_ISA={name}", f"-DND_ISA_{name}", *own, path] for name, own in sets.items() for path in kernels
     ]
-    plain = [path for path in sorted(SOURCES.glob("*.cpp")) if path.name != "module.cpp"]
-    units += [
-        [*common, *(f"-DND_HAS_{name}" for name in sets), path]
-        for path in (*plain, Path(__file__).with_name("server.cpp"))
-    ]
-    folder, headers = BUILDS / "other-builds", list(SOURCES.rglob("*.h"))
+    plain = [*common, f"-I{HERE}", '-DND_MODULE_HEADER="remote_module.h"', *(f"-DND_HAS_{name}" for name in sets)]
+    units += [[*plain, path] for path in (*sources, HERE / "server.cpp") if path not in kernels]
+    folder, headers = BUILDS / "other-builds", [*SOURCES.rglob("*.h"), *HERE.glob("*.h")]
 
     def compiled(unit):
         return compile_once(folder / f"{digest(unit, [*headers, unit[-1]])}.o", [*unit, "-c"])
@@ -68,10 +67,10 @@ def test_every_case(kind, instruction_set, monkeypatch):
         pytest.skip(f"this processor has no {instruction_set}")
     command = [*runner, build(compiler, flags, instruction_set), instruction_set]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
-        calls = send_plans_to(server, monkeypatch)
+        uncalled = send_plans_to(server, monkeypatch)
         assert check_backend("cpu", device="cpu") > 700
         for case in LARGE:
             examine(case)
         server.stdin.close()
     assert server.returncode == 0  # a sanitizer that found anything sets it
-    assert set(calls) == {method for methods, _ in PLANS.values() for method in methods.split()}
+    assert not uncalled

@@ -9,11 +9,6 @@
 
 namespace nd {
 
-namespace avx512 { extern const KernelTable kernel_table; }
-namespace avx2 { extern const KernelTable kernel_table; }
-namespace neon { extern const KernelTable kernel_table; }
-namespace baseline { extern const KernelTable kernel_table; }
-
 namespace {
 
 struct InstructionSet {

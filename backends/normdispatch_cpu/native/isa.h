@@ -14,6 +14,7 @@ std::vector<std::string> instruction_sets();
 std::string active_instruction_set();
 void use_instruction_set(const std::string& name);
 
+// A call reads this once, and picks its op's table by `isa`, because another thread may change the choice.
 const KernelTable& active_kernels();
 
 }  // namespace nd

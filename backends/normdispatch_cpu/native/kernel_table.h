@@ -1,41 +1,14 @@
-// What each instruction set's build of kernels/ provides.
+// The kernels that ops share, which are built once per instruction set. An op's own are in its table.h.
 //
-// Plain data only: an inline function defined here would be compiled once per instruction set,
-// and the linker would keep any one of the copies for all callers.
+// These headers hold only plain data and static functions. An inline function would be compiled once per
+// instruction set, and the linker would keep any one of the copies for all callers.
 #pragma once
 
 #include "dtype.h"
 
 namespace nd {
 
-// `scale` and `bias` have the compute dtype. Optional tensors are null when absent.
-struct RmsNormForwardArgs {
-    const void* x;
-    const void* residual;
-    const void* scale;
-    const void* bias;
-    void* total;
-    void* y;
-    Dtype x_dtype, residual_dtype, total_dtype, y_dtype, round_to;
-    Index width;
-    Index tile_rows;
-    double epsilon;
-    bool stream;
-    bool paired;  // total and y are bfloat16, and `scale` and `bias` have been through `pair_lanes`
-};
-
-struct RmsNormBackwardArgs {
-    const void* grad;
-    const void* x;
-    const void* total_grad;
-    const void* scale;
-    void* dx;
-    Dtype x_dtype, grad_dtype, round_to;
-    Index width;
-    Index tile_rows;
-    double epsilon;
-    bool stream;
-};
+enum class Isa { baseline, avx2, avx512, neon };
 
 // Column sums over a range of rows. Both arrays are a row wide, or null if the sum is not wanted.
 struct ColumnSums {
@@ -54,16 +27,6 @@ struct MaskType {
     bool floating;
 };
 
-struct MaskArgs {
-    const void* source;  // the scores, or in a backward the gradient
-    const void* y;       // for the backward of softmax
-    void* target;        // y, or dscores, which is null if not wanted
-    Dtype dtype;
-    Index keys;
-    double scale;
-    bool stream;
-};
-
 // Rows of the compute dtype, `stride` elements apart; null and 0 if absent.
 struct MaskRows {
     const void* first;
@@ -77,10 +40,6 @@ struct MaskTile {
     MaskRows added;
     MaskRows kept;  // from `flag_nonzero`
 };
-
-// `row` is in the compute dtype. The forward of softmax uses it as scratch, in whole packs. A backward
-// adds each row's share of dmask to it, unless it is null.
-using MaskKernel = void (*)(const MaskArgs&, const MaskTile&, void* row);
 
 // A multiple of every instruction set's pack.
 constexpr Index kMaxPackSize = 32;
@@ -113,6 +72,7 @@ struct ChannelMapArgs {
 };
 
 struct KernelTable {
+    Isa isa;
     Index pack_bytes;  // of the compute dtype
     // target[i] = source[i] + offset, in the compute dtype of `dtype`.
     void (*widen)(const void* source, Dtype dtype, double offset, Index count, void* target);
@@ -120,19 +80,14 @@ struct KernelTable {
     void (*pair_lanes)(float* values, Index count);
     // target[i] = sums[i] + sums[stride + i] + ..., added in that order. Overwrites sums[0, count).
     void (*merge_sums)(double* sums, Index parts, Index stride, Index count, Dtype dtype, void* target);
-    // `tile` is scratch for one tile of `total`; it is used only when streaming with a residual.
-    void (*rms_norm_forward)(const RmsNormForwardArgs&, Index first_row, Index end_row, void* tile);
-    void (*rms_norm_backward)(const RmsNormBackwardArgs&, Index first_row, Index end_row, ColumnSums dweight,
-                              ColumnSums dbias);
     // Sets all bits of flags[i], which is as wide as `compute`, if source[i] is not zero; else none.
     // With `narrow`, a flag that is clear stays so.
     void (*flag_nonzero)(const void* source, MaskType type, Index count, bool narrow, Dtype compute, void* flags);
     // Moves `recent` into `sums`.
     void (*flush_sums)(ColumnSums, Index width, Dtype compute);
     double (*add_up)(const double* values, Index count);
-    // A thread calls this after its last mask kernel that streams.
+    // A thread calls this after its last kernel that streams, unless the kernel does so itself.
     void (*finish_streaming)();
-    MaskKernel mask_add_forward, mask_add_backward, masked_softmax_forward, masked_softmax_backward;
     // For groups of at least a pack.
     void (*sum_planes)(const CentredSumsArgs&);
     // For adjacent groups of one element. `recent` is scratch for twice whole_packs(groups) of the compute dtype.
@@ -142,3 +97,37 @@ struct KernelTable {
 };
 
 }  // namespace nd
+
+// The build defines ND_HAS_<name> for each instruction set that it compiles kernels for, besides the baseline.
+#if defined(ND_HAS_avx2)
+#define ND_AVX2_TABLE(name) &avx2::name
+#else
+#define ND_AVX2_TABLE(name) nullptr
+#endif
+#if defined(ND_HAS_avx512)
+#define ND_AVX512_TABLE(name) &avx512::name
+#else
+#define ND_AVX512_TABLE(name) nullptr
+#endif
+#if defined(ND_HAS_neon)
+#define ND_NEON_TABLE(name) &neon::name
+#else
+#define ND_NEON_TABLE(name) nullptr
+#endif
+
+// Declares `const Table name` in each instruction set's namespace, for a kernels.cpp to define, and a function
+// `name(isa)` that picks one. The table must be a constant: code that ran at load time would run on any processor.
+#define ND_DECLARE_KERNELS(Table, name)                                                                              \
+    namespace baseline { extern const Table name; }                                                                  \
+    namespace avx2 { extern const Table name; }                                                                      \
+    namespace avx512 { extern const Table name; }                                                                    \
+    namespace neon { extern const Table name; }                                                                      \
+    static inline const Table& name(Isa isa) {                                                                       \
+        static const Table* const tables[] = {&baseline::name, ND_AVX2_TABLE(name), ND_AVX512_TABLE(name),           \
+                                              ND_NEON_TABLE(name)};                                                  \
+        return *tables[int(isa)];                                                                                    \
+    }
+
+namespace nd {
+ND_DECLARE_KERNELS(KernelTable, kernel_table)
+}

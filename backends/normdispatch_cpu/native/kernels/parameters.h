@@ -65,4 +65,14 @@ void flush(ColumnSums columns, Index width) {
     }
 }
 
+inline void flush_sums(ColumnSums columns, Index width, Dtype compute) {
+    (compute == Dtype::float64 ? flush<double> : flush<float>)(columns, width);
+}
+
+inline double add_up(const double* values, Index count) {
+    const Short<double> lanes = sum_row<double>(
+        count, [=](Index i, auto n, Pack<double> sum) ND_INLINE_LAMBDA { return sum + load(values + i, n); });
+    return lanes[0] + lanes[1];
+}
+
 }  // namespace nd::ND_ISA

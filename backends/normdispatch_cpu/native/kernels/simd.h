@@ -1,6 +1,6 @@
 // Vectors of the instruction set that this file is being compiled for.
 //
-// Everything in kernels/ lives in the namespace ND_ISA and calls no inline function of the standard
+// All that a kernels.cpp includes lives in the namespace ND_ISA and calls no inline function of the standard
 // library: the linker merges such functions by name, and might hand AVX-512 code to the baseline.
 #pragma once
 

@@ -6,7 +6,7 @@
 // A row is worked on in scratch memory that stays in the cache, and the next is fetched meanwhile.
 #pragma once
 
-#include "exponential.h"
+#include "kernels/exponential.h"
 #include "masked_rows.h"
 
 namespace nd::ND_ISA {

@@ -15,6 +15,7 @@ struct RmsNormPlan {
     double epsilon, weight_offset;
     int max_threads;
 
+    Index elements() const { return rows * width; }
     void validate() const;
 
     void forward(const void* x, const void* weight, const void* bias, const void* residual, void* y, void* total) const;

@@ -21,6 +21,7 @@ struct BatchNormPlan {
     int max_threads;
     bool is_training = false;  // set by the two methods of that name, for their steps
 
+    Index elements() const { return layout.elements(); }
     void validate() const;
 
     void moments(const void* x, void* mean, void* variance) const;
@@ -32,11 +33,12 @@ struct BatchNormPlan {
                         const void* dweight, const void* dbias, double count, void* dx) const;
 
     // `moments` and `normalise`; `sums` and `input_gradient`. All per-channel tensors have the compute dtype.
-    void training(const void* x, const void* weight, const void* bias, double epsilon, void* y, void* mean,
-                  void* variance) const;
+    // Both return how many blocks of channels they took, which nothing but speed would show otherwise.
+    Index training(const void* x, const void* weight, const void* bias, double epsilon, void* y, void* mean,
+                   void* variance) const;
     // `dx` may be null.
-    void training_backward(const void* x, const void* grad, const Statistics& statistics, const void* weight, void* dx,
-                           void* dweight, void* dbias) const;
+    Index training_backward(const void* x, const void* grad, const Statistics& statistics, const void* weight, void* dx,
+                            void* dweight, void* dbias) const;
 };
 
 // result = old * momentum + batch * (1 - momentum), all in float32 or all in float64.

@@ -1,8 +1,8 @@
 // What the mask ops share: walking the visible part of a row, and summing the mask's gradient.
 #pragma once
 
-#include "flags.h"
-#include "parameters.h"
+#include "kernels/flags.h"
+#include "table.h"
 
 namespace nd::ND_ISA {
 
@@ -59,16 +59,6 @@ struct MaskedRow {
 template <class C, class Count>
 ND_INLINE void accumulate(C* sums, Pack<C> terms, Count count) {
     store(sums, load(sums, count) + terms, count);
-}
-
-inline void flush_sums(ColumnSums columns, Index width, Dtype compute) {
-    (compute == Dtype::float64 ? flush<double> : flush<float>)(columns, width);
-}
-
-inline double add_up(const double* values, Index count) {
-    const Short<double> lanes = sum_row<double>(
-        count, [=](Index i, auto n, Pack<double> sum) ND_INLINE_LAMBDA { return sum + load(values + i, n); });
-    return lanes[0] + lanes[1];
 }
 
 }  // namespace nd::ND_ISA

@@ -10,10 +10,10 @@ from paddle import Tensor
 import normdispatch as nd
 from normdispatch.kit import addresses, item_bytes
 
-from . import _native
-from ._kernel import FLOATS, cpu_kernel
-from ._paddle import output_allocator
-from ._threads import max_threads
+from .. import _native
+from .._kernel import FLOATS, cpu_kernel
+from .._paddle import output_allocator
+from .._threads import max_threads
 
 _Gradients = tuple[Tensor | None, Tensor | None]
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "mask_reader.h"
+#include "table.h"
 
 namespace nd {
 
@@ -21,7 +22,7 @@ struct MaskPlan {
 private:
     struct Job;
 
-    Job job(MaskKernel KernelTable::*kernel, const void* source, const void* y, MaskData masks, void* target) const;
+    Job job(MaskKernel MaskKernels::*kernel, const void* source, const void* y, MaskData masks, void* target) const;
     void run_by_tiles(const Job& job, Index kernel_scratch_bytes) const;
     void run_by_mask_rows(const Job& job, void* dmask) const;
 };

@@ -1,4 +1,4 @@
-#include "mask_plan.h"
+#include "plan.h"
 
 #include <algorithm>
 #include <cstring>
@@ -75,7 +75,7 @@ struct MaskPlan::Job {
     }
 };
 
-MaskPlan::Job MaskPlan::job(MaskKernel KernelTable::*kernel, const void* source, const void* y, MaskData masks,
+MaskPlan::Job MaskPlan::job(MaskKernel MaskKernels::*kernel, const void* source, const void* y, MaskData masks,
                             void* target) const {
     if ((masks.mask && !geometry.mask) || (masks.padding && !geometry.padding)) {
         throw std::invalid_argument("the plan was made without this mask");
@@ -84,7 +84,8 @@ MaskPlan::Job MaskPlan::job(MaskKernel KernelTable::*kernel, const void* source,
     const Index row_bytes = geometry.keys * size_of(geometry.dtype);
     const Index bytes = geometry.rows * row_bytes * (1 + bool(y) + bool(target));
     const bool stream = target && worth_streaming(bytes) && can_stream(target, row_bytes);
-    return {kernels, kernels.*kernel, {source, y, target, geometry.dtype, geometry.keys, scale, stream}, masks, bytes};
+    const MaskArgs args{source, y, target, geometry.dtype, geometry.keys, scale, stream};
+    return {kernels, mask_kernels(kernels.isa).*kernel, args, masks, bytes};
 }
 
 void MaskPlan::run_by_tiles(const Job& job, Index kernel_scratch_bytes) const {
@@ -136,21 +137,21 @@ void MaskPlan::run_by_mask_rows(const Job& job, void* dmask) const {
 }
 
 void MaskPlan::add_forward(const void* scores, MaskData masks, void* y) const {
-    run_by_tiles(job(&KernelTable::mask_add_forward, scores, nullptr, masks, y), 0);
+    run_by_tiles(job(&MaskKernels::add_forward, scores, nullptr, masks, y), 0);
 }
 
 void MaskPlan::add_backward(const void* grad, MaskData masks, void* dscores, void* dmask) const {
     if (geometry.added_dtype) masks.mask = nullptr;  // its values play no part
-    const Job work = job(&KernelTable::mask_add_backward, grad, nullptr, masks, dscores);
+    const Job work = job(&MaskKernels::add_backward, grad, nullptr, masks, dscores);
     dmask ? run_by_mask_rows(work, dmask) : run_by_tiles(work, 0);
 }
 
 void MaskPlan::softmax_forward(const void* scores, MaskData masks, void* y) const {
-    run_by_tiles(job(&KernelTable::masked_softmax_forward, scores, nullptr, masks, y), geometry.scratch_row_bytes());
+    run_by_tiles(job(&MaskKernels::softmax_forward, scores, nullptr, masks, y), geometry.scratch_row_bytes());
 }
 
 void MaskPlan::softmax_backward(const void* grad, const void* y, void* dscores, void* dmask) const {
-    const Job work = job(&KernelTable::masked_softmax_backward, grad, y, {}, dscores);
+    const Job work = job(&MaskKernels::softmax_backward, grad, y, {}, dscores);
     dmask ? run_by_mask_rows(work, dmask) : run_by_tiles(work, 0);
 }
 

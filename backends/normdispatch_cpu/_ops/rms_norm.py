@@ -11,10 +11,10 @@ from paddle import Tensor
 import normdispatch as nd
 from normdispatch.kit import addresses
 
-from . import _native
-from ._kernel import cpu_kernel
-from ._paddle import output_allocator
-from ._threads import max_threads
+from .. import _native
+from .._kernel import cpu_kernel
+from .._paddle import output_allocator
+from .._threads import max_threads
 
 
 def mixes_float64(call: nd.Call) -> bool:

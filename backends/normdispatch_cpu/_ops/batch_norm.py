@@ -12,10 +12,10 @@ from paddle import Tensor
 import normdispatch as nd
 from normdispatch.kit import addresses, allocator, channel_sizes
 
-from . import _native
-from ._kernel import cpu_kernel
-from ._paddle import output_allocator
-from ._threads import max_threads
+from .. import _native
+from .._kernel import cpu_kernel
+from .._paddle import output_allocator
+from .._threads import max_threads
 
 
 def mixes_float64(call: nd.Call) -> bool:
@@ -34,7 +34,7 @@ def prepare_moments(call: nd.Call) -> Callable[..., Any]:
 
 
 def prepare_normalise(call: nd.Call) -> Callable[..., Any]:
-    run: Callable[..., None] = _plan(call).normalise
+    run = _plan(call).normalise
     allocate, dtype, place = output_allocator(call, call.outputs["y"])
 
     def normalise(
@@ -48,7 +48,7 @@ def prepare_normalise(call: nd.Call) -> Callable[..., Any]:
 
 
 def prepare_sums(call: nd.Call) -> Callable[..., Any]:
-    run: Callable[..., None] = _plan(call).sums
+    run = _plan(call).sums
     allocate = allocator(call, call.outputs["dweight"])
 
     def sums(x: Tensor, grad: Tensor, mean: Tensor, variance: Tensor, epsilon: float) -> Any:
@@ -60,7 +60,7 @@ def prepare_sums(call: nd.Call) -> Callable[..., Any]:
 
 
 def prepare_input_gradient(call: nd.Call) -> Callable[..., Any]:
-    run: Callable[..., None] = _plan(call).input_gradient
+    run = _plan(call).input_gradient
     allocate, dtype, place = output_allocator(call, call.outputs["dx"])
 
     def input_gradient(x: Tensor, *arguments: Any) -> Tensor:
@@ -87,7 +87,7 @@ def prepare_running(call: nd.Call) -> Callable[..., Any]:
 
 
 def prepare_training(call: nd.Call) -> Callable[..., Any]:
-    run: Callable[..., None] = _plan(call).training
+    run = _plan(call).training
     allocate_y, dtype, place = output_allocator(call, call.outputs["y"])
     allocate = allocator(call, call.outputs["mean"])
 
@@ -100,7 +100,7 @@ def prepare_training(call: nd.Call) -> Callable[..., Any]:
 
 
 def prepare_training_backward(call: nd.Call) -> Callable[..., Any]:
-    run: Callable[..., None] = _plan(call).training_backward
+    run = _plan(call).training_backward
     allocate_dx, dtype, place = output_allocator(call, call.inputs["x"])
     allocate, wants_dx = allocator(call, call.outputs["mean"]), call.inputs["x"].needs_grad
 

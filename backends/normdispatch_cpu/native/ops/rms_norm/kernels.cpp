@@ -6,11 +6,11 @@
 //
 // Rows go in tiles that fit the cache. One stage finds a tile's statistics; the next writes its
 // results and meanwhile fetches or measures the following tile, so that memory is read and written at once.
-#pragma once
-
-#include "parameters.h"
+#include "kernels/parameters.h"
+#include "table.h"
 
 namespace nd::ND_ISA {
+namespace {  // so that another op's kernels may use the same names
 
 // The r of each row of a tile, where reader(row)(column, count) gives h.
 template <class C, class Reader>
@@ -279,5 +279,9 @@ inline void rms_norm_backward(const RmsNormBackwardArgs& args, Index first_row, 
     run(args, first_row, end_row, dweight, dbias);
     if (args.stream) finish_streaming();
 }
+
+}  // namespace
+
+const RmsNormKernels rms_norm_kernels = {rms_norm_forward, rms_norm_backward};
 
 }  // namespace nd::ND_ISA

@@ -1,4 +1,4 @@
-#include "rms_norm_plan.h"
+#include "plan.h"
 
 #include <algorithm>
 #include <stdexcept>
@@ -6,6 +6,7 @@
 #include "buffer_pool.h"
 #include "columns.h"
 #include "isa.h"
+#include "table.h"
 #include "thread_pool.h"
 
 namespace nd {
@@ -51,8 +52,9 @@ void RmsNormPlan::forward(const void* x, const void* weight, const void* bias, c
     const RowChunks chunks = balanced_chunks(rows, bytes, threads);
     const Index tile_bytes = residual && stream ? padded(args.tile_rows * width * size_of(h_dtype)) : 0;
     const Buffer tiles(threads * tile_bytes);
+    const auto kernel = rms_norm_kernels(kernels.isa).forward;
     parallel_for(chunks.count(), threads, [&](Index chunk, int slot) {
-        kernels.rms_norm_forward(args, chunks.first(chunk), chunks.end(chunk), tiles.data() + slot * tile_bytes);
+        kernel(args, chunks.first(chunk), chunks.end(chunk), tiles.data() + slot * tile_bytes);
     });
 }
 
@@ -75,9 +77,10 @@ void RmsNormPlan::backward(const void* grad, const void* x, const void* weight, 
     const int threads = int(std::min<Index>(useful, chunks.count()));
     const ColumnReduction weight_sums(dweight, weight_dtype.value_or(compute), width, chunks.count(), threads);
     const ColumnReduction bias_sums(dbias, bias_dtype.value_or(compute), width, chunks.count(), threads);
+    const auto kernel = rms_norm_kernels(kernels.isa).backward;
     parallel_for(chunks.count(), threads, [&](Index chunk, int slot) {
-        kernels.rms_norm_backward(args, chunks.first(chunk), chunks.end(chunk), weight_sums.part(chunk, slot),
-                                  bias_sums.part(chunk, slot));
+        kernel(args, chunks.first(chunk), chunks.end(chunk), weight_sums.part(chunk, slot),
+               bias_sums.part(chunk, slot));
     });
     weight_sums.finish(kernels);
     bias_sums.finish(kernels);

@@ -4,7 +4,7 @@
 #include <new>
 #include <type_traits>
 
-#include "batch_norm_plan.h"
+#include "plan.h"
 
 namespace nd {
 namespace {
@@ -46,12 +46,16 @@ struct Offsets {
     }
 };
 
-// Calls steps(plan of a block, its offsets). `tensors` is how many of x's size the steps read and write.
+// Calls steps(plan of a block, its offsets), and returns the number of blocks.
+// `tensors` is how many of x's size the steps read and write.
 template <class Steps>
-void for_each_block(BatchNormPlan whole, int tensors, const Steps& steps) {
+Index for_each_block(BatchNormPlan whole, int tensors, const Steps& steps) {
     whole.is_training = true;
     const RowChunks blocks = channel_blocks(whole.layout);
-    if (blocks.count() == 1) return steps(whole, Offsets{0, whole.layout});
+    if (blocks.count() == 1) {
+        steps(whole, Offsets{0, whole.layout});
+        return 1;
+    }
     std::atomic<bool> out_of_memory{false};
     const int threads = useful_threads(tensors * whole.layout.bytes(), whole.max_threads);
     parallel_for(blocks.count(), threads, [&](Index block, int slot) {
@@ -67,23 +71,27 @@ void for_each_block(BatchNormPlan whole, int tensors, const Steps& steps) {
         }
     });
     if (out_of_memory) throw std::bad_alloc();
+    return blocks.count();
 }
 
 }  // namespace
 
-void BatchNormPlan::training(const void* x, const void* weight, const void* bias, double epsilon, void* y, void* mean,
-                             void* variance) const {
-    for_each_block(*this, 2, [&](const BatchNormPlan& plan, const Offsets& at) {
+Index BatchNormPlan::training(const void* x, const void* weight, const void* bias, double epsilon, void* y, void* mean,
+                              void* variance) const {
+    return for_each_block(*this, 2, [&](const BatchNormPlan& plan, const Offsets& at) {
         plan.moments(at.planes(x), at.vector(mean), at.vector(variance));
         const Statistics found{at.vector(mean), at.vector(variance), epsilon};
         plan.normalise(at.planes(x), found, at.vector(weight), at.vector(bias), at.planes(y));
     });
 }
 
-void BatchNormPlan::training_backward(const void* x, const void* grad, const Statistics& statistics,
-                                      const void* weight, void* dx, void* dweight, void* dbias) const {
-    if (!dx) return sums(x, grad, statistics, dweight, dbias);
-    for_each_block(*this, 3, [&](const BatchNormPlan& plan, const Offsets& at) {
+Index BatchNormPlan::training_backward(const void* x, const void* grad, const Statistics& statistics,
+                                       const void* weight, void* dx, void* dweight, void* dbias) const {
+    if (!dx) {
+        sums(x, grad, statistics, dweight, dbias);
+        return 1;
+    }
+    return for_each_block(*this, 3, [&](const BatchNormPlan& plan, const Offsets& at) {
         const Statistics own{at.vector(statistics.mean), at.vector(statistics.variance), statistics.epsilon};
         plan.sums(at.planes(x), at.planes(grad), own, at.vector(dweight), at.vector(dbias));
         plan.input_gradient(at.planes(x), at.planes(grad), own, at.vector(weight), at.vector(dweight),
