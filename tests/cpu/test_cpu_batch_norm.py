@@ -1,5 +1,7 @@
 """The batch norm kernels of each instruction set that the machine has, against the float64 reference."""
 
+import math
+
 import numpy as np
 import paddle
 import pytest
@@ -9,6 +11,7 @@ from normdispatch.dispatch.dtypes import FLOATS, compute_dtype, round_values
 from normdispatch.ops.batch_norm.cases import CASES, Case
 from normdispatch.ops.examination import examine
 from normdispatch.ops.suites import case_name
+from normdispatch_cpu import _native
 from support.batch_norm import STEPS
 from support.tensors import assert_close, normal, tensor, values
 
@@ -80,14 +83,33 @@ def test_shapes_of_several_tiles(isa, shape, dtype):
     examine(Case("tiled", shape, dtype))
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_tensor_beyond_the_cache_goes_by_blocks_of_channels_on_any_number_of_threads(dtype):
+@pytest.fixture
+def blocks(monkeypatch):
+    """For each direction, the numbers of blocks of channels that the native plan has said that it took."""
+    counts = {"training": set(), "training_backward": set()}
+    for name, found in counts.items():
+        run = getattr(_native.BatchNormPlan, name)
+        monkeypatch.setattr(_native.BatchNormPlan, name, lambda *it, run=run, found=found: found.add(run(*it)))
+    return counts
+
+
+def test_a_tensor_within_the_cache_is_one_block(blocks):
+    examine(Case("whole", (3, 101, 2080), "float32"))
+    assert blocks == {"training": {1}, "training_backward": {1}}
+
+
+@pytest.mark.parametrize(("dtype", "channels_per_block"), [("float32", 6), ("bfloat16", 11)])  # 128 KiB, rounded up
+def test_a_tensor_beyond_the_cache_goes_by_blocks_of_channels_on_any_number_of_threads(
+    blocks, dtype, channels_per_block
+):
     examine(Case("blocked", BLOCKED_SHAPE, dtype))
     x, grad = (tensor(normal(*BLOCKED_SHAPE, seed=seed), dtype) for seed in range(2))
     nd.configure(num_threads=1)
     alone = bits(train(x, grad))
     nd.configure(num_threads=3)
     assert bits(train(x, grad)) == alone
+    count = math.ceil(BLOCKED_SHAPE[1] / channels_per_block)
+    assert blocks == {"training": {count}, "training_backward": {count}}
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
