@@ -13,12 +13,12 @@ from normdispatch.diagnostics.probes.primitive_table import ROWS
 _PROBE = "normdispatch.diagnostics.probes.primitives:audit"
 _BLACK_LISTS = {"cpu": None, "gpu": None, "dcu": None, "ipu": None, "xpu": "XPU_BLACK_LIST"}
 
-# The row behind each primitive, in the order of the report.
+# This maps each primitive to its row, in the order of the report.
 ROW_OF = {name: row for row in ROWS.values() for name in (row.name, row.backward_name)}
 
 
 def black_list_variable(device: str) -> str | None:
-    """The variable whose ops Paddle runs on the CPU instead of this device, if there is one."""
+    """Return the variable that lists the ops which Paddle runs on the CPU instead of this device, if it has one."""
     return _BLACK_LISTS.get(device_type(device), "CUSTOM_DEVICE_BLACK_LIST")
 
 
@@ -27,7 +27,7 @@ def value_in(children: Children, variable: str) -> str:
 
 
 def audit_primitives(children: Children, device: str, skipped_ops: Collection[str] = ()) -> tuple[Primitive, ...]:
-    """Left out are the backward of a faulty forward, and the further forms of an op that hung."""
+    """Try each primitive, except the backward of a faulty forward and the further forms of an op that hung."""
     variable = black_list_variable(device)
     arguments = {"device": device, "black_list": value_in(children, variable).split(",") if variable else []}
     by_op: dict[str, list[str]] = {}
@@ -39,7 +39,7 @@ def audit_primitives(children: Children, device: str, skipped_ops: Collection[st
     waiting = list(by_op.values())
     while waiting:
         jobs = [Job(_PROBE, {**arguments, "names": names}) for names in waiting]
-        # They take less time than a second child's start, unless they crash.
+        # On the CPU, all the probes take less time than starting a second child.
         outcomes = children.run(f"Paddle's ops on {device}", jobs, most_children=1 if device == "cpu" else 2)
         unfinished = []
         for names, outcome in zip(waiting, outcomes, strict=True):

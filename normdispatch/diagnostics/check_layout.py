@@ -1,4 +1,4 @@
-"""How a check reads: a row for each op and dtype, each failure with its reproduction, and the verdict."""
+"""Lays out a check: a row for each op and dtype, each failure with its reproduction, and the verdict."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ from normdispatch.diagnostics.document import (
     QUIET,
     Block,
     Code,
-    Entries,
     Heading,
     Paragraph,
     Span,
     Table,
     format_error,
+    section,
 )
 from normdispatch.diagnostics.findings import Failure, Row
 
@@ -69,28 +69,25 @@ def _table(rows: Sequence[Row]) -> Iterator[Block]:
         yield Paragraph(f"{not_run} cases did not run, after a crash or a hang in the same op and dtype.", NOTABLE)
 
 
-def _refusals(rows: Sequence[Row]) -> Iterator[Block]:
+def _refusals(rows: Sequence[Row]) -> list[Block]:
     counts: collections.Counter[str] = sum((collections.Counter(row.refusals) for row in rows), collections.Counter())
-    if counts:
-        yield Heading("Cases refused", 2)
-        yield Entries([(Span(str(count), QUIET), reason) for reason, count in counts.most_common(_MOST_LISTED // 2)])
+    commonest = counts.most_common(_MOST_LISTED // 2)
+    return section("Cases refused", 2, [(Span(str(count), QUIET), reason) for reason, count in commonest])
 
 
 def _failures(failures: Sequence[Failure]) -> Iterator[Block]:
-    """One fault fails many cases, so those of each op and kind come first."""
+    """One fault fails many cases, so reproductions go to the first failure of each op and kind."""
     kinds = {(it.case.partition("/")[0], it.phase, it.status): it for it in reversed(failures)}
     shown = [failure for failure in failures if failure in kinds.values()][:_MOST_REPRODUCED]
     for failure in shown:
         yield Heading(f"{failure.status.upper()}: {failure.case}, {failure.phase}, on {failure.device}", 1)
         yield Paragraph(_detail(failure), BAD)
         yield Code(failure.reproduction)
-    if others := [failure for failure in failures if failure not in shown]:
-        yield Heading(f"{len(others)} more", 1)
-        yield Entries(
-            [(Span(it.status.upper(), BAD), f"{it.case}, {it.phase}: {_detail(it)}") for it in others[:_MOST_LISTED]]
-        )
-        if len(others) > _MOST_LISTED:
-            yield Paragraph("--json lists them all.", QUIET)
+    others = [failure for failure in failures if failure not in shown]
+    rows = [(Span(it.status.upper(), BAD), f"{it.case}, {it.phase}: {_detail(it)}") for it in others[:_MOST_LISTED]]
+    yield from section(f"{len(others)} more", 1, rows)
+    if len(others) > _MOST_LISTED:
+        yield Paragraph("--json lists them all.", QUIET)
 
 
 def _detail(failure: Failure) -> str:

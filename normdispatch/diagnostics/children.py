@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import json
 import os
 import queue
@@ -21,9 +22,9 @@ CRASH, HANG, ERROR = "crash", "hang", "error"
 DEFAULT_TIME_LIMIT = 30.0
 
 _WORKER = os.path.join(os.path.dirname(__file__), "worker.py")
-_SECONDS_TO_START = 180.0  # a vendor's runtime can take a minute
+_SECONDS_TO_START = 180.0  # A vendor's runtime can take a minute.
 _SECONDS_TO_EXIT = 5.0
-_MOST_CHILDREN = 2  # each may claim much of a device's memory
+_MOST_CHILDREN = 2  # Each may claim much of a device's memory.
 
 
 class StartError(RuntimeError):
@@ -48,18 +49,18 @@ class Outcome(NamedTuple):
 class Children:
     """How children are started. Each `run` starts new ones."""
 
-    environment: Mapping[str, str] = field(default_factory=dict)  # on top of this process's
+    environment: Mapping[str, str] = field(default_factory=dict)  # These are added to this process's variables.
     imports: Sequence[str] = ()  # plugins that are not installed
-    time_limit: float = DEFAULT_TIME_LIMIT  # for a job, and renewed by each of its notes
+    time_limit: float = DEFAULT_TIME_LIMIT  # It applies to one job, and each note renews it.
     on_start: Callable[[str, int], None] = lambda title, jobs: None
     on_done: Callable[[], None] = lambda: None
-    fatal_plugins: dict[str, str] = field(default_factory=dict)  # with the cause; filled in as children die of them
+    fatal_plugins: dict[str, str] = field(default_factory=dict)  # Each plugin that killed a child, with the cause.
 
     def with_environment(self, variables: Mapping[str, str]) -> Children:
         return replace(self, environment={**self.environment, **variables})
 
     def run(self, title: str, jobs: Sequence[Job], most_children: int = _MOST_CHILDREN) -> list[Outcome]:
-        """An outcome for each job, in order. `title` labels the progress bar."""
+        """Return an outcome for each job, in order. `title` labels the progress bar."""
         self.on_start(title, len(jobs))
         pool = _Pool(self, jobs)
         threads = [threading.Thread(target=pool.serve, daemon=True) for _ in range(min(most_children, len(jobs)))]
@@ -86,16 +87,14 @@ class _Pool:
         try:
             while self._waiting:
                 self._started.append(child := _Child(self._children))
-                try:
+                with contextlib.closing(child):
                     self._feed(child)
-                finally:
-                    child.close()
         except Exception as error:
             self.error = self.error or error
             self._waiting.clear()
 
     def _feed(self, child: _Child) -> None:
-        """Until the jobs run out, or the child may have been damaged."""
+        """Give the child jobs until they run out, or until it may have been damaged."""
         if not child.wait_until_ready():
             return
         is_fresh = True
@@ -104,13 +103,13 @@ class _Pool:
                 index, job = self._waiting.popleft()
             except IndexError:
                 return
-            outcome, is_spoilt = child.run(job)
+            outcome, must_retire = child.run(job)
             if outcome.failure == CRASH and not is_fresh and not outcome.notes:
-                self._waiting.appendleft((index, job))  # it never began, so the job before left the damage
+                self._waiting.appendleft((index, job))  # It never began, so the previous job did the damage.
                 return
             self.outcomes[index], is_fresh = outcome, False
             self._children.on_done()
-            if is_spoilt:
+            if must_retire:
                 return
 
     def stop(self) -> None:
@@ -122,7 +121,7 @@ class _Pool:
 class _Child:
     def __init__(self, children: Children) -> None:
         self._time_limit, self._fatal_plugins = children.time_limit, children.fatal_plugins
-        self._noise = tempfile.TemporaryFile()  # noqa: SIM115
+        self._stderr = tempfile.TemporaryFile()  # noqa: SIM115
         setup = {
             "path": [os.path.abspath(entry) for entry in sys.path],
             "imports": list(children.imports),
@@ -132,7 +131,7 @@ class _Child:
             [sys.executable, _WORKER, json.dumps(setup)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            stderr=self._noise,
+            stderr=self._stderr,
             env={**os.environ, **children.environment},
         )
         self._messages: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
@@ -142,11 +141,10 @@ class _Child:
         assert self._process.stdout is not None
         with self._process.stdout as lines:
             for line in lines:
-                try:
+                # A line may have been printed by a sitecustomize, or cut short by a crash.
+                with contextlib.suppress(ValueError, TypeError):
                     kind, content = json.loads(line)
-                except (ValueError, TypeError):  # printed by a sitecustomize, or cut short by a crash
-                    continue
-                self._messages.put((kind, content))
+                    self._messages.put((kind, content))
         self._messages.put((CRASH, None))
 
     def _receive(self, seconds: float) -> tuple[str, Any]:
@@ -155,10 +153,10 @@ class _Child:
         except queue.Empty:
             self.kill()
             return HANG, f"did not finish in {seconds:g} s"
-        return kind, self._cause_of_death() if kind == CRASH else content
+        return kind, self._exit_cause() if kind == CRASH else content
 
     def wait_until_ready(self) -> bool:
-        """False if a plugin killed it, which the next child will skip."""
+        """Return False if a plugin killed the child. The next child will skip that plugin."""
         stage = "note", "starting Python"
         while (message := self._receive(max(_SECONDS_TO_START, self._time_limit)))[0] in ("note", "plugin"):
             stage = message
@@ -166,19 +164,17 @@ class _Child:
         if kind == ERROR:
             raise StartError(printable(detail))
         if kind != "ready" and stage[0] == "note":
-            raise StartError(f"a child process {detail} while {printable(stage[1])}{self._last_words()}")
+            raise StartError(f"a child process {detail} while {printable(stage[1])}{self._stderr_tail()}")
         if kind != "ready":
             self._fatal_plugins[stage[1]] = detail
         return kind == "ready"
 
     def run(self, job: Job) -> tuple[Outcome, bool]:
-        """The outcome, and whether this child must take no further job."""
+        """Return the outcome, and whether this child must take no further job."""
         assert self._process.stdin is not None
-        try:
+        with contextlib.suppress(OSError):  # The listener reports a child that has died.
             self._process.stdin.write(json.dumps([job.function, dict(job.arguments)]).encode() + b"\n")
             self._process.stdin.flush()
-        except OSError:
-            pass  # it has died, which the listener reports
         notes = []
         while (message := self._receive(self._time_limit))[0] == "note":
             notes.append(message[1])
@@ -187,7 +183,7 @@ class _Child:
             return Outcome(content, notes=tuple(notes)), kind == "last result"
         return Outcome(None, kind, content, tuple(notes)), kind != ERROR
 
-    def _cause_of_death(self) -> str:
+    def _exit_cause(self) -> str:
         try:
             code = self._process.wait(_SECONDS_TO_EXIT)
         except subprocess.TimeoutExpired:
@@ -197,9 +193,9 @@ class _Child:
             return f"exited with code {code}"
         return f"was killed by {signal.Signals(-code).name if -code in list(signal.Signals) else f'signal {-code}'}"
 
-    def _last_words(self, count: int = 12) -> str:
-        self._noise.seek(0)
-        lines = [line for line in self._noise.read()[-4000:].decode(errors="replace").splitlines() if line.strip()]
+    def _stderr_tail(self, count: int = 12) -> str:
+        self._stderr.seek(0)
+        lines = [line for line in self._stderr.read()[-4000:].decode(errors="replace").splitlines() if line.strip()]
         return "".join([". Its last output:" if lines else "", *(f"\n  {printable(line)}" for line in lines[-count:])])
 
     def kill(self) -> None:
@@ -213,4 +209,4 @@ class _Child:
             self._process.wait(_SECONDS_TO_EXIT)
         except (OSError, subprocess.TimeoutExpired):
             self.kill()
-        self._noise.close()
+        self._stderr.close()

@@ -7,7 +7,6 @@ import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 SCHEMA_VERSION = 1
@@ -21,46 +20,46 @@ class Span(NamedTuple):
     style: str = PLAIN
 
 
-@dataclass(frozen=True)
-class Heading:
+class Heading(NamedTuple):
     text: str
     level: int
 
 
-@dataclass(frozen=True)
-class Paragraph:
+class Paragraph(NamedTuple):
     text: str
     style: str = PLAIN
 
 
-@dataclass(frozen=True)
-class Table:
+class Table(NamedTuple):
     header: Sequence[str]
     rows: Sequence[Sequence[Span]]
 
 
-@dataclass(frozen=True)
-class Entries:
+class Entries(NamedTuple):
     """Labels, each with its sentence."""
 
     rows: Sequence[tuple[Span, str]]
 
 
-@dataclass(frozen=True)
-class Code:
+class Code(NamedTuple):
     text: str
 
 
 Block = Heading | Paragraph | Table | Entries | Code
 
 
+def section(title: str, level: int, rows: Sequence[tuple[Span, str]]) -> list[Block]:
+    """Return a heading and its entries, or nothing if there are no entries."""
+    return [Heading(title, level), Entries(rows)] if rows else []
+
+
 class Printable(ABC):
     @abstractmethod
     def blocks(self, in_full: bool) -> list[Block]:
-        """`in_full` is for a bug report, and the short form for a glance."""
+        """Lay the result out: in full for a bug report, or else in short."""
 
     def to_text(self, width: int = 80) -> str:
-        from normdispatch.diagnostics.terminal import plain_text  # which imports this module
+        from normdispatch.diagnostics.terminal import plain_text  # That module imports this one.
 
         return plain_text(self.blocks(False), width)
 

@@ -36,6 +36,10 @@ class Cell:
     losses: tuple[Loss, ...] = ()
     faulty_op: str | None = None  # the op, or the step, in which `backend` failed, as NORMDISPATCH_DISABLE names it
 
+    @property
+    def is_faulty(self) -> bool:
+        return self.status not in (OK, UNTESTED)
+
 
 @dataclass(frozen=True)
 class Primitive:
@@ -75,7 +79,7 @@ class DeviceReport:
     device: str  # such as "cpu" or "npu:0"
     cells: tuple[Cell, ...]
     primitives: tuple[Primitive, ...]
-    advice: Advice | None = None  # None if nothing needs a cure
+    advice: Advice | None = None  # None if nothing is faulty
     timings: tuple[Timing, ...] = ()
 
 

@@ -1,4 +1,4 @@
-"""How the versions, plugins and backends read, in the report and in a check."""
+"""Lays out the versions, plugins and backends, for the report and for a check."""
 
 from __future__ import annotations
 

@@ -1,10 +1,10 @@
-"""How the report reads: a table for each device, then what went wrong, then the cure."""
+"""Lays out the report: a table for each device, then what went wrong, then the advice."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from normdispatch.diagnostics import machine_layout
+from normdispatch.diagnostics import findings, machine_layout
 from normdispatch.diagnostics.advice import shell_line
 from normdispatch.diagnostics.document import (
     BAD,
@@ -13,24 +13,14 @@ from normdispatch.diagnostics.document import (
     QUIET,
     Block,
     Code,
-    Entries,
     Heading,
     Paragraph,
     Span,
     Table,
     format_error,
+    section,
 )
-from normdispatch.diagnostics.findings import (
-    CPU_FALLBACK,
-    NATIVE,
-    NO_KERNEL,
-    OK,
-    UNTESTED,
-    Cell,
-    DeviceReport,
-    Primitive,
-    Timing,
-)
+from normdispatch.diagnostics.findings import NO_KERNEL, UNTESTED, Cell, DeviceReport, Primitive, Timing
 from normdispatch.diagnostics.machine import Machine
 
 _PHASES = {"forward": "fwd", "backward": "bwd"}
@@ -56,7 +46,7 @@ def lay_out_report(
 def _table(cells: Sequence[Cell]) -> Iterator[Block]:
     if not cells:
         return
-    dtypes = list(dict.fromkeys(cell.dtype for cell in cells))
+    dtypes = _distinct(cell.dtype for cell in cells)
     by_key = {(cell.op, cell.phase, cell.dtype): cell for cell in cells}
     rows = [
         [Span(f"{op} {_PHASES[phase]}"), *(_cell(by_key.get((op, phase, dtype))) for dtype in dtypes)]
@@ -72,32 +62,30 @@ def _cell(cell: Cell | None) -> Span:
         return Span("-", QUIET)
     if cell.status == UNTESTED:
         return Span(UNTESTED, QUIET)
-    if cell.status != OK:
-        return Span(f"{cell.status.upper()} {cell.backend or ''}".strip(), BAD)
+    if cell.is_faulty:
+        return _fault_label(cell)
     is_fallback = "host" in cell.calls or any(loss.kind == "failed" for loss in cell.losses)
     name = str(cell.backend)
-    short = name.replace("composed", "comp") if "." in name else name  # four columns must fit in 80
+    short = name.replace("composed", "comp") if "." in name else name  # Four columns must fit in 80 characters.
     text = f"{short}{'+' if len(cell.calls) > 1 else ''} {format_error(cell.error)}"
     return Span(text, NOTABLE if is_fallback else GOOD)
 
 
-def _failures(cells: Sequence[Cell]) -> Iterator[Block]:
+def _failures(cells: Sequence[Cell]) -> list[Block]:
     groups: dict[tuple[str, str, str | None], list[Cell]] = {}
     for cell in cells:
-        if cell.status not in (OK, UNTESTED):
+        if cell.is_faulty:
             groups.setdefault((cell.op, cell.status, cell.backend), []).append(cell)
-    if groups:
-        yield Heading("Failures", 2)
-        yield Entries(
-            [
-                (Span(f"{status.upper()} {backend or ''}".strip(), BAD), f"{_scope(group, cells)}: {group[0].detail}")
-                for (_, status, backend), group in groups.items()
-            ]
-        )
+    rows = [(_fault_label(group[0]), f"{_scope(group, cells)}: {group[0].detail}") for group in groups.values()]
+    return section("Failures", 2, rows)
 
 
-def _losses(cells: Sequence[Cell], in_full: bool) -> Iterator[Block]:
-    """One line for each reason. The Backends section has said why one is off or meant for another device."""
+def _fault_label(cell: Cell) -> Span:
+    return Span(f"{cell.status.upper()} {cell.backend or ''}".strip(), BAD)
+
+
+def _losses(cells: Sequence[Cell], in_full: bool) -> list[Block]:
+    """Give one line for each reason. The Backends section has said why one is off or meant for another device."""
     groups: dict[tuple[str, str, str], tuple[str, list[Cell]]] = {}
     missing: dict[str, dict[str, None]] = {}
     for cell in cells:
@@ -119,13 +107,11 @@ def _losses(cells: Sequence[Cell], in_full: bool) -> Iterator[Block]:
         rows.append((Span(backend), NO_KERNEL + ", ".join(reason.removeprefix(NO_KERNEL) for reason in reasons)))
     if outranked:
         rows.append((Span("outranked", QUIET), ", ".join(_distinct(outranked))))
-    if rows:
-        yield Heading("Why the others lost", 2)
-        yield Entries(rows)
+    return section("Why the others lost", 2, rows)
 
 
 def _scope(group: Sequence[Cell], cells: Sequence[Cell]) -> str:
-    """Such as "rms_norm float16 backward". A list that leaves nothing out is left out itself."""
+    """Describe a group of cells, as in "rms_norm float16 backward". A list of all dtypes or phases is omitted."""
     tested = [cell for cell in cells if cell.status != UNTESTED]
     ops = _distinct(cell.op for cell in group)
     parts = ["every op" if len(ops) == len({cell.op for cell in tested}) > 1 else ", ".join(ops)]
@@ -140,15 +126,14 @@ def _distinct(values: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(values))
 
 
-def _primitives(primitives: Sequence[Primitive], in_full: bool) -> Iterator[Block]:
-    yield Heading("Paddle's own ops", 2)
+def _primitives(primitives: Sequence[Primitive], in_full: bool) -> list[Block]:
     rows = [(Span(it.status.upper(), BAD), f"{it.name} {it.detail}") for it in primitives if it.is_faulty]
-    for status, style in ((CPU_FALLBACK, NOTABLE), (NATIVE, GOOD)):
+    for status, style in ((findings.CPU_FALLBACK, NOTABLE), (findings.NATIVE, GOOD)):
         if names := [it.name for it in primitives if it.status == status]:
             is_all = len(names) == len(primitives) and not in_full
             text = f"all {len(names)}" if is_all else f"{len(names)} of {len(primitives)}: {_names(names, in_full)}"
             rows.append((Span(status, style), text))
-    yield Entries(rows)
+    return section("Paddle's own ops", 2, rows)
 
 
 def _timings(timings: Sequence[Timing]) -> Iterator[Block]:

@@ -40,13 +40,13 @@ class Row(NamedTuple):
 
 
 def _summed_to(values: Array, like: Array) -> Array:
-    """The gradient of broadcasting."""
+    """Return the gradient of broadcasting `like` to the shape of `values`."""
     values = values.sum(tuple(range(values.ndim - like.ndim)))
     return np.asarray(values.sum(tuple(axis for axis, size in enumerate(like.shape) if size == 1), keepdims=True))
 
 
 def _scattered(values: Array, index: Any, like: Array) -> Array:
-    """The gradient of like[index]."""
+    """Return the gradient of like[index]."""
     result = np.zeros_like(like)
     np.add.at(result, index, values)
     return result
@@ -93,6 +93,15 @@ def _reduction(name: str, op: str, gradients: Callable[..., Any] | None = None, 
     return Row(name, op, inputs, lambda p, x: getattr(x, name)(-1), lambda x: getattr(x, name)(-1), gradients)
 
 
+def _activation(name: str, inputs: str, expect: Callable[..., Any], gradients: Callable[..., Any]) -> Row:
+    return Row(name, name, inputs, lambda p, x: getattr(p.nn.functional, name)(x), expect, gradients)
+
+
+def _repetition(name: str, op: str, argument: list[int]) -> Row:
+    forward = lambda p, x: getattr(x, name)(argument), lambda x: x.repeat(3, 1)
+    return Row(name, op, "m1n", *forward, lambda g, y, x: (_summed_to(g, x),))
+
+
 def _sgd(paddle: Any, weight: Any, grad: Any, rate: Any) -> Any:
     from normdispatch.dispatch.paddle_private import sgd_step
 
@@ -132,22 +141,8 @@ _ARITHMETIC = (
 )
 
 _ACTIVATIONS = (
-    Row(
-        "softmax",
-        "softmax",
-        "bhmn",
-        lambda p, x: p.nn.functional.softmax(x),
-        _softmax,
-        lambda g, y, x: (y * (g - (g * y).sum(-1, keepdims=True)),),
-    ),
-    Row(
-        "silu",
-        "silu",
-        "mn",
-        lambda p, x: p.nn.functional.silu(x),
-        lambda x: x * _sigmoid(x),
-        lambda g, y, x: (g * _silu_slope(x),),
-    ),
+    _activation("softmax", "bhmn", _softmax, lambda g, y, x: (y * (g - (g * y).sum(-1, keepdims=True)),)),
+    _activation("silu", "mn", lambda x: x * _sigmoid(x), lambda g, y, x: (g * _silu_slope(x),)),
     Row(
         "swiglu",
         "swiglu",
@@ -214,22 +209,8 @@ _COPIES = (
         lambda g, y, a, b: tuple(np.split(g, [a.shape[-1]], -1)),
     ),
     Row("stack", "stack", "mn mn", lambda p, a, b: p.stack([a, b]), lambda a, b: np.stack([a, b])),
-    Row(
-        "expand",
-        "expand_v2",
-        "m1n",
-        lambda p, x: x.expand([-1, 3, -1]),
-        lambda x: x.repeat(3, 1),
-        lambda g, y, x: (_summed_to(g, x),),
-    ),
-    Row(
-        "tile",
-        "tile",
-        "m1n",
-        lambda p, x: x.tile([1, 3, 1]),
-        lambda x: x.repeat(3, 1),
-        lambda g, y, x: (_summed_to(g, x),),
-    ),
+    _repetition("expand", "expand_v2", [-1, 3, -1]),
+    _repetition("tile", "tile", [1, 3, 1]),
     Row(
         "embedding",
         "lookup_table_v2",

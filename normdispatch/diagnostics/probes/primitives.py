@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,7 +31,7 @@ class _FaultError(Exception):
 
 
 def audit(device: str, names: list[str], black_list: list[str]) -> None:
-    """Notes {"trying": name, "size": size} before each call, and {"found": fields} for each primitive.
+    """Note {"trying": name, "size": size} before each call, and {"found": fields} for each primitive.
 
     It stops early if the device is left unusable. The backward of a faulty forward cannot be judged, and is left out.
     """
@@ -122,7 +121,7 @@ def _compare(row: Row, call: Callable[[], Sequence[Any]], expected: Sequence[Arr
                 raise _FaultError(WRONG, f"gets {count} of {got.size} values wrong")
         elif not np.isfinite(got).all():
             raise _FaultError(WRONG, "returns NaN or infinity")
-        # The typical size stands in for the terms of a value that cancelled.
+        # Adding the mean size allows for a value whose terms cancelled.
         elif (error := (np.abs(got - wanted) / (np.abs(wanted) + np.abs(wanted).mean())).max()) > limit:
             raise _FaultError(WRONG, f"is off by {error:.2g} of the values' scale" if got.any() else "returns zeros")
 
@@ -141,26 +140,19 @@ def _is_missing_kernel(error: Exception) -> bool:
 
 
 def _needs_fallback(call: Callable[[], Sequence[Any]]) -> bool:
-    """The result of a fallback still reports the device as its place, so only forbidding it tells."""
+    """Run the call with the fallback forbidden, because a fallback's result still has the device as its place."""
+    previous = _is_on(_FALLBACK_FLAG)
+    paddle.set_flags({_FALLBACK_FLAG: False})
     try:
-        with _without_fallback():
-            call()
+        call()
     except Exception as error:
         if _is_missing_kernel(error):
             return True
         raise
+    finally:
+        paddle.set_flags({_FALLBACK_FLAG: previous})
     return False
 
 
 def _is_on(flag: str) -> bool:
     return bool(paddle.get_flags(flag)[flag])
-
-
-@contextlib.contextmanager
-def _without_fallback() -> Iterator[None]:
-    previous = _is_on(_FALLBACK_FLAG)
-    paddle.set_flags({_FALLBACK_FLAG: False})
-    try:
-        yield
-    finally:
-        paddle.set_flags({_FALLBACK_FLAG: previous})
