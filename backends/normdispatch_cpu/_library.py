@@ -19,4 +19,4 @@ def _load() -> str | None:
 
 
 load_failure = _load()
-"""Why there are no kernels, and the cure; None if they loaded."""
+"""This says why there are no kernels and how to get them. It is None if they loaded."""

@@ -29,7 +29,7 @@ _empty = core.eager.ops.empty
 
 
 def output_allocator(call: nd.Call, spec: nd.TensorSpec) -> tuple[Allocator, Any, Any]:
-    """An allocator for such outputs on the call's card, and the dtype and place to call it with.
+    """Return an allocator for such outputs on the call's device, and the dtype and place to call it with.
 
     The signature is that of Paddle's own `empty_like`, so that a small call runs no Python frame for it.
     """

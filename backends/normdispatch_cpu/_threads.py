@@ -9,7 +9,7 @@ from pathlib import Path
 
 import normdispatch as nd
 
-# Set by Paddle's launcher, torchrun, Open MPI, and MPICH or Intel MPI.
+# Paddle's launcher, torchrun, Open MPI, and MPICH or Intel MPI set these, in that order.
 _LOCAL_RANK_COUNTS = ("PADDLE_LOCAL_SIZE", "LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
 
 
@@ -18,13 +18,13 @@ def max_threads() -> int:
 
 
 def automatic_threads() -> int:
-    """This process's share of the cores that it may use."""
+    """Return this process's share of the cores that it may use."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, int(min(allowed, _own_cpu_quota())) // _own_local_ranks())
 
 
 def local_ranks() -> int:
-    """How many ranks of this job run on this host."""
+    """Count the ranks of this job that run on this host."""
     for name in _LOCAL_RANK_COUNTS:
         value = os.environ.get(name, "").strip()
         if value.isdecimal() and int(value) > 0:
@@ -36,7 +36,7 @@ def local_ranks() -> int:
 
 
 def cpu_quota(membership: Path = Path("/proc/self/cgroup"), mount: Path = Path("/sys/fs/cgroup")) -> float:
-    """The tightest CPU quota, in cores, of this process's cgroup and its ancestors; infinite if none."""
+    """Return the tightest CPU quota, in cores, of this process's cgroup and its ancestors, or infinity."""
     quota = float("inf")
     for group in _cpu_cgroups(membership, mount):
         fields = _read(group / "cpu.max") or f"{_read(group / 'cpu.cfs_quota_us')} {_read(group / 'cpu.cfs_period_us')}"
@@ -63,6 +63,6 @@ def _read(path: Path) -> str:
         return ""
 
 
-# Asked once: a new shape asks again, and reading these costs more than a small kernel.
+# These are cached because each new shape needs them, and reading them costs more than a small kernel.
 _own_cpu_quota = functools.cache(cpu_quota)
 _own_local_ranks = functools.cache(local_ranks)

@@ -30,7 +30,7 @@ def entry_name(kernel: Kernel, dtype: str) -> str:
 
 
 def entry_source(kernel: Kernel, dtype: str) -> str:
-    """The `__global__` function, to follow an include of the kernel's source."""
+    """Return the source of the `__global__` function, which must follow an include of the kernel's source."""
     function = f"{kernel.function}<k{dtype.capitalize()}>" if kernel.is_per_dtype else kernel.function
     return (
         f'extern "C" __global__ void __launch_bounds__(kMostThreads, {kernel.blocks_per_multiprocessor})\n'

@@ -15,7 +15,7 @@ SOURCES = Path(__file__).parent / "kernels"
 
 
 class Compiled(NamedTuple):
-    image: bytes  # a cubin, or PTX for a card that is newer than NVRTC
+    image: bytes  # a cubin, or PTX for a GPU that is newer than NVRTC
     log: str
 
 
@@ -32,7 +32,7 @@ def version() -> tuple[int, int]:
 
 
 def architectures() -> list[int]:
-    """Such as 90 for sm_90."""
+    """Return the architectures as numbers, such as 90 for sm_90."""
     return list(_checked(nvrtc.nvrtcGetSupportedArchs()))
 
 

@@ -1,4 +1,4 @@
-"""A card, through the CUDA driver: loading kernels into its primary context, and launching them."""
+"""A GPU, through the CUDA driver: loading kernels into its primary context, and launching them."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def _checked(result: tuple[Any, ...], action: str) -> Any:
 
 
 class _Parameters(threading.local):
-    """One for each thread, since a launch lets other threads run while the driver copies from it."""
+    """Each thread has its own, since a launch lets other threads run while the driver copies from it."""
 
     def __init__(self) -> None:
         buffer = (ctypes.c_uint64 * (_MOST_PARAMETER_BYTES // 8))()
@@ -42,16 +42,16 @@ _parameters = _Parameters()
 class DriverCard:
     def __init__(self, index: int) -> None:
         _checked(driver.cuInit(0), "start the CUDA driver")
-        device = _checked(driver.cuDeviceGet(index), f"find card {index}")
+        device = _checked(driver.cuDeviceGet(index), f"find GPU {index}")
 
         def attribute(name: str) -> int:
             which = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-            return int(_checked(driver.cuDeviceGetAttribute(which, device), "describe the card"))
+            return int(_checked(driver.cuDeviceGetAttribute(which, device), "describe the GPU"))
 
         self.multiprocessors = attribute("MULTIPROCESSOR_COUNT")
         self.architecture = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
-        # The context that Paddle, torch and CuPy use too.
-        self._context = _checked(driver.cuDevicePrimaryCtxRetain(device), f"open card {index}")
+        # The primary context is the one that Paddle, torch and CuPy use too.
+        self._context = _checked(driver.cuDevicePrimaryCtxRetain(device), f"open GPU {index}")
         self._functions: dict[str, Any] = {}
         self._loading = threading.Lock()
 
@@ -85,17 +85,17 @@ class DriverCard:
 
     @contextlib.contextmanager
     def _current(self) -> Iterator[None]:
-        """The caller's current card stays what it was."""
-        _checked(driver.cuCtxPushCurrent(self._context), "switch to the tensor's card")
+        """Switch to this GPU's context, and restore the caller's afterwards."""
+        _checked(driver.cuCtxPushCurrent(self._context), "switch to the tensor's GPU")
         try:
             yield
         finally:
-            _checked(driver.cuCtxPopCurrent(), "switch back from the tensor's card")
+            _checked(driver.cuCtxPopCurrent(), "switch back from the tensor's GPU")
 
 
 @contextlib.contextmanager
 def _outside_any_capture() -> Iterator[None]:
-    """Loading a module is no part of a graph, and must not spoil one that this thread is capturing."""
+    """Loading a module is no part of a graph, and must not invalidate one that this thread is capturing."""
     exchange = driver.cuThreadExchangeStreamCaptureMode
     previous = _checked(exchange(driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED), "relax the capture")
     try:

@@ -13,7 +13,7 @@ def ceiling(count: int, size: int) -> int:
 
 
 def power_of_two(count: int) -> int:
-    """The least that is not below `count`."""
+    """Round `count` up to a power of two."""
     return 1 << (count - 1).bit_length()
 
 
@@ -30,6 +30,6 @@ def over_rows(rows: int, items: int, per_thread: int = KEPT) -> Geometry:
 
 
 def rows_per_part(rows: int, y: int, tiles: int, multiprocessors: int, most_per_thread: int) -> int:
-    """Enough parts to fill the card, in whole rounds of the loads that a thread has in flight."""
+    """Split the rows into enough parts to fill the GPU, in whole rounds of a thread's concurrent loads."""
     wanted = ceiling(8 * multiprocessors, tiles)
     return y * min(ceiling(rows, wanted * y * KEPT) * KEPT, most_per_thread)

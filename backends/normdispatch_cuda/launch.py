@@ -1,4 +1,4 @@
-"""What a plan needs of a card, and how a kernel's parameters are packed."""
+"""What a plan needs of a GPU, and how a kernel's parameters are packed."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ DTYPES = ("float32", "float16", "bfloat16")  # in the order of `Dtype` in conver
 MOST_BLOCKS = 2**31 - 1
 
 Launch = Callable[..., None]
-"""launch(stream, *addresses), with 0 for an absent tensor. It waits for nothing."""
+"""It is called as launch(stream, *addresses), with 0 for an absent tensor, and waits for nothing."""
 
 
 class CudaError(RuntimeError):
@@ -23,7 +23,7 @@ class Kernel(NamedTuple):
     source: str
     function: str
     parameters: str
-    blocks_per_multiprocessor: int = 1  # of the largest size; 2 holds it to 64 registers
+    blocks_per_multiprocessor: int = 1  # A value of 2 holds the largest blocks to 64 registers a thread.
     is_per_dtype: bool = True
 
 
@@ -33,14 +33,14 @@ class Geometry(NamedTuple):
     y: int
 
 
-class Card(Protocol):
+class Gpu(Protocol):
     multiprocessors: int
 
     def prepare(self, kernel: Kernel, dtype: str, geometry: Geometry, tensors: int, constants: bytes) -> Launch: ...
 
 
 def bind(
-    card: Card,
+    gpu: Gpu,
     kernel: Kernel,
     dtype: str,
     geometry: Geometry,
@@ -52,7 +52,7 @@ def bind(
         raise CudaError(f"{kernel.function} would need {geometry.blocks} blocks")
     values = [*map(dtype_code, dtypes), *fields]
     constants = struct.pack("".join("d" if isinstance(value, float) else "q" for value in values), *values)
-    return card.prepare(kernel, dtype, geometry, len(dtypes), constants)
+    return gpu.prepare(kernel, dtype, geometry, len(dtypes), constants)
 
 
 def dtype_code(dtype: str | None) -> int:
@@ -64,6 +64,6 @@ def item_bytes(dtype: str) -> int:
 
 
 def carrier(*dtypes: str | None) -> str:
-    """The dtype that holds all of these exactly."""
+    """Return the dtype that holds all of these exactly."""
     present = {dtype for dtype in dtypes if dtype}
     return present.pop() if len(present) == 1 else "float32"

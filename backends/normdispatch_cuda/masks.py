@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from . import catalogue
 from .geometry import chunks_in, over_rows
-from .launch import Card, CudaError, Kernel, Launch, bind, item_bytes
+from .launch import CudaError, Gpu, Kernel, Launch, bind, item_bytes
 from .sums import SumPlan, aligned
 
 MOST_AXES = 6  # as in masked_row.cuh
@@ -32,32 +32,32 @@ class Masked:
     scale: float = 1.0
 
 
-def plan_forward(card: Card, call: Masked) -> Launch:
-    """launch(stream, scores, mask, padding, 0, y, 0)"""
-    return _bind(card, catalogue.SOFTMAX_FORWARD if call.is_softmax else catalogue.MASK_ADD_FORWARD, call, None)
+def plan_forward(gpu: Gpu, call: Masked) -> Launch:
+    """The result is called as launch(stream, scores, mask, padding, 0, y, 0)."""
+    return _bind(gpu, catalogue.SOFTMAX_FORWARD if call.is_softmax else catalogue.MASK_ADD_FORWARD, call, None)
 
 
 class BackwardPlan:
-    def __init__(self, card: Card, call: Masked, wants_mask: bool) -> None:
+    def __init__(self, gpu: Gpu, call: Masked, wants_mask: bool) -> None:
         self._sum, self._unsummed_bytes = None, 0
         unscaled = call.mask.dtype if wants_mask and call.mask else None
         if wants_mask and call.mask and call.mask.shape != call.shape:
-            self._sum = SumPlan(card, call.shape, "float32", *call.mask)
+            self._sum = SumPlan(gpu, call.shape, "float32", *call.mask)
             self._unsummed_bytes, unscaled = aligned(4 * math.prod(call.shape)), "float32"
         self.workspace_bytes = self._unsummed_bytes + (self._sum.workspace_bytes if self._sum else 0)
         kernel = catalogue.SOFTMAX_BACKWARD if call.is_softmax else catalogue.MASK_ADD_BACKWARD
-        self._rows = _bind(card, kernel, call, unscaled)
+        self._rows = _bind(gpu, kernel, call, unscaled)
 
     def run(
         self, stream: int, grad: int, mask: int, padding: int, y: int, dscores: int, dmask: int, workspace: int
     ) -> None:
-        """The softmax reads `y` and no mask, and mask_add the masks and no `y`."""
+        """The softmax reads `y` and no mask. mask_add reads the masks and no `y`."""
         self._rows(stream, grad, mask, padding, y, dscores, workspace if self._sum else dmask)
         if self._sum:
             self._sum.run(stream, workspace, dmask, workspace + self._unsummed_bytes)
 
 
-def _bind(card: Card, kernel: Kernel, call: Masked, unscaled: str | None) -> Launch:
+def _bind(gpu: Gpu, kernel: Kernel, call: Masked, unscaled: str | None) -> Launch:
     *leading, keys = call.shape
     rows, mask, padding = math.prod(leading), call.mask, call.padding
     if padding is not None:
@@ -66,11 +66,11 @@ def _bind(card: Card, kernel: Kernel, call: Masked, unscaled: str | None) -> Lau
     fields = [rows, leading[-1], keys, int(call.causal), float(call.scale), _LOWEST[call.dtype]]
     fields += _layout(leading, mask, is_added=mask is not None and "float" in mask.dtype)
     fields += _layout(leading, padding, is_added=False)
-    return bind(card, kernel, call.dtype, over_rows(rows, chunks_in(keys, call.dtype)), dtypes, fields)
+    return bind(gpu, kernel, call.dtype, over_rows(rows, chunks_in(keys, call.dtype)), dtypes, fields)
 
 
 def merged_axes(leading: Sequence[int], shape: Sequence[int]) -> list[tuple[int, int]]:
-    """(extent, the mask's stride) from the innermost axis out, with those that can be walked as one merged."""
+    """Return (extent, the mask's stride) from the innermost axis out, merging axes that can be walked as one."""
     axes: list[tuple[int, int]] = []
     stride = shape[-1]
     for extent, size in zip(reversed(leading), reversed(shape[:-1]), strict=True):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from .catalogue import RMS_NORM_BACKWARD, RMS_NORM_FORWARD
 from .geometry import MOST_THREADS, chunks_in, over_rows
-from .launch import Card, Launch, bind, carrier, dtype_code
+from .launch import Gpu, Launch, bind, carrier, dtype_code
 from .sums import SumPlan, aligned
 
 
@@ -33,31 +33,29 @@ class RmsNorm:
         return self.rows, self.width, dtype_code(self.round_to), *options
 
 
-def plan_forward(card: Card, call: RmsNorm) -> Launch:
-    """launch(stream, x, residual, weight, bias, y, total)"""
+def plan_forward(gpu: Gpu, call: RmsNorm) -> Launch:
+    """The result is called as launch(stream, x, residual, weight, bias, y, total)."""
     geometry = over_rows(call.rows, chunks_in(call.width, call.total))
     dtypes = call.x, call.residual, call.weight, call.bias, call.y, call.total
-    return bind(card, RMS_NORM_FORWARD, call.total, geometry, dtypes, call.fields)
+    return bind(gpu, RMS_NORM_FORWARD, call.total, geometry, dtypes, call.fields)
 
 
 class BackwardPlan:
-    def __init__(self, card: Card, call: RmsNorm, wants_weight: bool, wants_bias: bool) -> None:
+    def __init__(self, gpu: Gpu, call: RmsNorm, wants_weight: bool, wants_bias: bool) -> None:
         dtype = carrier(call.total, call.y)
         geometry = over_rows(call.rows, chunks_in(call.width, dtype))
         # Its registers leave room for MOST_THREADS on a multiprocessor. More blocks would only make more partials.
-        resident = card.multiprocessors * max(1, MOST_THREADS // (geometry.x * geometry.y))
+        resident = gpu.multiprocessors * max(1, MOST_THREADS // (geometry.x * geometry.y))
         geometry = geometry._replace(blocks=min(geometry.blocks, resident))
         dtypes = call.y, call.total, call.weight, call.total, call.total, "float32"
-        self._rows = bind(card, RMS_NORM_BACKWARD, dtype, geometry, dtypes, call.fields)
+        self._rows = bind(gpu, RMS_NORM_BACKWARD, dtype, geometry, dtypes, call.fields)
 
         self._weight_sum = self._bias_sum = None
         self._partial_bytes = aligned(4 * geometry.blocks * call.width) if wants_weight else 0
         if wants_weight:
-            self._weight_sum = SumPlan(
-                card, (geometry.blocks, call.width), "float32", (1, call.width), str(call.weight)
-            )
+            self._weight_sum = SumPlan(gpu, (geometry.blocks, call.width), "float32", (1, call.width), str(call.weight))
         if wants_bias:
-            self._bias_sum = SumPlan(card, (call.rows, call.width), call.y, (1, call.width), str(call.bias))
+            self._bias_sum = SumPlan(gpu, (call.rows, call.width), call.y, (1, call.width), str(call.bias))
         sums = [plan.workspace_bytes for plan in (self._weight_sum, self._bias_sum) if plan]
         self.workspace_bytes = self._partial_bytes + max(sums, default=0)
 

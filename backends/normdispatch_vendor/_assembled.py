@@ -16,7 +16,7 @@ from paddle import Tensor
 import normdispatch as nd
 
 from ._entry import FLOAT32, FLOAT64, NARROW, Entry
-from ._layout import thawed
+from ._layout import trainable_alias
 from ._system import System, constant, view
 
 DTYPES = NARROW
@@ -24,13 +24,13 @@ FEATURES = ("bias", "residual", "no_weight", "mixed_dtypes", "weight_offset", "r
 
 
 class _Core(NamedTuple):
-    """The fused call in the middle."""
+    """The fused call that does the normalisation, between the elementwise ops."""
 
     entry: Entry
     norm: Callable[..., Any]
     dtype: str
     applies_weight: bool
-    thaws_weight: bool = False  # it gets a trainable alias of a frozen weight, whose gradient is thrown away
+    aliases_weight: bool = False  # It gets a trainable alias of a frozen weight, whose gradient is dropped.
 
 
 class Assembler:
@@ -50,7 +50,7 @@ class Assembler:
         offset, total = call.options["weight_offset"], call.outputs.get("total")
         sum_dtype = self._arithmetic_dtype("add", call, total.dtype) if total else FLOAT32
         # Every result of a call that trains must be in the graph, even the sum of two frozen tensors.
-        thaws_total = call.needs_grad and not _trains_source(call)
+        aliases_total = call.needs_grad and not _trains_source(call)
 
         def forward(
             x: Tensor, weight: Tensor | None, epsilon: float, bias: Tensor | None = None, residual: Tensor | None = None
@@ -59,8 +59,8 @@ class Assembler:
                 x, returned = _two_branches(_cast(x, sum_dtype) + _cast(residual, sum_dtype), total.dtype)
             h = _cast(x, core.dtype)
             factor = _factor(weight, offset, core.dtype) if core.applies_weight else _ones(h, core)
-            y = finish(core.norm(h, thawed(factor) if core.thaws_weight else factor, epsilon), weight, bias)
-            return y if total is None else (y, view(thawed(returned)) if thaws_total else returned)
+            y = finish(core.norm(h, trainable_alias(factor) if core.aliases_weight else factor, epsilon), weight, bias)
+            return y if total is None else (y, view(trainable_alias(returned)) if aliases_total else returned)
 
         return forward
 
@@ -69,7 +69,7 @@ class Assembler:
         return dtype if self._system.has_kernel(kernel, call.device, dtype) else FLOAT32
 
     def _cores(self, call: nd.Call) -> Iterator[tuple[_Core, nd.Refusal | None]]:
-        """The cheapest first."""
+        """Yield each possible fused call with its refusal, the cheapest first."""
         source = call.outputs.get("total", call.inputs["x"])
         trains = _trains_source(call)
         for dtype, applies_weight in _forms(call, source.dtype):
@@ -79,7 +79,7 @@ class Assembler:
                 if dtype in entry.dtypes and (entry.has_gradient or not (self.has_gradient and call.needs_grad)):
                     core, refusal = _Core(entry, norm, dtype, applies_weight), self._ask(entry, call, x, weight)
                     if refusal is not None and trains and not weight.needs_grad:
-                        core = core._replace(thaws_weight=True)
+                        core = core._replace(aliases_weight=True)
                         refusal = self._ask(entry, call, x, weight._replace(needs_grad=True))
                     yield core, refusal
 
@@ -92,7 +92,7 @@ def _trains_source(call: nd.Call) -> bool:
 
 
 def _forms(call: nd.Call, dtype: str) -> Iterator[tuple[str, bool]]:
-    """The dtypes that the fused call may have, and whether it applies the weight, with no rounding too many."""
+    """Yield each dtype that the fused call may have, and whether it applies the weight, without extra rounding."""
     features = call.features - {"residual"}
     if not features:
         yield dtype, True
@@ -104,7 +104,7 @@ def _forms(call: nd.Call, dtype: str) -> Iterator[tuple[str, bool]]:
 
 
 def _two_branches(total: Tensor, dtype: str) -> tuple[Tensor, Tensor]:
-    """The sum to normalise, and the one to return. Their gradients meet in a dtype that the device can add.
+    """Return the sum to normalise and the sum to output, whose gradients meet in a dtype that the device can add.
 
     Paddle 3.0 also fails on a backward from two results, if one is computed from the other.
     """
@@ -119,13 +119,13 @@ def _factor(weight: Tensor | None, offset: float, dtype: str) -> Tensor:
 
 
 def _ones(h: Tensor, core: _Core) -> Tensor | None:
-    if "no_weight" in core.entry.features and not core.thaws_weight:
+    if "no_weight" in core.entry.features and not core.aliases_weight:
         return None
     return constant(h.shape[-1], 1.0, core.dtype, h.place)
 
 
 def _finisher(call: nd.Call, core: _Core, product_dtype: str) -> Callable[[Tensor, Any, Any], Tensor]:
-    """From what the fused call returned to the result, rounded once."""
+    """Return a function that turns the fused call's output into the result, and rounds only once."""
     round_to, offset, out_dtype = call.options["round_to"], call.options["weight_offset"], call.outputs["y"].dtype
     has_product = not core.applies_weight and "weight" in call.inputs
     # One product in a half type rounds once as well.
@@ -142,7 +142,7 @@ def _finisher(call: nd.Call, core: _Core, product_dtype: str) -> Callable[[Tenso
 
 
 def _rounded(values: Tensor, dtype: str) -> Tensor:
-    """Casts in the graph would round the gradient too."""
+    """Round outside the graph, because casts in it would round the gradient too."""
     detached = values.detach()
     rounded = detached.astype(dtype).astype(FLOAT32)
     return rounded if values.stop_gradient else values + (rounded - detached)

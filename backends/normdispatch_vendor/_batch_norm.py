@@ -38,14 +38,14 @@ def _data_format(channels_last: bool) -> str:
 def _native(x: Tensor, vectors: Sequence[Tensor], epsilon: float, channels_last: bool, training: bool = False) -> Any:
     """`vectors` are the mean, the variance, the weight and the bias. Training overwrites the first two.
 
-    Gives y, the new running statistics, and what its backward reads: two saved statistics and a reserve space.
+    Return y, the new running statistics, and what its backward reads: two saved statistics and a reserve space.
     """
     is_test, layout = not training, _data_format(channels_last)
     return operator("batch_norm")(*map(aligned, (x, *vectors)), is_test, 0.0, epsilon, layout, is_test, training)
 
 
 def _native_gradients(tensors: Sequence[Tensor | None], epsilon: float, channels_last: bool, training: bool) -> Any:
-    """Always all of dx, dweight and dbias."""
+    """Return all of dx, dweight and dbias, because vendors' kernels go wrong when one is left out."""
     modes = not training, not training, training  # is_test, use_global_stats, trainable_statistics
     return operator("batch_norm_grad")(*map(aligned, tensors), 0.0, epsilon, _data_format(channels_last), *modes)
 
@@ -69,9 +69,9 @@ def _train(x: Tensor, weight: Tensor | None, bias: Tensor | None, epsilon: float
 
 
 def _tracks_unbiased_variance(x: Tensor, channels_last: bool) -> bool | None:
-    """cuDNN does, Paddle's own kernels do not, and vendors do not say. So ask the kernel, with four values.
+    """Probe the kernel, because cuDNN's variance is unbiased, Paddle's is not, and vendors do not say.
 
-    None if it has yet to be asked while a graph is being captured, which reading the answer would break.
+    Return None if it has yet to be asked while a graph is being captured, which reading the answer would break.
     """
     key = str(x.place), x.dtype, x.ndim, channels_last
     if key not in _is_unbiased:
@@ -138,8 +138,8 @@ def _normalise(
 def _sums(x: Tensor, grad: Tensor, mean: Tensor, variance: Tensor, epsilon: float, channels_last: bool = False) -> Any:
     """The parameters' gradients under global statistics are just these sums.
 
-    Not through autograd: a nested paddle.grad crashes the user's own, and any nested backward runs the final hooks
-    of the outer one early, such as AMP's master gradients.
+    Autograd is avoided because a nested paddle.grad crashes the user's own, and any nested backward runs the final
+    hooks of the outer one early, such as AMP's master gradients.
     """
     saved = mean, paddle.rsqrt(variance + epsilon), None  # as by a forward, in case a kernel reads these instead
     tensors = x, *_parameters(x, None, None, channels_last), mean, variance, *saved, grad
@@ -158,7 +158,7 @@ def _input_gradient(
     count: int,
     channels_last: bool = False,
 ) -> Tensor:
-    """Two normalisations: of grad - dbias / count, and of x with the weight -weight * r * dweight / count."""
+    """Add two normalisations: of grad - dbias / count, and of x with the weight -weight * r * dweight / count."""
     centre = paddle.zeros_like(mean) if dbias is None else dbias * (1 / count)
     dx = _normalise(grad, centre, variance, weight, None, epsilon, channels_last)
     if dweight is None:
@@ -175,7 +175,7 @@ def batch_norm(
     backward_limits: Sequence[Limit] = (),
     has_sums: bool = False,
 ) -> list[Entry]:
-    """`has_sums`: its backward is known to be right under global statistics."""
+    """Return the entries of the steps. Pass `has_sums` if the backward is known to be right under global statistics."""
     common = [*limits, overflows_32_bits("offsets"), needs_kernel(lambda: "batch_norm")]
     one_value = Limit("with one value a channel it returns x", lambda call, system: values_per_channel(call) == 1)
     has_backward = needs_kernel(lambda: "batch_norm", in_backward=True)

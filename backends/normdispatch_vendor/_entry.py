@@ -26,8 +26,8 @@ class MissingError(Exception):
 
 @dataclass(frozen=True)
 class Entry:
-    op: str  # of normdispatch
-    name: str  # of the vendor's op
+    op: str  # This is normdispatch's name for the op.
+    name: str  # This is the vendor's name for it.
     load: Callable[[], Callable[..., Any]]  # gives a function with the signature of `op`'s kernels
     _: KW_ONLY
     dtypes: Sequence[str]
@@ -35,7 +35,7 @@ class Entry:
     backward: Callable[..., Any] | None = None  # in place of Paddle's graph; the function then returns a state too
     features: Sequence[str] = ()
     limits: Sequence[Limit] = ()
-    rank: int = 2  # of the x that an RMSNorm is given: one at which its vendor tests it
+    rank: int = 2  # An RMSNorm gets x at this rank, which is one that its vendor tests.
 
     def refusal(self, call: nd.Call, system: System) -> nd.Refusal | None:
         limit = next((limit for limit in self.limits if limit.refuses(call, system)), None)
@@ -46,13 +46,13 @@ class Entry:
 class Vendor:
     device: str
     title: str
-    entries: Sequence[Entry]  # the better first
+    entries: Sequence[Entry]  # Earlier entries are preferred.
     tested_on: str
     is_rocm: bool = False
 
 
 def from_package(module: str, path: str, package: str) -> Any:
-    """Such as paddle_sdaa's "ops.fused_rms_norm"."""
+    """Import an attribute of a vendor's module by its dotted path, such as ops.fused_rms_norm."""
     try:
         found = importlib.import_module(module)
     except Exception as error:

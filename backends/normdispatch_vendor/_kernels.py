@@ -13,7 +13,7 @@ from ._entry import BACKEND, Entry, MissingError, Vendor
 from ._layout import at_rank
 from ._system import System
 
-# Above the cpu backend, and below a plugin's default.
+# These rank above the cpu backend, and below a plugin's default.
 _PRIORITY, _ASSEMBLED_PRIORITY = 80, 60
 
 

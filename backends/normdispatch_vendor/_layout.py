@@ -15,8 +15,8 @@ def aligned(tensor: Tensor | None) -> Tensor | None:
     return tensor if tensor is None or tensor.data_ptr() % _VECTOR_BYTES == 0 else tensor.clone()
 
 
-def thawed(tensor: Tensor) -> Tensor:
-    """A trainable leaf over the same memory."""
+def trainable_alias(tensor: Tensor) -> Tensor:
+    """Return a trainable leaf over the same memory."""
     alias = tensor.detach()
     alias.stop_gradient = False
     return alias

@@ -59,13 +59,13 @@ def stub(behaviour: str) -> Entry:
 
 
 def cuda_limits(knows_shared_memory: bool) -> list[Limit]:
-    """Of the CUDA kernel, and so of its ports."""
+    """Return the limits of the CUDA kernel, which its ports share."""
     too_wide = Limit(
         f"rows of over {_COLUMNS_ON_ANY_GPU:,} columns may not fit shared memory, and are then left unwritten",
         lambda call, system: first_input(call).shape[-1] > _COLUMNS_ON_ANY_GPU,
         before=LARGE_TENSOR_FIX if knows_shared_memory else None,
     )
-    too_wide_for_card = Limit(
+    too_wide_for_device = Limit(
         "a row must fit the card's shared memory, at 4 bytes a column",
         lambda call, system: (
             first_input(call).shape[-1] > 256 * (system.shared_memory_kib(call.device_id) - _SPARE_KIB)
@@ -83,7 +83,7 @@ def cuda_limits(knows_shared_memory: bool) -> list[Limit]:
             lambda call, system: "residual" in call.features and first_input(call).size > INT32_MAX,
         ),
         too_wide,
-        *[too_wide_for_card] * knows_shared_memory,
+        *[too_wide_for_device] * knows_shared_memory,
     ]
 
 

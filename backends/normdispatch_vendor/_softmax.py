@@ -59,19 +59,19 @@ def _causal(scores: Tensor, mask: None, scale: float, causal: bool) -> Tensor:
 
 
 def _row_means(values: Tensor) -> Tensor:
-    """A sum would overflow float16."""
+    """Take the mean, because a sum would overflow float16."""
     return values.mean(-1, keepdim=True)
 
 
 def _zero_empty_rows(weights: Tensor, row_means: Tensor) -> Tensor:
-    """A row of -inf comes out as NaN. So does one that held NaN or +inf, which must stay so: its mean tells."""
+    """Turn the NaN from a row of -inf into 0. A row that held NaN or +inf must stay NaN, and its mean shows which."""
     powers = row_means.exp()
-    floor = powers - powers  # NaN for such a row, 0 for an empty one, and either for a sound one
+    floor = powers - powers  # This is NaN if the row must stay NaN, and 0 if it is empty. Other rows ignore it.
     return _where_nan(weights, floor) if weights.place.is_xpu_place() else paddle.fmax(weights, floor)
 
 
 def _where_nan(weights: Tensor, floor: Tensor) -> Tensor:
-    """In three passes, since XPU is not known to have fmax."""
+    """Do what fmax does in three passes, since XPU is not known to have it."""
     return paddle.where(weights.isnan(), floor.expand(weights.shape), weights)
 
 

@@ -31,12 +31,12 @@ is_capturing_graph: Callable[[], bool] = core.is_cuda_graph_capturing
 
 @dataclass(frozen=True)
 class System:
-    release: Release  # (0, 0, 0) for a build from source, which so gets the limits of the oldest release
+    release: Release  # A build from source has (0, 0, 0), and so gets the limits of the oldest release.
     is_rocm: bool
     has_avx512: bool
     registry: Mapping[str, frozenset[tuple[str, str]]]  # by kernel: its (device, dtype) pairs
     black_list: frozenset[str]  # kernels that the user sends to the CPU
-    shared_memory_kib: Callable[[int], int]  # of a CUDA card
+    shared_memory_kib: Callable[[int], int]  # It takes the id of a CUDA device.
     flag: Callable[[str], object]
     is_set: Callable[[str], bool]  # an environment variable, to any value
 
@@ -66,8 +66,8 @@ def _pair(key: str) -> tuple[str, str]:
 
 
 @functools.cache
-def _shared_memory_kib(card: int) -> int:
-    return _SHARED_MEMORY.get(tuple(paddle.device.cuda.get_device_capability(card)), 48)
+def _shared_memory_kib(device_id: int) -> int:
+    return _SHARED_MEMORY.get(tuple(paddle.device.cuda.get_device_capability(device_id)), 48)
 
 
 def _flag(name: str) -> object:
@@ -119,12 +119,12 @@ def is_allocated(tensor: Tensor | None) -> bool:
 
 
 def view(tensor: Tensor) -> Tensor:
-    """A new node of the graph over the same memory. paddle.reshape may return the tensor itself."""
+    """Return a new graph node over the same memory, because paddle.reshape may return the tensor itself."""
     return core.eager.ops.reshape(tensor, tensor.shape)
 
 
 def constant(length: int, value: float, dtype: str, place: Any) -> Tensor:
-    """A shared vector that nothing may write to. A captured graph gets its own, which it fills on each replay."""
+    """Return a shared, read-only vector. A captured graph gets its own, which it fills on each replay."""
     if is_capturing_graph():
         return filled(length, value, dtype, place)
     key = length, value, dtype, str(place)
@@ -137,5 +137,5 @@ def constant(length: int, value: float, dtype: str, place: Any) -> Tensor:
 
 
 def filled(length: int, value: float, dtype: str, place: Any) -> Tensor:
-    """paddle.full would put it on the default device."""
+    """Fill a vector at `place`, because paddle.full would put it on the default device."""
     return core.eager.ops.full([length], value, getattr(paddle, dtype), place)

@@ -65,7 +65,7 @@ def _step(entry: Entry) -> str:
 
 
 def _refusals(group: Sequence[Entry], numbers: dict[str, int]) -> Iterator[str]:
-    """Those of every step, and then each step's own."""
+    """List the limits that all steps share, and then each step's own."""
     cited = {_step(entry): {numbers[reason] for reason in _reasons([entry])} for entry in group}
     shared = set.intersection(*cited.values())
     for prefix, own in [("", shared), *((f"{step}: ", its - shared) for step, its in cited.items())]:

@@ -12,7 +12,7 @@ from .._paddle_rms_norm import stub
 
 _DTYPES = (FLOAT32, FLOAT16)  # its batch norm takes float64 too, but computes in float32
 
-# Both are of the precompiled kernels, which are the default.
+# Both limits are those of the precompiled kernels, which are the default.
 _CHANNELS_LAST = Limit(
     "it ignores channels last", lambda call, system: call.options["channels_last"] and rank_of(call) > 2
 )

@@ -66,7 +66,7 @@ CUDA = Vendor(
         fused_rms_norm(NARROW, cuda_limits(knows_shared_memory=True)),
         _softmax.fused_softmax_mask([FLOAT32, FLOAT16], _softmax.CUDA_LIMITS),
         replace(_softmax.CAUSAL, limits=[*_softmax.CAUSAL.limits, *_CAUSAL_LIMITS]),
-        # Not float64: the kernel's epsilon is a float32.
+        # Float64 is left out because the kernel's epsilon is a float32.
         *batch_norm(NARROW, CUDNN_LIMITS, statistics_limits=[LARGE_BATCH], has_sums=True),
     ],
     SIGNATURES,

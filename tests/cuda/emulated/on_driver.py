@@ -45,7 +45,7 @@ def test_a_card_is_described(large_card, small_card):
     assert [(card.multiprocessors, card.architecture) for card in (large_card, small_card)] == [(132, 90), (1, 80)]
     with setting("version", 12040):
         assert driver.driver_version() == (12, 4)
-    with pytest.raises(CudaError, match="could not find card 2: CUDA_ERROR_INVALID_DEVICE"):
+    with pytest.raises(CudaError, match="could not find GPU 2: CUDA_ERROR_INVALID_DEVICE"):
         driver.card(2)
 
 

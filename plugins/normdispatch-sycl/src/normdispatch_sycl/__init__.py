@@ -24,7 +24,7 @@ def _supports(call: nd.Call) -> nd.Refusal | None:
 
 @nd.hookimpl
 def normdispatch_kernels() -> Iterator[nd.Kernel]:
-    settings()  # so that a misspelt variable is an error at once
+    settings()  # This makes a misspelt variable an error at once.
     for op, (forward, backward, features) in (rms_norm.OPS | masks.OPS | batch_norm.OPS).items():
         yield nd.Kernel(
             op,

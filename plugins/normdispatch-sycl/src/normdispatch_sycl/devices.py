@@ -15,7 +15,7 @@ _KNOWN = ("intel_gpu",)
 
 @functools.cache
 def _self_declared() -> frozenset[str]:
-    """A runtime vouches for itself by exporting a function that returns its device type."""
+    """A SYCL runtime declares itself by exporting a function that returns its device type."""
     folder, names = os.environ.get("CUSTOM_DEVICE_ROOT"), set()
     for path in Path(folder).glob("*.so") if folder else ():
         try:

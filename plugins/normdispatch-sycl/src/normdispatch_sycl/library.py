@@ -80,7 +80,7 @@ def bind(
     inputs: Sequence[nd.TensorSpec | None],
     results: Sequence[nd.TensorSpec | None],
 ) -> Callable[..., list[Tensor | None]]:
-    """A function from the input tensors to new results. `fields` fill the op's struct: integers, then floats."""
+    """Return a function from inputs to new results. `fields` fill the op's struct: integers, then floats."""
     run, queue = _function(name, 5), kit.stream_reader(call)
     specs = [*inputs, *results]
     dtypes = struct.pack(f"{len(specs)}q", *(dtype_code(spec.dtype if spec else None) for spec in specs))
