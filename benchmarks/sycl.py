@@ -9,10 +9,10 @@ import paddle
 import normdispatch as nd
 from normdispatch.ops.batch_norm.cases import Case as BatchNormCase
 from normdispatch.ops.case import AnyCase
-from normdispatch.ops.examination import Examination
 from normdispatch.ops.masks.cases import Case as MaskCase
 from normdispatch.ops.masks.cases import Mask
 from normdispatch.ops.rms_norm.cases import Case as RmsNormCase
+from normdispatch.testing.run import CaseRun
 from timing import OURS, Ratio, Scoreboard, median_microseconds
 
 WIDTH = 4096
@@ -28,12 +28,12 @@ def cases(rows: int, dtype: str) -> list[AnyCase]:
     ]
 
 
-def step(examination: Examination, backends: tuple[str, ...], trainable: tuple[str, ...]) -> Callable[[], None]:
-    inputs, grads = [examination.inputs[name] for name in trainable], [it.detach() for it in examination.call()]
+def step(run: CaseRun, backends: tuple[str, ...], trainable: tuple[str, ...]) -> Callable[[], None]:
+    inputs, grads = [run.inputs[name] for name in trainable], [it.detach() for it in run.call()]
 
     def run() -> None:
         with nd.use_backends(*backends), paddle.set_grad_enabled(bool(inputs)):
-            outputs = examination.call()
+            outputs = run.call()
             if inputs:
                 paddle.grad(list(outputs), inputs, grads)
         paddle.device.synchronize()
@@ -48,9 +48,9 @@ def main() -> None:
         board.section(dtype, (OURS, "composed"))
         for rows in (128, 1024):
             for case in cases(rows, dtype):
-                examination = Examination(case)
+                run = CaseRun(case)
                 for label, trainable in (("forward", ()), ("training", case.trainable)):
-                    ours, composed = (step(examination, it, trainable) for it in (("sycl", "composed"), ("composed",)))
+                    ours, composed = (step(run, it, trainable) for it in (("sycl", "composed"), ("composed",)))
                     nd.reset_stats()
                     ours()
                     if others := [op for op, backend in nd.stats().calls if backend != "sycl" and "running" not in op]:

@@ -1,5 +1,6 @@
 """The package's public names. Importing one here, under its own name, exports it."""
 
+from normdispatch import _paddle as _paddle  # It comes first, since it says what to do if Paddle is missing.
 from normdispatch import compat as compat
 from normdispatch import nn as nn
 from normdispatch._paddle.devices import Device as Device

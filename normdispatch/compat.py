@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 from paddle import Tensor
 
+from normdispatch._paddle.devices import Device, call_isolated, is_grad_enabled
+from normdispatch._paddle.tensors import tensor_dtype
+from normdispatch._paddle.tracing import hidden_from_tracers
+from normdispatch.autograd.empty import zero_results
 from normdispatch.dispatch.arguments import SYMBOLIC, common_device
 from normdispatch.dispatch.contract import TensorSpec
-from normdispatch.dispatch.device import Device
-from normdispatch.dispatch.dtypes import compute_dtype
-from normdispatch.dispatch.empty import zero_results
-from normdispatch.dispatch.paddle_private import call_isolated, is_grad_enabled, tensor_dtype
-from normdispatch.dispatch.tracing import hidden_from_tracers
+from normdispatch.dtypes import compute_dtype
 from normdispatch.ops.checks import check_floats, finite_number
 from normdispatch.ops.primitives import cast, expand, sizes
-from normdispatch.ops.rms_norm.functional import add_rms_norm, normalised_shape, rms_norm
+from normdispatch.ops.rms_norm.op import add_rms_norm, normalised_shape, rms_norm
 
 __all__ = ["fused_rms_norm"]
 

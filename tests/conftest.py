@@ -3,16 +3,19 @@ import pytest
 import normdispatch as nd
 from normdispatch.dispatch.health import forget_health
 from normdispatch.dispatch.notices import forget_warnings
+from normdispatch.dispatch.op import OPS
 
 
 @pytest.fixture(autouse=True)
 def fresh_dispatcher():
-    """No test sees another's quarantines, counts, warnings or settings."""
-    previous = nd.settings()
+    """No test sees another's quarantines, counts, warnings, settings or ops."""
+    previous, ops = nd.settings(), dict(OPS)
     forget_health()
     forget_warnings()
     nd.reset_stats()
     yield
+    for name in OPS.keys() - ops.keys():
+        del OPS[name]
     nd.configure(previous)
 
 

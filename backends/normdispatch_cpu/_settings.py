@@ -101,5 +101,10 @@ def _apply(values: dict[str, Any]) -> None:
         claim_devices(values["devices"])
 
 
+def _apply_environment() -> None:
+    defaults = {"isa": instruction_sets()[0], "pool_mb": _DEFAULT_POOL_MB, "devices": ()}
+    _apply(defaults | parse_environment("NORMDISPATCH_CPU", _PARSERS))
+
+
 if not load_failure:
-    _apply({"isa": instruction_sets()[0], "pool_mb": _DEFAULT_POOL_MB} | parse_environment("NORMDISPATCH_CPU", _PARSERS))
+    _apply_environment()

@@ -43,4 +43,8 @@ def symbol(path: str, otherwise: Any = None) -> Any:
 def needs(*paths: str, otherwise: Callable[..., Any] | None = None) -> Callable[[Function], Function]:
     """Keep the decorated function if all of these symbols exist, and replace it if one does not."""
     substitutes = [(symbol(path, otherwise), path) for path in paths]
-    return lambda function: cast(Function, next((it for it, path in substitutes if not FOUND[path]), function))
+
+    def decorate(function: Function) -> Function:
+        return cast(Function, next((it for it, path in substitutes if not FOUND[path]), function))
+
+    return decorate

@@ -19,15 +19,15 @@ class Graph:
 
     def __init__(self) -> None:
         self._found: dict[int, Tensor] = {}
-        self._specs: list[functools.partial[Tensor]] = []
+        self._make_zeros: list[functools.partial[Tensor]] = []
 
     def leaf(self, tensor: Tensor, is_trainable: bool) -> Tensor:
         """The graph does not hold the leaf, so its memory lives only if Paddle saves it."""
         leaf = tensor.detach()
         if is_trainable and "float" in tensor_dtype(leaf):
             leaf.stop_gradient = False
-            add_grad_hook(leaf, functools.partial(self._found.__setitem__, len(self._specs)))
-        self._specs.append(functools.partial(zeros, leaf.shape, tensor_dtype(leaf), leaf.place))
+            add_grad_hook(leaf, functools.partial(self._found.__setitem__, len(self._make_zeros)))
+        self._make_zeros.append(functools.partial(zeros, leaf.shape, tensor_dtype(leaf), leaf.place))
         return leaf
 
     def gradients(
@@ -42,12 +42,11 @@ class Graph:
         finally:
             self._found.clear()
         gradients: list[Tensor | None] = []
-        for gradient, is_wanted, make_zeros in zip(found, wanted, self._specs, strict=False):
-            if is_wanted and gradient is None:
-                gradient = make_zeros()
-            elif is_wanted and not create_graph:
-                gradient = _unshared(contiguous(gradient.detach()), gradients)
-            gradients.append(gradient if is_wanted else None)
+        for gradient, is_wanted, make_zeros in zip(found, wanted, self._make_zeros, strict=False):
+            if not is_wanted or gradient is None:
+                gradients.append(make_zeros() if is_wanted else None)
+            else:
+                gradients.append(gradient if create_graph else _unshared(contiguous(gradient.detach()), gradients))
         return gradients
 
 

@@ -12,9 +12,8 @@ from normdispatch.diagnostics.document import Block, Printable
 from normdispatch.diagnostics.findings import OK, Failure, Row
 from normdispatch.diagnostics.machine import Backend, Cases, Machine, Names, choose_cases, choose_dtypes, survey_machine
 from normdispatch.diagnostics.trials import REFUSED, Group, Trial, run_groups
-from normdispatch.dispatch.contract import COMPOSED, HOST, family
-from normdispatch.dispatch.errors import SettingError, printable
-from normdispatch.dispatch.health import BACKWARD, FORWARD
+from normdispatch.dispatch.contract import BACKWARD, COMPOSED, FORWARD, HOST, family
+from normdispatch.errors import SettingError, printable
 from normdispatch.testing.suites import Catalogue, op_and_dtype
 
 

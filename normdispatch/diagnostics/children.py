@@ -16,7 +16,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from normdispatch.dispatch.errors import printable
+from normdispatch.errors import printable
 
 CRASH, HANG, ERROR = "crash", "hang", "error"
 DEFAULT_TIME_LIMIT = 30.0

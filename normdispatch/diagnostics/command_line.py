@@ -15,8 +15,8 @@ from normdispatch.diagnostics.children import DEFAULT_TIME_LIMIT, Children, Star
 from normdispatch.diagnostics.document import Printable
 from normdispatch.diagnostics.report import make_report
 from normdispatch.diagnostics.terminal import show, showing_progress
-from normdispatch.dispatch.errors import SettingError
-from normdispatch.ops.suites import SUITES
+from normdispatch.errors import SettingError
+from normdispatch.testing.suites import SUITES
 
 _FAILED, _UNUSABLE, _INTERRUPTED = 1, 2, 130
 

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 import paddle
 
 from normdispatch.diagnostics.children import DEFAULT_TIME_LIMIT, Children
-from normdispatch.dispatch.op import OPS
-from normdispatch.dispatch.settings import scope, settings
 from normdispatch.dispatch.contract import family
+from normdispatch.dispatch.op import OPS
 from normdispatch.dispatch.registry import inventory
+from normdispatch.dispatch.settings import scope, settings
 from normdispatch.ops.checks import finite_number
 
 if TYPE_CHECKING:

@@ -8,8 +8,8 @@ from typing import Any
 
 from normdispatch.diagnostics.children import Children, Job, StartError
 from normdispatch.dispatch.contract import ANY_DEVICE, family
-from normdispatch.dispatch.dtypes import FLOATS, dtype_name
-from normdispatch.dispatch.errors import SettingError
+from normdispatch.dtypes import FLOATS, dtype_name
+from normdispatch.errors import SettingError
 from normdispatch.parsing import parse_choice, parse_names
 from normdispatch.testing.suites import Catalogue, Listing, op_and_dtype
 

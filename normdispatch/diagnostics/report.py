@@ -15,9 +15,9 @@ from normdispatch.diagnostics.findings import FATAL, OK, UNTESTED, Cell, DeviceR
 from normdispatch.diagnostics.machine import Cases, Machine, Names, choose_cases, choose_dtypes, survey_machine
 from normdispatch.diagnostics.report_layout import lay_out_report
 from normdispatch.diagnostics.trials import Group, Trial, run_groups
-from normdispatch.dispatch.dtypes import FLOATS
-from normdispatch.dispatch.errors import SettingError
-from normdispatch.dispatch.health import BACKWARD, FORWARD
+from normdispatch.dispatch.contract import BACKWARD, FORWARD
+from normdispatch.dtypes import FLOATS
+from normdispatch.errors import SettingError
 
 
 @dataclass(frozen=True, repr=False)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from normdispatch.diagnostics.children import ERROR, Children, Job, Outcome
 from normdispatch.diagnostics.findings import OK, RAISES, Loss
-from normdispatch.dispatch.health import FORWARD
+from normdispatch.dispatch.contract import FORWARD
 
 REFUSED = "refused"
 

@@ -52,7 +52,7 @@ def _start(imports: list[str], fatal_plugins: dict[str, str]) -> None:
 
 
 def _serve(jobs: TextIO) -> None:
-    from normdispatch.dispatch.errors import describe_exception
+    from normdispatch.errors import describe_exception
 
     for line in jobs:
         target, arguments = json.loads(line)

@@ -84,7 +84,11 @@ def describe_call(op: Op, tensors: tuple[Any, ...], options: tuple[Any, ...]) ->
     inputs = {name: t for name, t in zip(op.inputs, tensors, strict=True) if t is not None or name in op.required}
     specs = checked_specs(inputs, op.without_gradient)
     device = common_device(inputs)
+    return call_of(op, specs, device, options), device
+
+
+def call_of(op: Op, specs: Mapping[str, TensorSpec], device: Device, options: tuple[Any, ...]) -> Call:
     outputs, checked, features = op.describe(specs, device, *options)
     given = {name.lower(): name in specs or checked.get(name, it) != it for name, it in op.defaults.items()}
     used = frozenset(name for name, is_used in {**given, **features}.items() if is_used and name in op.features)
-    return Call(op.name, device.name, device.index, specs, outputs, checked, used), device
+    return Call(op.name, device.name, device.index, specs, outputs, checked, used)

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import pluggy
 
-from normdispatch.dispatch.dtypes import FLOATS, float_dtype_name
-from normdispatch.dispatch.errors import printable
+from normdispatch.dtypes import FLOATS, float_dtype_name
+from normdispatch.errors import printable
 
 PROJECT = "normdispatch"
 CONTRACT_VERSION = 1

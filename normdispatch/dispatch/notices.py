@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Hashable
 from types import FrameType
 
-from normdispatch.dispatch.errors import DispatchWarning
+from normdispatch.errors import DispatchWarning
 
 logger = logging.getLogger("normdispatch")
 

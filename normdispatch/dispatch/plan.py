@@ -239,7 +239,9 @@ class Plan:
             raise self._no_kernel(BACKWARD, forward) from result
         bound = self._bound_backward(kernel)
         if is_plain and not create_graph and self._is_trusted(kernel, BACKWARD):
-            self._trusted_backward = _TrustedBackward(situation, generation, kernel, bound, self.tally(kernel, BACKWARD))
+            self._trusted_backward = _TrustedBackward(
+                situation, generation, kernel, bound, self.tally(kernel, BACKWARD)
+            )
         return bound.to_inputs(result)
 
     def _checked_backward(self, kernel: Kernel, forward: Kernel, state: Any, grads: Tensors, saved: Tensors) -> Tensors:

@@ -12,12 +12,21 @@ from typing import Any
 import pluggy
 
 from normdispatch.dispatch import health
-from normdispatch.dispatch.contract import ANY_DEVICE, COMPOSED, HOST, PREPARE, PROJECT, STATE, Kernel, Unavailable, family
-from normdispatch.dispatch.errors import SettingError, describe_exception, printable
+from normdispatch.dispatch.contract import (
+    ANY_DEVICE,
+    COMPOSED,
+    HOST,
+    PREPARE,
+    PROJECT,
+    STATE,
+    Kernel,
+    Unavailable,
+    family,
+)
 from normdispatch.dispatch.health import plan_cache
 from normdispatch.dispatch.notices import warn_once
 from normdispatch.dispatch.op import OPS, Op
-
+from normdispatch.errors import SettingError, describe_exception, printable
 
 
 class _Hooks:
@@ -151,7 +160,9 @@ def load_plugin(module: str) -> None:
     with _lock:
         inventory()
         plugin = importlib.import_module(module)
-        has_acted = _inventory.registered or any(op.origin.startswith((f"{module}:", f"{module}.")) for op in OPS.values())
+        has_acted = _inventory.registered or any(
+            op.origin.startswith((f"{module}:", f"{module}.")) for op in OPS.values()
+        )
         if (hasattr(plugin, "normdispatch_kernels") or not has_acted) and module not in {value for _, value in _tried}:
             _add_plugin(plugin)
             _tried.add((module, module))

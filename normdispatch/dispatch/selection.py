@@ -52,7 +52,9 @@ def select(op: Op, call: Call, settings: Settings, scope: Backends) -> list[Cand
     candidates += [Candidate(k.backend, None, cause) for k, cause in known.skipped_kernels if k.op == op.name]
     for kernel in sorted((kernel for kernel in known.kernels if kernel.op == op.name), key=lambda k: -k.priority):
         refusal = _forbidden(kernel, settings, scope) or _undeclared(kernel, call) or _refused(kernel, call)
-        candidates.append(Candidate(kernel.backend, kernel, refusal or _hides_a_step(op, kernel, call, settings, scope)))
+        candidates.append(
+            Candidate(kernel.backend, kernel, refusal or _hides_a_step(op, kernel, call, settings, scope))
+        )
     candidates += [Candidate(k.backend, k, _forbidden(k, settings, scope)) for k in fallback_kernels(op)]
     if allowed:
         present = {name for candidate in candidates for name in (candidate.backend, family(candidate.backend))}

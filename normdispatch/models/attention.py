@@ -5,8 +5,8 @@ from typing import Any
 
 import paddle
 
-from normdispatch.dispatch.device import device_of
-from normdispatch.dispatch.tracing import hidden_from_tracers
+from normdispatch._paddle.devices import device_at
+from normdispatch._paddle.tracing import hidden_from_tracers
 from normdispatch.models.devices import FASTER_IN_STOCK
 from normdispatch.models.rebinding import Forward, named_as
 from normdispatch.nn.class_swap import LayerClass
@@ -44,4 +44,4 @@ class AttentionAdapter(ABC):
 def _is_worth_adapting(hidden_states: object) -> bool:
     if not isinstance(hidden_states, paddle.Tensor):
         return bool(paddle.in_dynamic_mode())
-    return device_of(hidden_states).name not in FASTER_IN_STOCK
+    return device_at(hidden_states).name not in FASTER_IN_STOCK

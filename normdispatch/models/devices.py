@@ -4,9 +4,8 @@ from collections.abc import Iterator
 
 import paddle
 
-from normdispatch.dispatch.device import CPU, Device, device_of
-from normdispatch.dispatch.paddle_private import is_allocated
-from normdispatch.dispatch.tensors import zeros
+from normdispatch._paddle.devices import CPU, Device, device_at
+from normdispatch._paddle.tensors import is_allocated, zeros
 
 # Paddle's kernels are fast and sound there. Its batch norm is one op with less host work than ours, and
 # its attention stays in the model's dtype, while ours computes in float32.
@@ -19,7 +18,7 @@ _PADDLE_ERRORS = (RuntimeError, OSError, ValueError)
 def _devices_of(layer: paddle.nn.Layer) -> list[Device]:
     """Return the devices of the layer's parameters. A lazy parameter has no device yet."""
     placed = (it for it in layer.parameters() if isinstance(it, paddle.Tensor) and is_allocated(it))
-    return list(dict.fromkeys(map(device_of, placed)))
+    return list(dict.fromkeys(map(device_at, placed)))
 
 
 def device_faster_in_stock(layer: paddle.nn.Layer) -> str | None:

@@ -12,10 +12,10 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from normdispatch.dispatch.tracing import hidden_from_tracers
+from normdispatch._paddle.tracing import hidden_from_tracers
 from normdispatch.models.rebinding import Forward, Proxy, named_as, with_globals
 from normdispatch.nn.class_swap import LayerClass
-from normdispatch.ops.masked_mean.functional import masked_mean
+from normdispatch.ops.masked_mean.op import masked_mean
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import paddle
 from paddle import Tensor
 
-from normdispatch.dispatch.dtypes import compute_dtype
+from normdispatch.dtypes import compute_dtype
 from normdispatch.models.attention import AttentionAdapter
 from normdispatch.models.rebinding import Forward, Proxy, is_defined_in, snapshot, with_globals
 from normdispatch.nn.class_swap import LayerClass

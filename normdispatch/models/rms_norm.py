@@ -9,11 +9,11 @@ from typing import Literal, NamedTuple
 import paddle
 from paddle import Tensor
 
-from normdispatch.dispatch.tracing import not_rewritten
+from normdispatch._paddle.tracing import not_rewritten
 from normdispatch.models.rebinding import Forward
 from normdispatch.models.rounding import HALF_DTYPES, Casts, Rounding, first_to_input, first_to_weight, once_to_input
 from normdispatch.nn.class_swap import LayerClass
-from normdispatch.ops.rms_norm.functional import rms_norm
+from normdispatch.ops.rms_norm.op import rms_norm
 
 Normalise = Callable[[paddle.nn.Layer, Tensor], Tensor]
 

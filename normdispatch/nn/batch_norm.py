@@ -7,13 +7,13 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from normdispatch.dispatch.dtypes import compute_dtype
-from normdispatch.dispatch.paddle_private import BatchNormBase
+from normdispatch.dtypes import compute_dtype
 from normdispatch.nn.parameters import constant_parameter
-from normdispatch.ops.batch_norm.arguments import checked_momentum, is_channels_last
-from normdispatch.ops.batch_norm.exchange import check_group
-from normdispatch.ops.batch_norm.functional import batch_norm, sync_batch_norm
+from normdispatch.ops.batch_norm.op import batch_norm, checked_momentum, is_channels_last, sync_batch_norm
+from normdispatch.ops.batch_norm.sync import check_group
 from normdispatch.ops.checks import finite_number, flag, integer
+
+_BatchNormBase: Any = paddle.nn.BatchNorm2D.__base__
 
 
 class GroupHandle:
@@ -27,7 +27,7 @@ class GroupHandle:
         return self
 
 
-class BatchNorm(BatchNormBase):
+class BatchNorm(_BatchNormBase):
     """Batch norm for inputs of rank 2 to 5, with the arguments and state-dict keys of paddle.nn.BatchNorm2D.
 
     Its parameters and statistics are float32 (float64 under that default dtype), and AMP leaves them so.

@@ -3,7 +3,8 @@
 import inspect
 
 import paddle
-from paddle.jit.dy2static.program_translator import StaticFunction
+
+from normdispatch._paddle.tracing import StaticFunction
 
 
 def is_compiled(layer: paddle.nn.Layer) -> bool:

@@ -8,10 +8,10 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from normdispatch.dispatch.dtypes import float_dtype_name
+from normdispatch.dtypes import float_dtype_name
 from normdispatch.nn.parameters import constant_parameter
 from normdispatch.ops.checks import finite_number, integer, same_shape
-from normdispatch.ops.rms_norm.functional import add_rms_norm, rms_norm
+from normdispatch.ops.rms_norm.op import add_rms_norm, rms_norm
 
 
 class RMSNorm(paddle.nn.Layer):

@@ -9,11 +9,10 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from normdispatch.dispatch.paddle_private import append_activation
-from normdispatch.dispatch.tracing import not_rewritten
+from normdispatch._paddle.tracing import append_activation, not_rewritten
 from normdispatch.nn.batch_norm import BatchNorm, GroupHandle, SyncBatchNorm
 from normdispatch.nn.class_swap import ClassSwap, LayerClass, reason_not_to_swap, set_class, stock_class
-from normdispatch.ops.batch_norm.functional import batch_norm, sync_batch_norm
+from normdispatch.ops.batch_norm.op import batch_norm, sync_batch_norm
 
 _FIXED_RANK = (paddle.nn.BatchNorm1D, paddle.nn.BatchNorm2D, paddle.nn.BatchNorm3D)
 STOCK_CLASSES = (*_FIXED_RANK, paddle.nn.SyncBatchNorm, paddle.nn.BatchNorm)

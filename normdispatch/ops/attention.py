@@ -10,22 +10,20 @@ import paddle
 from paddle import Tensor
 
 from normdispatch._paddle import tensors as storage
-from normdispatch._paddle.devices import call_isolated
+from normdispatch._paddle.devices import Device, call_isolated, is_grad_enabled
+from normdispatch._paddle.tensors import fingerprint, tensor_dtype, zeros
+from normdispatch._paddle.tracing import hidden_from_tracers
+from normdispatch.autograd.copies import swap_axes
+from normdispatch.autograd.empty import zero_results
 from normdispatch.dispatch.arguments import SYMBOLIC, check_tensor, common_device
-from normdispatch.dispatch.cache import put_bounded
 from normdispatch.dispatch.contract import TensorSpec
-from normdispatch.dispatch.device import Device
-from normdispatch.dispatch.dispatcher import dispatch
-from normdispatch.dispatch.dtypes import compute_dtype
-from normdispatch.dispatch.empty import zero_results
-from normdispatch.dispatch.explanation import made_of_steps
-from normdispatch.dispatch.paddle_private import fingerprint, is_grad_enabled, tensor_dtype
-from normdispatch.dispatch.tensors import zeros
-from normdispatch.dispatch.tracing import hidden_from_tracers
+from normdispatch.dispatch.explain import made_of_steps
+from normdispatch.dispatch.health import put_bounded
+from normdispatch.dispatch.plan import dispatch
+from normdispatch.dtypes import compute_dtype
 from normdispatch.ops.checks import check_floats, finite_number, flag, same_shape
-from normdispatch.ops.layout import swap_axes
-from normdispatch.ops.masks.functional import masked_softmax
-from normdispatch.ops.matmul.definition import MATMUL
+from normdispatch.ops.masks.op import masked_softmax
+from normdispatch.ops.matmul.op import MATMUL
 from normdispatch.ops.primitives import cast, sizes
 
 Weigh = Callable[[Tensor], Tensor]  # It turns scores into weights.

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from normdispatch.dispatch.dtypes import LARGEST, Array, round_values
 from normdispatch.dispatch.tolerances import tolerance
+from normdispatch.dtypes import LARGEST, Array, round_values
 
 Arrays = Mapping[str, Array]
 
@@ -93,7 +93,11 @@ def measure_error(name: str, actual: Array, expected: Expected) -> float:
     allowance = tolerance(dtype, expected.rounded_to)
     allowed = np.where(scale == 0, 0, allowance.relative * scale + allowance.floor)
     with np.errstate(invalid="ignore", divide="ignore"):
-        overflowed = (np.abs(value) + allowed > LARGEST.get(dtype, np.inf)) & (scale > 0) & (actual == np.copysign(np.inf, value))
+        overflowed = (
+            (np.abs(value) + allowed > LARGEST.get(dtype, np.inf))
+            & (scale > 0)
+            & (actual == np.copysign(np.inf, value))
+        )
         errors = np.where(overflowed, 0, np.abs(actual - value))
         wrong = ~(errors <= allowed)  # This is true for a NaN.
         if wrong.any():

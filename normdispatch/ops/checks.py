@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from normdispatch.dispatch.contract import TensorSpec
-from normdispatch.dispatch.dtypes import FLOATS, LARGEST
+from normdispatch.dtypes import FLOATS, LARGEST
 
 
 def check_floats(inputs: Mapping[str, TensorSpec]) -> None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from normdispatch.dispatch.dtypes import Array
+from normdispatch.dtypes import Array
 
 _SMALLEST_NORMAL_FLOAT16 = 2.0**-14
 

@@ -11,12 +11,11 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from normdispatch.dispatch.arguments import is_symbolic
+from normdispatch._paddle.devices import CPU, Device, call_isolated, device_at, host_place, is_grad_enabled
+from normdispatch._paddle.tensors import from_values, tensor_dtype
 from normdispatch.autograd.attach import can_attach
 from normdispatch.autograd.copies import linear_map, make_contiguous, transfer
-from normdispatch._paddle.devices import CPU, Device, call_isolated, device_at, is_grad_enabled
-from normdispatch.dispatch.paddle_private import host_place, tensor_dtype
-from normdispatch.dispatch.tensors import from_values
+from normdispatch.dispatch.arguments import is_symbolic
 
 # Paddle adds float32 values one after another, so its sums drift with their length.
 _BLOCK = 32
@@ -28,7 +27,12 @@ def cast(tensor: Tensor, dtype: str) -> Tensor:
     source = tensor_dtype(tensor)
     if source == dtype:
         return tensor
-    if dtype != "float16" or is_symbolic(tensor) or not can_attach() or _rounds_to_float16(device := device_at(tensor.place)):
+    if (
+        dtype != "float16"
+        or is_symbolic(tensor)
+        or not can_attach()
+        or _rounds_to_float16(device := device_at(tensor.place))
+    ):
         return tensor.astype(dtype)
     if device.name != CPU:  # It borrows the CPU's cast anyway, and its own arithmetic is not guarded here.
         return transfer(cast(transfer(tensor, host_place()), dtype), device.place)

@@ -10,10 +10,11 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from normdispatch.dispatch.dtypes import Array, narrow, widen
-from normdispatch.dispatch.paddle_private import is_allocated, is_on, shift_by_one_element, tensor_dtype
+from normdispatch._paddle.devices import is_on
+from normdispatch._paddle.tensors import is_allocated, shift_by_one_element, tensor_dtype
+from normdispatch.dtypes import Array, narrow, widen
 from normdispatch.ops.case import AnyCase, Expected, MismatchError, incoming_gradients, measure_error
-from normdispatch.ops.suites import all_suites
+from normdispatch.testing.suites import all_suites
 
 
 class CaseRun:

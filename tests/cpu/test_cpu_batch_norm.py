@@ -7,10 +7,10 @@ import paddle
 import pytest
 
 import normdispatch as nd
-from normdispatch.dispatch.dtypes import FLOATS, compute_dtype, round_values
+from normdispatch.dtypes import FLOATS, compute_dtype, round_values
 from normdispatch.ops.batch_norm.cases import CASES, Case
-from normdispatch.ops.examination import examine
-from normdispatch.ops.suites import case_name
+from normdispatch.testing.run import run_case
+from normdispatch.testing.suites import case_name
 from normdispatch_cpu import _native
 from support.batch_norm import STEPS
 from support.tensors import assert_close, normal, tensor, values
@@ -50,37 +50,37 @@ def bits(results):
 
 
 def test_training_is_fused_and_the_steps_serve_where_it_is_off():
-    examine(Case("plain", (4, 3, 5), "float32"))
+    run_case(Case("plain", (4, 3, 5), "float32"))
     assert nd.stats().calls == {("batch_norm.training", "cpu"): 1, ("batch_norm.running", "cpu"): 1}
     assert nd.stats().backward_calls == {("batch_norm.training", "cpu"): 1}
     nd.configure(disable="cpu:batch_norm.training")
-    examine(Case("plain", (4, 3, 5), "float32"))
+    run_case(Case("plain", (4, 3, 5), "float32"))
     assert step_calls("cpu") == dict.fromkeys(STEPS, 1)
 
 
 @pytest.mark.parametrize("case", CASES, ids=case_name)
 def test_case(isa, case):
     nd.configure(verify="first")
-    examine(case)
+    run_case(case)
 
 
 @pytest.mark.parametrize(("dtype", "parameter_dtype"), [("float32", "float64"), ("float64", "float32")])
 def test_float64_among_other_dtypes_is_refused_with_a_reason(dtype, parameter_dtype):
     with nd.use_backends("cpu"), pytest.raises(nd.NoKernelError, match="float64 is mixed"):
-        examine(Case("mixed", (4, 3, 5), dtype, training=False, parameter_dtype=parameter_dtype))
+        run_case(Case("mixed", (4, 3, 5), dtype, training=False, parameter_dtype=parameter_dtype))
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_every_tail_length(isa, dtype):
     for length in [*range(1, 35), 49, 63, 65, 257, 513, 1025]:
-        examine(Case("planes", (11, 3, length), dtype))
-        examine(Case("columns", (203, length), dtype))
+        run_case(Case("planes", (11, 3, length), dtype))
+        run_case(Case("columns", (203, length), dtype))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("shape", TILED_SHAPES, ids=str)
 def test_shapes_of_several_tiles(isa, shape, dtype):
-    examine(Case("tiled", shape, dtype))
+    run_case(Case("tiled", shape, dtype))
 
 
 @pytest.fixture
@@ -94,7 +94,7 @@ def blocks(monkeypatch):
 
 
 def test_a_tensor_within_the_cache_is_one_block(blocks):
-    examine(Case("whole", (3, 101, 2080), "float32"))
+    run_case(Case("whole", (3, 101, 2080), "float32"))
     assert blocks == {"training": {1}, "training_backward": {1}}
 
 
@@ -102,7 +102,7 @@ def test_a_tensor_within_the_cache_is_one_block(blocks):
 def test_a_tensor_beyond_the_cache_goes_by_blocks_of_channels_on_any_number_of_threads(
     blocks, dtype, channels_per_block
 ):
-    examine(Case("blocked", BLOCKED_SHAPE, dtype))
+    run_case(Case("blocked", BLOCKED_SHAPE, dtype))
     x, grad = (tensor(normal(*BLOCKED_SHAPE, seed=seed), dtype) for seed in range(2))
     nd.configure(num_threads=1)
     alone = bits(train(x, grad))

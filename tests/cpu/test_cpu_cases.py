@@ -3,11 +3,11 @@
 import pytest
 
 import normdispatch as nd
-from normdispatch.dispatch.dtypes import FLOATS
-from normdispatch.ops.examination import examine
+from normdispatch.dtypes import FLOATS
 from normdispatch.ops.masks import cases as masks
 from normdispatch.ops.rms_norm import cases as rms_norm
-from normdispatch.ops.suites import case_name
+from normdispatch.testing.run import run_case
+from normdispatch.testing.suites import case_name
 
 CASES = [*rms_norm.CASES, *masks.CASES]
 
@@ -20,10 +20,10 @@ def mixes_float64(case):
 
 @pytest.mark.parametrize("case", [case for case in CASES if not mixes_float64(case)], ids=case_name)
 def test_case(isa, case):
-    examine(case)
+    run_case(case)
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if mixes_float64(case)], ids=case_name)
 def test_float64_among_other_dtypes_is_refused_with_a_reason(case):
     with pytest.raises(nd.NoKernelError, match="float64 is mixed"):
-        examine(case)
+        run_case(case)

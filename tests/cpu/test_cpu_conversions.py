@@ -5,7 +5,7 @@ import paddle
 import pytest
 
 import normdispatch as nd
-from normdispatch.dispatch.dtypes import round_values, widen
+from normdispatch.dtypes import round_values, widen
 from support.tensors import tensor, values
 
 pytestmark = pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

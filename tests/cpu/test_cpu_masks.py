@@ -7,10 +7,10 @@ import paddle
 import pytest
 
 import normdispatch as nd
-from normdispatch.dispatch.dtypes import FLOATS, LARGEST, round_values
-from normdispatch.ops.examination import examine
+from normdispatch.dtypes import FLOATS, LARGEST, round_values
 from normdispatch.ops.masks import reference
 from normdispatch.ops.masks.cases import Case, Mask
+from normdispatch.testing.run import run_case
 from support.tensors import assert_close, normal, tensor, values
 
 OPS = ("mask_add", "masked_softmax")
@@ -27,8 +27,8 @@ def without_the_guard():
 def test_every_tail_length(isa, op, dtype):
     for keys in [*range(1, 35), 63, 65, 1023, 1025, 2081]:
         shape, padding = (2, 35 if keys < 100 else 3, keys), Mask((2, keys), "bool")
-        examine(Case(op, "plain", shape, dtype))
-        examine(Case(op, "full", shape, dtype, Mask((1, *shape[1:]), dtype), padding, {"causal": True}, BOTH))
+        run_case(Case(op, "plain", shape, dtype))
+        run_case(Case(op, "full", shape, dtype, Mask((1, *shape[1:]), dtype), padding, {"causal": True}, BOTH))
 
 
 @pytest.mark.parametrize("kind", ["float32", "float16", "bool"])
@@ -38,7 +38,7 @@ def test_every_broadcast(isa, op, kind):
     for shape in [(5, 19), (2, 3, 4, 19)]:
         for mask_shape in itertools.product(*((1, size) for size in shape)):
             for padding in (None, Mask((1, 19), "int64"), Mask((shape[0], 19), "int64")):
-                examine(Case(op, "broadcast", shape, "float32", Mask(mask_shape, kind), padding, {}, trainable))
+                run_case(Case(op, "broadcast", shape, "float32", Mask(mask_shape, kind), padding, {}, trainable))
 
 
 @pytest.mark.parametrize("kind", ["float32", "bfloat16", "bool"])
@@ -46,7 +46,7 @@ def test_every_broadcast(isa, op, kind):
 @pytest.mark.parametrize("op", OPS)
 def test_masks_that_span_several_blocks_of_queries(op, mask_shape, kind):
     for padding, causal in [(None, False), (Mask((2, 2100), "int32"), True)]:
-        examine(Case(op, "blocks", (2, 2, 37, 2100), "float32", Mask(mask_shape, kind), padding, {"causal": causal}))
+        run_case(Case(op, "blocks", (2, 2, 37, 2100), "float32", Mask(mask_shape, kind), padding, {"causal": causal}))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

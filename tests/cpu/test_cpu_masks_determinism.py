@@ -5,7 +5,7 @@ import paddle
 import pytest
 
 import normdispatch as nd
-from normdispatch.dispatch.dtypes import FLOATS
+from normdispatch.dtypes import FLOATS
 from support.tensors import normal, tensor
 
 pytestmark = pytest.mark.parametrize("op", [nd.mask_add, nd.masked_softmax], ids=lambda op: op.__name__)

@@ -8,7 +8,7 @@ import pytest
 
 import normdispatch as nd
 import normdispatch_cpu as cpu
-from normdispatch.dispatch.dtypes import FLOATS, dtype_name
+from normdispatch.dtypes import FLOATS, dtype_name
 from support.tensors import tensor, values
 
 PROGRAMS = Path(__file__).with_name("programs")

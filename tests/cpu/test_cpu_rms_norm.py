@@ -7,9 +7,9 @@ import paddle
 import pytest
 
 import normdispatch as nd
-from normdispatch.dispatch.dtypes import FLOATS
-from normdispatch.ops.examination import examine
+from normdispatch.dtypes import FLOATS
 from normdispatch.ops.rms_norm.cases import Case
+from normdispatch.testing.run import run_case
 from support.tensors import assert_close, normal, tensor
 
 NARROW = ("float32", "float16", "bfloat16")
@@ -23,8 +23,8 @@ def every_tensor(dtype):
 def test_every_tail_length(isa, dtype):
     nd.configure(verify="off")
     for width in [*range(1, 67), 511, 513, 1023, 1025, 2047, 2048, 2049, 2081]:
-        examine(Case("plain", (35 if width < 100 else 3, width), {"x": dtype, "weight": dtype}))
-        examine(Case("full", (3, width), every_tensor(dtype)))
+        run_case(Case("plain", (35 if width < 100 else 3, width), {"x": dtype, "weight": dtype}))
+        run_case(Case("full", (3, width), every_tensor(dtype)))
 
 
 @pytest.mark.parametrize("x", NARROW)
@@ -32,7 +32,7 @@ def test_every_mix_of_narrow_dtypes(isa, x):
     nd.configure(verify="off")
     for residual, out_dtype, round_to in itertools.product((None, *NARROW), NARROW, NARROW):
         dtypes = {"x": x, "weight": round_to} | ({"residual": residual, "bias": out_dtype} if residual else {})
-        examine(Case("mix", (37, 96), dtypes, {"out_dtype": out_dtype, "round_to": round_to}))
+        run_case(Case("mix", (37, 96), dtypes, {"out_dtype": out_dtype, "round_to": round_to}))
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import without_paddle  # noqa: F401
 
-from normdispatch.dispatch.dtypes import round_values
+from normdispatch.dtypes import round_values
 from normdispatch.ops.batch_norm.cases import Case as BatchNorm
 from normdispatch.ops.masks.cases import Case as Masked
 from normdispatch.ops.masks.cases import Mask

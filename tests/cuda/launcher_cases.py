@@ -11,9 +11,9 @@ import numpy as np
 import without_paddle  # noqa: F401
 from edge_cases import EDGE_CASES
 
-from normdispatch.dispatch.dtypes import narrow, round_values, widen
+from normdispatch.dtypes import narrow, round_values, widen
 from normdispatch.ops.case import MismatchError, incoming_gradients, measure_error
-from normdispatch.ops.suites import CASES, case_name
+from normdispatch.testing.suites import CASES, case_name
 from normdispatch_cuda import batch_norm, masks, rms_norm
 from normdispatch_cuda.launch import DTYPES, item_bytes
 

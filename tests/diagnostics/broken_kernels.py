@@ -12,7 +12,7 @@ from normdispatch.dispatch.op import OPS
 
 def sound(op, **fields):
     """The fields of a kernel that is right. It declares no feature, but would honour any."""
-    return {"op": op, "forward": OPS[op].composed_forward, "backward": OPS[op].composed_backward, **fields}
+    return {"op": op, "forward": OPS[op].function, "backward": OPS[op].composed_backward, **fields}
 
 
 def faulty(op, fault, phase="forward", **fields):
@@ -49,7 +49,7 @@ def only_when(condition):
     """A fault that is slightly wrong in the calls that meet the condition."""
 
     def prepare(call):
-        right = OPS["rms_norm"].composed_forward
+        right = OPS["rms_norm"].function
         return (lambda *arguments: right(*arguments) * 1.0001) if condition(call) else right
 
     return {"op": "rms_norm", "forward": prepare, "features": ["prepare"]}

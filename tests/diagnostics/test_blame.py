@@ -13,7 +13,7 @@ import paddle
 import pytest
 
 from normdispatch.diagnostics.probes import cases
-from normdispatch.ops.batch_norm import composed
+from normdispatch.ops.batch_norm import steps
 from normdispatch.testing import check_case
 from support import kernels
 from support.processes import TESTS
@@ -57,7 +57,7 @@ def test_the_fault_of_an_own_graph_is_a_fault_of_the_backward(register):
 
 def test_of_several_steps_the_one_at_fault_is_blamed(register, monkeypatch):
     def normalise(*arguments):
-        y = composed.normalise(*arguments)
+        y = steps.normalise(*arguments)
         y[3, 30, 5, 5] = 100  # where the guard does not look
         return y
 

@@ -1,14 +1,12 @@
 import logging
 import warnings
-from unittest import mock
 
 import numpy as np
 import paddle
 import pytest
 
 import normdispatch as nd
-from normdispatch.dispatch import paddle_private
-from normdispatch.dispatch.referee import observer
+from normdispatch._paddle import devices
 from support import kernels
 from support.kernels import FAULTS, STRUCTURAL_FAULTS
 from support.rms_norm import DX, X, Y
@@ -157,18 +155,6 @@ def test_a_trusted_kernel_is_not_quarantined_for_a_call_that_the_host_fails_on(r
     assert (explanation.backend, explanation.backward_backend) == ("acme", "acme")
 
 
-def test_an_observer_hears_of_every_call():
-    listener = mock.Mock()
-    token = observer.set(listener)
-    try:
-        x, weight = inputs(trainable=True)
-        for _ in range(3):
-            input_gradient(nd.rms_norm(x, weight), x)
-    finally:
-        observer.reset(token)
-    assert [call.args[1] for call in listener.on_running.call_args_list] == ["forward", "backward"] * 3
-
-
 def test_a_weight_gradient_of_zeros_is_caught_over_many_half_precision_rows(register):
     def backward(grad, x, weight, epsilon):
         with nd.use_backends("cpu"):
@@ -272,7 +258,7 @@ def test_verify_off_skips_the_first_check_too(register):
 def test_no_value_is_read_during_graph_capture_and_the_check_comes_after(register, monkeypatch):
     register(lambda *arguments: kernels.forward(*arguments) * 2)
     with monkeypatch.context() as capture:
-        capture.setattr(paddle_private, "is_capturing_graph", lambda: True)
+        capture.setattr(devices, "is_capturing_graph", lambda: True)
         assert_close(nd.rms_norm(*inputs(1)), 2 * Y)
     with pytest.warns(nd.DispatchWarning, match="wrong values"):
         assert_close(nd.rms_norm(*inputs(1)), Y)

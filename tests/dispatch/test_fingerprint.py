@@ -3,14 +3,14 @@ import itertools
 import paddle
 import pytest
 
-from normdispatch.dispatch import paddle_private
+from normdispatch._paddle import tensors
 from support.tensors import tensor
 
-TWINS = [paddle_private.fingerprint, paddle_private.python_fingerprint]
+TWINS = [tensors.fingerprint, tensors.python_fingerprint]
 
 
 def test_the_native_twin_is_in_use():
-    assert paddle_private.fingerprint is not paddle_private.python_fingerprint
+    assert tensors.fingerprint is not tensors.python_fingerprint
 
 
 def distinct_arguments():

@@ -10,8 +10,8 @@ import pytest
 from paddle.distributed.fleet.utils import recompute
 
 import normdispatch as nd
-from normdispatch.dispatch import gradients
-from normdispatch.dispatch.paddle_private import wrap_array
+from normdispatch._paddle.tensors import wrap_array
+from normdispatch.autograd import attach
 from support.tensors import assert_close, normal, tensor, values
 
 pytestmark = pytest.mark.usefixtures("backend")
@@ -342,11 +342,11 @@ def test_nothing_is_kept_under_recompute(reentrant):
 
 
 def test_this_release_passes_the_self_test():
-    assert gradients.self_test()
+    assert attach.self_test()
 
 
 def test_a_release_that_fails_the_self_test_trains_through_paddles_autograd(behaves_as_ordinary_ops, monkeypatch):
-    monkeypatch.setattr(gradients, "CAN_ATTACH", False)
+    monkeypatch.setattr(attach, "_passed", False)
     with pytest.warns(nd.DispatchWarning, match="self-test"):
         behaves_as_ordinary_ops(lambda op, t: loss(*op(*t)).backward() or grads_of(t))
     assert nd.stats().calls == {("rms_norm", "composed"): 2}

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import normdispatch as nd
-from normdispatch.dispatch import configuration
-from normdispatch.dispatch.cache import MOST_ENTRIES, plan_cache
+from normdispatch.dispatch import settings
+from normdispatch.dispatch.health import MOST_ENTRIES, plan_cache
 from support import kernels
 from support.rms_norm import DX, X, Y
 from support.tensors import assert_close, tensor
@@ -17,7 +17,7 @@ def environment(monkeypatch):
     def set_variables(**variables):
         for name, value in variables.items():
             monkeypatch.setenv(f"NORMDISPATCH_{name}", value)
-        monkeypatch.setattr(configuration, "_current", None)
+        monkeypatch.setattr(settings, "_current", None)
         plan_cache.invalidate()
 
     return set_variables

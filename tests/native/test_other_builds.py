@@ -11,9 +11,9 @@ import pytest
 import normdispatch_cpu
 from native.remote import send_plans_to
 from normdispatch.ops.batch_norm.cases import Case as BatchNormCase
-from normdispatch.ops.examination import examine
 from normdispatch.ops.rms_norm.cases import Case as RmsNormCase
 from normdispatch.testing import check_backend
+from normdispatch.testing.run import run_case
 from support.builds import BUILDS, COMPILER, compile_once, digest
 from support.processes import TESTS
 
@@ -70,7 +70,7 @@ def test_every_case(kind, instruction_set, monkeypatch):
         uncalled = send_plans_to(server, monkeypatch)
         assert check_backend("cpu", device="cpu") > 700
         for case in LARGE:
-            examine(case)
+            run_case(case)
         server.stdin.close()
     assert server.returncode == 0  # a sanitizer that found anything sets it
     assert not uncalled

@@ -138,7 +138,7 @@ def test_conversion_keeps_objects_modes_hooks_and_behaviour(patched_first, monke
     assert list(map(id, model.parameters() + model.sublayers())) == list(map(id, parameters + layers))
     assert [isinstance(layer, nd.nn.SyncBatchNorm) for layer in model] == [True] * 4 + [False] * 2
 
-    monkeypatch.setattr("normdispatch.ops.batch_norm.functional.channel_to", lambda group: seen.append("sync"))
+    monkeypatch.setattr("normdispatch.ops.batch_norm.op.channel_to", lambda group: seen.append("sync"))
     stock.assert_matches(run(model))
     assert seen == ["sync", "hook", "sync", "sync", "sync"]
 

@@ -7,7 +7,7 @@ from paddle.distributed.fleet.utils import recompute
 from paddle.static import InputSpec
 
 import normdispatch as nd
-from normdispatch.dispatch.dtypes import FLOATS
+from normdispatch.dtypes import FLOATS
 from support.attention import check_attention
 from support.tensors import assert_close, normal, tensor, values
 

@@ -6,9 +6,9 @@ import pytest
 from paddle.distributed.fleet.utils import recompute
 
 import normdispatch as nd
-from normdispatch.dispatch import gradients
+from normdispatch.autograd import attach
 from normdispatch.ops.batch_norm.cases import Case
-from normdispatch.ops.examination import examine
+from normdispatch.testing.run import run_case
 from support.batch_norm import STEPS
 from support.tensors import assert_close, normal, tensor, values
 
@@ -188,14 +188,14 @@ def test_a_scope_governs_the_backward():
 
 def test_one_entry_disables_every_step():
     nd.configure(disable="cpu:batch_norm")
-    examine(Case("any", (4, 2), "float32"))
+    run_case(Case("any", (4, 2), "float32"))
     assert {served for _, served in nd.stats().calls} == {"composed"}
 
 
 def test_a_release_that_fails_the_self_test_still_trains(monkeypatch):
-    monkeypatch.setattr(gradients, "CAN_ATTACH", False)
+    monkeypatch.setattr(attach, "_passed", False)
     with pytest.warns(nd.DispatchWarning, match="self-test"):
-        examine(Case("any", (4, 2, 3), "float32"))
+        run_case(Case("any", (4, 2, 3), "float32"))
 
 
 @pytest.mark.parametrize("training", [True, False])

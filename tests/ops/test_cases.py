@@ -3,8 +3,8 @@ import pytest
 
 import normdispatch as nd
 from normdispatch.ops.case import Expected, MismatchError, measure_error
-from normdispatch.ops.examination import Examination, examine
-from normdispatch.ops.suites import CASES, SUITES
+from normdispatch.testing.run import CaseRun, run_case
+from normdispatch.testing.suites import CASES, SUITES
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -12,7 +12,7 @@ from normdispatch.ops.suites import CASES, SUITES
 def test_case(backend, name):
     case = CASES[name]
     with nd.use_backends(backend):
-        examine(case)
+        run_case(case)
     stats = nd.stats()
     assert {served for _, served in stats.calls} == {backend}
     assert set(stats.calls.values()) == {1}
@@ -22,13 +22,13 @@ def test_case(backend, name):
 
 @pytest.mark.parametrize("op", SUITES)
 def test_no_two_cases_share_a_name_and_the_report_names_real_ones(op):
-    cases = [case for case in SUITES[op].source if case.op == op]
+    cases = SUITES[op].cases
     assert len(cases) == sum(case.op == op for case in CASES.values())
     assert set(SUITES[op].in_report) <= {case.name for case in cases}
 
 
 def test_an_unaligned_case_is_unaligned():
-    inputs = Examination(CASES["rms_norm/unaligned-float16"]).inputs
+    inputs = CaseRun(CASES["rms_norm/unaligned-float16"]).inputs
     assert [tensor.data_ptr() % 16 for tensor in inputs.values()] == [2, 2]
 
 

@@ -5,7 +5,7 @@ import paddle
 import pytest
 
 import normdispatch as nd
-from normdispatch.dispatch.dtypes import round_values
+from normdispatch.dtypes import round_values
 from support.tensors import assert_close, normal, tensor, values
 
 pytestmark = pytest.mark.usefixtures("backend")

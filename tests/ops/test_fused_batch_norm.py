@@ -4,13 +4,20 @@ import paddle
 import pytest
 
 import normdispatch as nd
-from normdispatch.ops.batch_norm import composed
+from normdispatch.ops.batch_norm import steps
 from normdispatch.ops.batch_norm.training import TRAINING
-from normdispatch.ops.examination import Examination, examine
-from normdispatch.ops.suites import CASES
+from normdispatch.testing.run import CaseRun, run_case
+from normdispatch.testing.suites import CASES
 from support.tensors import assert_close, normal, tensor, values
 
 CASE = CASES["batch_norm/train-float32"]
+
+
+def fused_forward(x, weight, bias, epsilon):
+    statistics = steps.moments(x)
+    return steps.normalise(x, *statistics, weight, bias, epsilon), *statistics
+
+
 FORMS = {
     "forward only": {},
     "with a backward": {"backward": TRAINING.composed_backward},
@@ -24,9 +31,9 @@ def served():
 
 @pytest.mark.parametrize("form", FORMS)
 def test_a_fused_kernel_replaces_the_steps(register, form):
-    register(TRAINING.composed_forward, TRAINING.name, **FORMS[form])
+    register(fused_forward, TRAINING.name, **FORMS[form])
     nd.configure(verify="always")
-    examine(CASE)
+    run_case(CASE)
     assert served().keys() == {TRAINING.name, "batch_norm.running"}
     assert served()[TRAINING.name] == "acme"
 
@@ -34,11 +41,11 @@ def test_a_fused_kernel_replaces_the_steps(register, form):
 @pytest.mark.parametrize("spoilt", range(3))
 def test_after_a_wrong_result_the_steps_serve_and_the_statistics_are_written_once(register, spoilt):
     def forward(*arguments):
-        return [part * 1.01 if i == spoilt else part for i, part in enumerate(TRAINING.composed_forward(*arguments))]
+        return [part * 1.01 if i == spoilt else part for i, part in enumerate(fused_forward(*arguments))]
 
     register(forward, TRAINING.name)
     with nd.use_backends("acme", "composed"), pytest.warns(nd.DispatchWarning, match="wrong values"):
-        examine(CASE)
+        run_case(CASE)
     assert served()["batch_norm.moments"] == "composed"
     assert TRAINING.name not in served()
 
@@ -48,37 +55,37 @@ def test_a_wrong_gradient_is_caught(register, spoilt):
     def backward(*arguments):
         return [part * 1.01 if i == spoilt else part for i, part in enumerate(TRAINING.composed_backward(*arguments))]
 
-    register(TRAINING.composed_forward, TRAINING.name, backward=backward)
+    register(fused_forward, TRAINING.name, backward=backward)
     with pytest.warns(nd.DispatchWarning, match="backward kernel .* wrong values"):
-        examine(CASE)
+        run_case(CASE)
 
 
 def test_the_second_order_is_that_of_the_steps(register):
     def second_order():
-        examination = Examination(CASE)
-        (y,), x = examination.call(), examination.inputs["x"]
+        run = CaseRun(CASE)
+        (y,), x = run.call(), run.inputs["x"]
         (dx,) = paddle.grad(y, x, tensor(normal(*y.shape)), create_graph=True)
-        return paddle.grad((dx * dx).sum(), [x, examination.inputs["weight"]])
+        return paddle.grad((dx * dx).sum(), [x, run.inputs["weight"]])
 
     with nd.use_backends("composed"):
         expected = second_order()
-    register(TRAINING.composed_forward, TRAINING.name)
+    register(fused_forward, TRAINING.name)
     for result, right in zip(second_order(), expected, strict=True):
         assert_close(result, values(right))
     assert served()[TRAINING.name] == "acme"
 
 
 def test_explain_says_why_a_fused_kernel_was_passed_over(register):
-    register(TRAINING.composed_forward, TRAINING.name, supports=lambda call: nd.Refusal("not today"))
+    register(fused_forward, TRAINING.name, supports=lambda call: nd.Refusal("not today"))
     with nd.use_backends("acme", "composed"):
-        explanation = nd.explain(Examination(CASE).call)
+        explanation = nd.explain(CaseRun(CASE).call)
     assert (explanation.op, explanation.backend) == ("batch_norm.moments", "composed")
     assert dict(explanation.later_steps[-1].candidates)["acme"] == "not today"
 
 
 def test_a_fusion_hides_no_step_that_ranks_higher_and_runs_none_that_is_off(register):
     def first_op():
-        explanation = nd.explain(Examination(CASE).call)
+        explanation = nd.explain(CaseRun(CASE).call)
         return explanation.op, explanation.backend
 
     assert first_op() == (TRAINING.name, "cpu")
@@ -87,15 +94,15 @@ def test_a_fusion_hides_no_step_that_ranks_higher_and_runs_none_that_is_off(regi
     nd.configure(disable="cpu:batch_norm.sums")
     assert first_op() == ("batch_norm.moments", "cpu")
     nd.configure(disable=None)
-    register(composed.moments, "batch_norm.moments", backend="slow", priority=0)
+    register(steps.moments, "batch_norm.moments", backend="slow", priority=0)
     assert first_op() == (TRAINING.name, "cpu")
-    register(composed.moments, "batch_norm.moments")
+    register(steps.moments, "batch_norm.moments")
     assert first_op() == ("batch_norm.moments", "acme")
 
 
 def test_the_bias_may_change_before_backward_as_with_the_steps():
-    examination = Examination(CASE)
-    (y,), bias = examination.call(), examination.inputs["bias"]
+    run = CaseRun(CASE)
+    (y,), bias = run.call(), run.inputs["bias"]
     with paddle.no_grad():
         bias.add_(paddle.ones_like(bias))
     y.sum().backward()

@@ -5,7 +5,7 @@ import paddle
 import pytest
 
 import normdispatch as nd
-from normdispatch.dispatch.dtypes import FLOATS, LARGEST
+from normdispatch.dtypes import FLOATS, LARGEST
 from support.tensors import assert_close, normal, tensor, values
 
 OPS = [nd.mask_add, nd.masked_softmax]

@@ -3,7 +3,7 @@ import paddle
 import pytest
 
 import normdispatch as nd
-from normdispatch.dispatch.dtypes import round_values
+from normdispatch.dtypes import round_values
 from normdispatch.ops.primitives import cast
 from support.rms_norm import X, Y
 from support.tensors import assert_close, normal, tensor, values

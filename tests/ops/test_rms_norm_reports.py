@@ -6,9 +6,9 @@ import pytest
 from paddle.distributed.fleet.utils import recompute
 
 import normdispatch as nd
-from normdispatch.dispatch.dtypes import FLOATS
-from normdispatch.dispatch.paddle_private import wrap_array
-from normdispatch.dispatch.tensors import read_rows
+from normdispatch._paddle.tensors import wrap_array
+from normdispatch.dispatch.guard import readers
+from normdispatch.dtypes import FLOATS
 from support import kernels
 from support.rms_norm import DX, X, Y
 from support.tensors import assert_close, tensor, values
@@ -99,9 +99,10 @@ def test_more_than_two_to_the_31_elements():
     bits[-1] = 0x3F80  # 1.0 in bfloat16
     with nd.use_backends("cpu"):
         y = nd.rms_norm(wrap_array(bits), tensor(np.ones(width), "bfloat16"))
-    assert (read_rows(y, width, rows - 1, rows) == 1).all()
+    read = readers({"y": y})["y"].read
+    assert (read((rows - 1) * width) == 1).all()
     for start in range(0, rows - 1, step):
-        assert not read_rows(y, width, start, min(start + step, rows - 1)).any()
+        assert not read(start * width, min(start + step, rows - 1) * width).any()
 
 
 def test_a_very_wide_row(backend):

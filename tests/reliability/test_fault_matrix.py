@@ -5,35 +5,25 @@ import pytest
 
 import normdispatch as nd
 from normdispatch.dispatch.op import OPS
-from normdispatch.ops.batch_norm import cases as batch_norm
-from normdispatch.ops.examination import Examination, examine
-from normdispatch.ops.masked_mean import cases as masked_mean
-from normdispatch.ops.masks import cases as masks
-from normdispatch.ops.matmul import cases as matmul
-from normdispatch.ops.rms_norm import cases as rms_norm
+from normdispatch.dispatch.plan import Plan
+from normdispatch.dispatch.settings import scoped
+from normdispatch.testing.run import CaseRun, run_case
+from normdispatch.testing.suites import SUITES
 from support.kernels import FAULTS
 
-SCORES = 2, 2, 5, 9
-BATCH = batch_norm.Case("any", (6, 3, 4), "float32")
+
+def calls_of(case):
+    plans = []
+    with scoped(backends=("composed",), make_plan=lambda *arguments: plans.append(Plan(*arguments)) or plans[-1]):
+        run_case(case)
+    return [(plan.op, plan.call) for plan in plans]
 
 
-def mask_case(op):
-    return masks.Case(op, "any", SCORES, "float32", masks.Mask(SCORES, "float32"), trainable=("scores", "mask"))
-
-
-# A call that reaches the op, and how many tensors its forward and its backward return.
+# For each op, a call that reaches it, and how many tensors its forward and its backward return.
 MATRIX = {
-    "rms_norm": (rms_norm.Case("any", (9, 8), dict.fromkeys(("x", "weight", "bias", "residual"), "float32")), 2, 3),
-    "mask_add": (mask_case("mask_add"), 1, 2),
-    "masked_softmax": (mask_case("masked_softmax"), 1, 2),
-    "attention.matmul": (matmul.Case("any", (2, 2, 4, 4, 4), "float32", True), 1, 2),
-    "masked_mean": (masked_mean.Case("any", (5, 9), "float32"), 1, 1),
-    "batch_norm.training": (BATCH, 3, 3),
-    "batch_norm.moments": (BATCH, 2, 0),
-    "batch_norm.normalise": (BATCH, 1, 0),
-    "batch_norm.sums": (BATCH, 2, 0),
-    "batch_norm.input_gradient": (BATCH, 1, 0),
-    "batch_norm.running": (BATCH, 2, 0),
+    op.name: (suite.full, len(call.outputs), len(op.backward.returns(call)) if op.backward else 0)
+    for suite in SUITES.values()
+    for op, call in calls_of(suite.full)
 }
 SLOTS = [
     (op, phase, slot)
@@ -51,11 +41,12 @@ def spoil(register):
 
     def register_spoilt(name, phase, change, **fields):
         op = OPS[name]
-        functions = {"forward": op.composed_forward, "backward": None if fields else op.composed_backward}
+        functions = {"forward": op.function, "backward": None if fields else op.composed_backward}
         sound = functions[phase]
 
         def spoilt(*arguments, **keywords):
-            result = sound(*arguments, **keywords)
+            with nd.use_backends("composed"):  # A fused op's function calls its steps.
+                result = sound(*arguments, **keywords)
             # Copies, so that a fault in one result touches nothing else.
             results = change([it.clone() for it in (result if isinstance(result, tuple) else [result])], arguments)
             return results[0] if len(results) == 1 else tuple(results)
@@ -75,10 +66,10 @@ def served(op, phase):
 
 
 def assert_caught(op, phase):
-    """`examine` compares every result and gradient, and fails on running statistics that moved twice or never."""
+    """`run_case` compares every result and gradient, and fails on running statistics that moved twice or never."""
     with pytest.warns(nd.DispatchWarning):
-        examine(MATRIX[op][0])
-    examine(MATRIX[op][0])
+        run_case(MATRIX[op][0])
+    run_case(MATRIX[op][0])
     (fallback,) = nd.stats().fallbacks
     assert (fallback.op, fallback.backend, fallback.phase, fallback.count) == (op, "acme", phase, 1)
     assert not served(op, phase)
@@ -94,7 +85,7 @@ def test_the_matrix_has_every_op_and_direction():
 def test_without_a_fault_the_kernel_serves(spoil, op, phase):
     counts = set()
     spoil(op, phase, lambda results, arguments: counts.add(len(results)) or results)
-    examine(MATRIX[op][0])
+    run_case(MATRIX[op][0])
     assert (served(op, phase), counts) == (1, {MATRIX[op][1 if phase == "forward" else 2]})
 
 
@@ -143,8 +134,8 @@ def test_a_changed_input_is_an_error(spoil, op, phase, position):
 
     spoil(op, phase, overwrite)
     with pytest.raises((nd.KernelError, OSError, RuntimeError), match=r"acme .* changed .*, which is an input"):
-        examine(MATRIX[op][0])
-    examine(MATRIX[op][0])
+        run_case(MATRIX[op][0])
+    run_case(MATRIX[op][0])
     assert not served(op, phase)
 
 
@@ -190,16 +181,16 @@ def test_a_failed_allocation_or_an_interrupt_reaches_the_caller_and_costs_nothin
         return results
 
     spoil(op, phase, fail_once)
-    examination = Examination(MATRIX[op][0])
+    run = CaseRun(MATRIX[op][0])
     if phase == "backward" or op in ("batch_norm.sums", "batch_norm.input_gradient"):
-        examination.forward()
+        run.forward()
         with pytest.raises((OSError, RuntimeError), match=kind.__name__):  # as Paddle wraps it
-            examination.backward()
+            run.backward()
     else:
         with pytest.raises(kind):
-            examination.forward()
+            run.forward()
     assert paddle.is_grad_enabled()
-    examination.check_unchanged()  # the running statistics too
-    examine(MATRIX[op][0])
+    run.check_unchanged()  # the running statistics too
+    run_case(MATRIX[op][0])
     assert served(op, phase) == 1
     assert not nd.stats().fallbacks

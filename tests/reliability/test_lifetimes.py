@@ -10,16 +10,16 @@ import pytest
 
 import normdispatch as nd
 import normdispatch_cpu
-from normdispatch.dispatch import gradients
-from normdispatch.dispatch.paddle_private import wrap_array
-from normdispatch.ops.examination import Examination
+from normdispatch._paddle.tensors import wrap_array
+from normdispatch.autograd import attach
+from normdispatch.testing.run import CaseRun
 from support.tensors import normal, tensor, values
 from support.workload import POOLED, cases, label
 
 
 @pytest.mark.parametrize("case", cases(*POOLED)[:6], ids=label)
 def test_results_and_gradients_outlive_the_pool_and_later_calls(case):
-    first, second = Examination(case), Examination(case, flipped=True)
+    first, second = CaseRun(case), CaseRun(case, flipped=True)
     first.forward()
     normdispatch_cpu.empty_pool()
     first.backward()
@@ -34,14 +34,14 @@ def test_results_and_gradients_outlive_the_pool_and_later_calls(case):
 @pytest.mark.parametrize("backend", ["cpu", "composed", "host"])
 @pytest.mark.parametrize("case", cases(4, 9), ids=label)
 def test_results_and_gradients_share_memory_with_nothing(backend, case):
-    examination = Examination(case)
+    run = CaseRun(case)
     with nd.use_backends(*dict.fromkeys([backend, "composed"])):
         for _ in range(2):  # checked, and then trusted
-            results = examination.call()
+            results = run.call()
     incoming = [tensor(normal(*result.shape)) for result in results]
     paddle.autograd.backward(list(results), incoming)
-    grads = [examination.inputs[name].grad for name in case.trainable]
-    everything = [*results, *grads, *incoming, *examination.inputs.values()]
+    grads = [run.inputs[name].grad for name in case.trainable]
+    everything = [*results, *grads, *incoming, *run.inputs.values()]
     expected = [values(it) for it in everything]
     for index, changed in enumerate([*results, *grads]):
         changed.detach().add_(paddle.ones_like(changed))
@@ -52,7 +52,7 @@ def test_results_and_gradients_share_memory_with_nothing(backend, case):
 
 @pytest.mark.parametrize("case", cases(*POOLED), ids=label)
 def test_a_result_changed_in_place_gives_the_right_gradient_or_an_error(case):
-    plain, doubled = Examination(case), Examination(case)
+    plain, doubled = CaseRun(case), CaseRun(case)
     (plain.call()[0] * 2).backward()
     y = doubled.call()[0].scale_(2.0)
     if case.op == "masked_softmax":
@@ -66,15 +66,15 @@ def test_a_result_changed_in_place_gives_the_right_gradient_or_an_error(case):
 
 def live_nodes():
     gc.collect()
-    return sum(type(it) is gradients._Node for it in gc.get_objects())
+    return sum(type(it) is attach._Node for it in gc.get_objects())
 
 
 @pytest.mark.parametrize("penalised", [False, True])
 def test_no_second_order_graph_outlives_its_tensors(penalised):
     def step(case, name):
-        examination = Examination(case)
-        y = examination.call()[0]
-        (grad,) = paddle.grad((y * y).sum(), examination.inputs[name], create_graph=True)
+        run = CaseRun(case)
+        y = run.call()[0]
+        (grad,) = paddle.grad((y * y).sum(), run.inputs[name], create_graph=True)
         if penalised:
             (grad * grad).sum().backward()
 

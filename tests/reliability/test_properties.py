@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 
 import normdispatch as nd
 from normdispatch.dispatch.contract import family
-from normdispatch.dispatch.dtypes import FLOATS, round_values
 from normdispatch.dispatch.op import OPS
-from normdispatch.ops.examination import examine
+from normdispatch.dtypes import FLOATS, round_values
 from normdispatch.ops.masked_mean import cases as masked_mean
 from normdispatch.ops.masks import cases as masks
 from normdispatch.ops.rms_norm import cases as rms_norm
+from normdispatch.testing.run import run_case
 from support import attention
 from support.properties import STRATEGIES, check_properties, layouts, seeded, subsets
 from support.strides import fitted, laid_out, placement
@@ -54,7 +54,7 @@ _NINE_MASKS = masks.Mask(NINE_BROADCAST, "float32"), masks.Mask((2, 3), "bool"),
 @pytest.mark.parametrize("backend", ["cpu", "composed"])
 def test_the_highest_rank_that_paddle_has(backend, case):
     with nd.use_backends(*dict.fromkeys([backend, "composed"])):
-        examine(case)
+        run_case(case)
     assert {name for _, name in nd.stats().calls} == {"composed" if case.op in WITHOUT_CPU_KERNEL else backend}
 
 

@@ -9,7 +9,7 @@ import paddle
 import pytest
 
 import normdispatch as nd
-from normdispatch.ops.examination import examine
+from normdispatch.testing.run import run_case
 from support import kernels
 from support.tensors import assert_close, normal, tensor, values
 from support.workload import cases
@@ -37,7 +37,7 @@ def test_every_op_trains_while_first_calls_race(race, backend):
         with nd.use_backends(*dict.fromkeys([backend, "composed"])):
             for width in (17, 18 + index, 17):  # a signature that all share, and one of its own
                 for case in cases(6, width):
-                    examine(case)
+                    run_case(case)
         return paddle.is_grad_enabled()
 
     assert all(race(work))
@@ -74,6 +74,6 @@ def test_no_thread_gets_the_result_of_a_kernel_that_another_is_still_checking(ra
         register(kernels.forward, backward=lambda *arguments: [it * 2 for it in kernels.backward(*arguments)])
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", nd.DispatchWarning)
-        race(lambda index: [examine(cases(6, width)[0]) for width in range(8, 20)])
+        race(lambda index: [run_case(cases(6, width)[0]) for width in range(8, 20)])
     assert len([it for it in caught if it.category is nd.DispatchWarning]) == 1
     assert ("rms_norm", "acme") not in (nd.stats().calls if phase == "forward" else nd.stats().backward_calls)

@@ -1,7 +1,7 @@
 import numpy as np
 
 import normdispatch as nd
-from normdispatch.dispatch.dtypes import round_values
+from normdispatch.dtypes import round_values
 from normdispatch.ops.masks.cases import addend_and_keep
 from support.tensors import assert_close, normal, tensor
 

@@ -12,7 +12,7 @@ import numpy as np
 import paddle
 
 import normdispatch as nd
-from normdispatch.dispatch.dtypes import FLOATS
+from normdispatch.dtypes import FLOATS
 from support.tensors import normal, tensor
 
 # An AttributeError or a bare RuntimeError would come from inside, and name no argument.

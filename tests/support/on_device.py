@@ -3,8 +3,8 @@
 import paddle
 
 import normdispatch as nd
-from normdispatch.ops.examination import examine
-from normdispatch.ops.suites import CASES, SUITES
+from normdispatch.testing.run import run_case
+from normdispatch.testing.suites import CASES, SUITES
 from support.attention import check_attention
 
 
@@ -16,7 +16,7 @@ def check_every_op(place, dtypes=("float32", "bfloat16"), every_case=False):
     """Values, gradients and their places, for each op: in the report's cases, or in all that are shared."""
     for case in CASES.values():
         if case.dtype in dtypes and (every_case or case.name in SUITES[case.op].in_report):
-            examine(case, place)
+            run_case(case, place)
     for dtype in dtypes:
         check_attention(dtype=dtype, place=place, causal=True)
         check_attention(1, 40, 4, dtype, frozen=("key", "mask"), place=place)

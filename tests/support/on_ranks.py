@@ -6,7 +6,7 @@ import numpy as np
 import paddle.distributed as dist
 
 import normdispatch as nd
-from normdispatch.dispatch.dtypes import compute_dtype, round_values
+from normdispatch.dtypes import compute_dtype, round_values
 from normdispatch.ops.batch_norm.cases import expected_results
 from support.tensors import assert_close, normal, tensor, values
 

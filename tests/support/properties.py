@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import normdispatch as nd
 from normdispatch.dispatch.contract import family
-from normdispatch.dispatch.dtypes import FLOATS
+from normdispatch.dtypes import FLOATS
 from normdispatch.ops.batch_norm import cases as batch_norm
 from normdispatch.ops.masked_mean import cases as masked_mean
 from normdispatch.ops.masks import cases as masks

@@ -3,8 +3,8 @@
 import numpy as np
 import paddle
 
-from normdispatch.dispatch.dtypes import narrow
-from normdispatch.ops.examination import Examination
+from normdispatch.dtypes import narrow
+from normdispatch.testing.run import CaseRun
 
 LAYOUTS = ["contiguous", "transposed", "every other", "cropped", "expanded"]
 
@@ -34,7 +34,7 @@ def placement(tensor):
     return tensor.shape, tensor.strides, tensor.data_ptr()
 
 
-class StridedExamination(Examination):
+class StridedExamination(CaseRun):
     """Inputs and then incoming gradients take the layouts in turn, and must keep them."""
 
     def __init__(self, case, layouts, place=None, poor_device=False):

@@ -8,12 +8,12 @@ import numpy as np
 import paddle
 
 import normdispatch as nd
-from normdispatch.dispatch.dtypes import widen
+from normdispatch.dtypes import widen
 from normdispatch.ops.batch_norm.cases import Case as BatchNormCase
-from normdispatch.ops.examination import Examination, examine
 from normdispatch.ops.masks.cases import Case as MaskCase
 from normdispatch.ops.masks.cases import Mask
 from normdispatch.ops.rms_norm.cases import Case as RmsNormCase
+from normdispatch.testing.run import CaseRun, run_case
 from support.on_device import card
 from support.properties import check_properties
 from support.rms_norm import X, Y
@@ -40,15 +40,15 @@ def served_by_sycl_alone():
 
 def check_edges():
     for case in EDGES:
-        examine(case)
+        run_case(case)
     assert served_by_sycl_alone()
 
 
 def check_the_same_bits_each_time():
     def results(case):
-        examination = Examination(case)
-        examination.forward(), examination.backward()
-        return [examination.inputs[name].grad.numpy().tobytes() for name in case.trainable]
+        run = CaseRun(case)
+        run.forward(), run.backward()
+        return [run.inputs[name].grad.numpy().tobytes() for name in case.trainable]
 
     for case in (replace(EDGES[0], shape=(300, 3000)), BatchNormCase("", (9, 5, 3000), "float32")):
         assert results(case) == results(case)

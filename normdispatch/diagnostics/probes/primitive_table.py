@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from normdispatch.dispatch.dtypes import Array
+from normdispatch.dtypes import Array
 
 # The length of the axis that each letter stands for. The large ones give every row 4,096 results or more.
 SIZES = {
@@ -103,7 +103,7 @@ def _repetition(name: str, op: str, argument: list[int]) -> Row:
 
 
 def _sgd(paddle: Any, weight: Any, grad: Any, rate: Any) -> Any:
-    from normdispatch.dispatch.paddle_private import sgd_step
+    from normdispatch._paddle.tensors import sgd_step
 
     return sgd_step(weight, rate, grad)
 

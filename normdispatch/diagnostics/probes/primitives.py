@@ -10,14 +10,14 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
+from normdispatch._paddle.tensors import is_allocated
 from normdispatch.diagnostics import worker
 from normdispatch.diagnostics.findings import CPU_FALLBACK, MISSING, NATIVE, RAISES, UNALLOCATED, WRONG, Primitive
 from normdispatch.diagnostics.probes.primitive_table import ROWS, SIZES, Row
 from normdispatch.diagnostics.probes.survey import device_answers
-from normdispatch.dispatch.dtypes import Array
-from normdispatch.dispatch.errors import describe_exception
-from normdispatch.dispatch.paddle_private import is_allocated
 from normdispatch.dispatch.tolerances import tolerance
+from normdispatch.dtypes import Array
+from normdispatch.errors import describe_exception
 
 _FALLBACK_FLAG = "FLAGS_enable_api_kernel_fallback"
 

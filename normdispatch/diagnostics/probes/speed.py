@@ -10,16 +10,16 @@ from typing import Any
 
 import paddle
 
+from normdispatch._paddle.tensors import read_elements
 from normdispatch.diagnostics.findings import Timing
 from normdispatch.diagnostics.probes.survey import places
 from normdispatch.diagnostics.worker import note
-from normdispatch.dispatch.configuration import scoped, settings
-from normdispatch.dispatch.errors import KernelError
-from normdispatch.dispatch.paddle_private import read_elements
-from normdispatch.dispatch.registry import COMPOSED
+from normdispatch.dispatch.contract import COMPOSED
+from normdispatch.dispatch.settings import scoped, settings
 from normdispatch.dispatch.statistics import reset_stats, stats
-from normdispatch.ops.examination import CaseRun
-from normdispatch.ops.suites import all_suites
+from normdispatch.errors import KernelError
+from normdispatch.testing.run import CaseRun
+from normdispatch.testing.suites import all_suites
 
 _BATCHES, _SECONDS_A_BATCH = 5, 0.02
 

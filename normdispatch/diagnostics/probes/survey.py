@@ -12,14 +12,13 @@ import numpy as np
 import paddle
 
 import normdispatch
+from normdispatch._paddle.devices import CPU, xpu_count
 from normdispatch.diagnostics.machine import Backend, Machine, Plugin
 from normdispatch.diagnostics.worker import note
-from normdispatch.dispatch.configuration import check_names, settings
 from normdispatch.dispatch.contract import PROJECT
-from normdispatch.dispatch.device import CPU
-from normdispatch.dispatch.errors import printable
-from normdispatch.dispatch.paddle_private import xpu_count
 from normdispatch.dispatch.registry import inventory
+from normdispatch.dispatch.settings import check_names, settings
+from normdispatch.errors import printable
 from normdispatch.testing.suites import Catalogue, catalogue
 
 _PADDLE_VARIABLES = (

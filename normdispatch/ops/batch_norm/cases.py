@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from normdispatch.dispatch.dtypes import FLOATS, Array, compute_dtype, round_values
+from normdispatch.dtypes import FLOATS, Array, compute_dtype, round_values
 from normdispatch.ops.batch_norm import reference
 from normdispatch.ops.case import Arrays, Expected, Suite
 from normdispatch.ops.estimates import Estimate

@@ -18,12 +18,12 @@ import numpy as np
 import paddle.distributed as dist
 from paddle import Tensor
 
+from normdispatch._paddle.devices import Device, host_place, is_grad_enabled
+from normdispatch._paddle.tensors import copy_to, from_values, tensor_dtype, wrap_array
 from normdispatch.autograd.copies import linear_map
-from normdispatch.dispatch.device import Device
-from normdispatch.dispatch.dtypes import Array
-from normdispatch.dispatch.errors import SyncError, describe_exception
 from normdispatch.dispatch.notices import warn_once
-from normdispatch.dispatch.paddle_private import copy_to, from_values, host_place, is_grad_enabled, tensor_dtype, wrap_array
+from normdispatch.dtypes import Array
+from normdispatch.errors import SyncError, describe_exception
 from normdispatch.ops.batch_norm.reference import Moments, merge
 
 _FIRST_CAPACITY = 512  # These bytes hold two float32 values for each of 64 channels.

@@ -77,7 +77,9 @@ def suite_of(
     for number, example in enumerate(examples, 1):
         given = _arguments(example() if callable(example) else example, signature)
         values = {name: _values(name, given.pop(name)) for name in plain.inputs if given.get(name) is not None}
-        options = {name: tuple(it) if type(it) is list else it for name, it in given.items() if name not in plain.inputs}
+        options = {
+            name: tuple(it) if type(it) is list else it for name, it in given.items() if name not in plain.inputs
+        }
         floats = tuple(name for name, (_, dtype) in values.items() if dtype is None)
         patterns = {"": floats, "_inference": ()}
         if len(floats) > 1:

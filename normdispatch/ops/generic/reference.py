@@ -24,7 +24,9 @@ Arrays = Mapping[str, Array]
 _NUDGE = 2.0**-14
 
 
-def estimate_results(plain: PlainFunction, specs: Mapping[str, TensorSpec], options: Options, inputs: Arrays) -> list[Estimate]:
+def estimate_results(
+    plain: PlainFunction, specs: Mapping[str, TensorSpec], options: Options, inputs: Arrays
+) -> list[Estimate]:
     def compute(convert: Callable[[Array, str], Tensor]) -> Sequence[Tensor]:
         return plain.results({name: convert(values, specs[name].dtype) for name, values in inputs.items()}, options)
 
@@ -57,7 +59,9 @@ def _estimates(compute: Callable[..., Sequence[Tensor]], specs: Mapping[str, Ten
     def run(wide: str, nudge: float) -> list[tuple[Array, bool]]:
         def convert(values: Array, dtype: str) -> Tensor:
             if dtype in FLOATS and nudge:
-                values = np.asarray(values * (1 + nudge * random.standard_normal(values.shape, np.float32).astype(float)))
+                values = np.asarray(
+                    values * (1 + nudge * random.standard_normal(values.shape, np.float32).astype(float))
+                )
             return from_values(values, wide if dtype in FLOATS else dtype, host_place())
 
         results = call_isolated(None, False, compute, convert)

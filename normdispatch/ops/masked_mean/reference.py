@@ -41,7 +41,9 @@ def sample_backward(call: Call, grads: Readers, saved: Readers, gradients: Reade
     picked = sample_positions(size, _SAMPLED_ELEMENTS)
     keep = np.concatenate([_keep(call, mask, range(index, index + 1)) for index in picked])
     expected = backward(grads["y"].read(), keep, int(kept) * (size // mask.size))
-    yield Sample("the gradient of values", Block(picked, range(1), 1).of(gradients["values"])[:, 0], *expected, call.dtype)
+    yield Sample(
+        "the gradient of values", Block(picked, range(1), 1).of(gradients["values"])[:, 0], *expected, call.dtype
+    )
 
 
 def _keep(call: Call, mask: Reader, elements: range) -> Array:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from normdispatch.dispatch.dtypes import FLOATS, LARGEST, Array, compute_dtype, round_values
+from normdispatch.dtypes import FLOATS, LARGEST, Array, compute_dtype, round_values
 from normdispatch.ops.case import Arrays, Expected, Suite
 from normdispatch.ops.estimates import sum_estimate
 from normdispatch.ops.masks import reference

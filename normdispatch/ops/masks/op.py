@@ -84,7 +84,7 @@ def _describe(inputs: Mapping[str, TensorSpec], device: Device, causal: Any, *sc
         _check_padding_mask(inputs["padding_mask"], scores.shape)
     options: dict[str, Any] = {"causal": flag(causal, "causal"), "mask_grad": mask is not None and mask.needs_grad}
     if scale:
-        options["scale"] = finite_number(*scale, name="scale", dtype=compute_dtype(scores.dtype, mask and mask.dtype))
+        options["scale"] = finite_number(scale[0], "scale", dtype=compute_dtype(scores.dtype, mask and mask.dtype))
     features = {
         "no_mask": mask is None,
         "select_mask": mask is not None and mask.dtype not in FLOATS,
@@ -246,7 +246,9 @@ _define = functools.partial(
     describe=_describe,
     call_class=_call_class,
 )
-_Backward = functools.partial(Backward, returns=lambda call: {name: call.inputs.get(name) for name in ("scores", "mask")})
+_Backward = functools.partial(
+    Backward, returns=lambda call: {name: call.inputs.get(name) for name in ("scores", "mask")}
+)
 
 MASK_ADD = _define(
     "mask_add",

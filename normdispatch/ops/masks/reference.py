@@ -62,7 +62,9 @@ def logits_gradient(grad: Array, weights: Array, row_sums: Array | None = None) 
     """`row_sums` are the `_row_sums` of the whole rows, if these are only a block of them."""
     unused, (total, size) = weights == 0, _row_sums(grad, weights) if row_sums is None else row_sums
     products = np.where(unused, 0, grad * weights)
-    return Estimate(np.where(unused, 0, products - weights * total), np.where(unused, 0, abs(products) + weights * size))
+    return Estimate(
+        np.where(unused, 0, products - weights * total), np.where(unused, 0, abs(products) + weights * size)
+    )
 
 
 def _row_sums(grad: Array, weights: Array) -> Array:

@@ -8,7 +8,16 @@ from collections.abc import Iterator
 import numpy as np
 
 from normdispatch.dispatch.contract import Call
-from normdispatch.dispatch.sampling import BLOCK_VALUES, Block, Reader, Readers, Sample, sample_positions, some_blocks, spans
+from normdispatch.dispatch.sampling import (
+    BLOCK_VALUES,
+    Block,
+    Reader,
+    Readers,
+    Sample,
+    sample_positions,
+    some_blocks,
+    spans,
+)
 from normdispatch.dtypes import Array
 from normdispatch.ops.estimates import Estimate, in_range, sum_estimate
 
@@ -56,7 +65,9 @@ def _part(tensor: Reader, index: int, rows: list[int] | range, columns: list[int
     height, width = tensor.shape[-2:]
     first = index * height
     if isinstance(rows, range) and width <= BLOCK_VALUES:
-        groups = (range(first + rows[it.start], first + rows[it[-1]] + 1) for it in spans(len(rows), BLOCK_VALUES // width))
+        groups = (
+            range(first + rows[it.start], first + rows[it[-1]] + 1) for it in spans(len(rows), BLOCK_VALUES // width)
+        )
         return np.concatenate([Block(group, range(width), width).of(tensor)[:, columns] for group in groups])
     runs = [columns] if isinstance(columns, range) else [range(column, column + 1) for column in columns]
     return np.concatenate([Block([first + row for row in rows], run, width).of(tensor) for run in runs], 1)

@@ -97,7 +97,9 @@ def sample_backward(call: Call, grads: Readers, saved: Readers, gradients: Reade
     columns = np.array(sample_positions(rows.width, _SAMPLED_COLUMNS))
 
     def picked(values: Iterator[Array], blocks: Sequence[Block]) -> Array:
-        inside = (columns[(columns >= it.columns.start) & (columns < it.columns.stop)] - it.columns.start for it in blocks)
+        inside = (
+            columns[(columns >= it.columns.start) & (columns < it.columns.stop)] - it.columns.start for it in blocks
+        )
         return np.concatenate([part[:, chosen] for part, chosen in zip(values, inside, strict=True)], 1)
 
     sums = {name: ColumnSum(len(columns)) for name in ("weight", "bias") if name in gradients}

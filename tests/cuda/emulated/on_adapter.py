@@ -6,7 +6,7 @@ import pytest
 from emulation import take_launches
 
 import normdispatch as nd
-from normdispatch.dispatch import paddle_private
+from normdispatch._paddle import devices
 from normdispatch.testing import check_backend
 from normdispatch_cuda import adapter, plugin
 from support.properties import check_properties
@@ -18,9 +18,9 @@ BACKEND = "emulated"
 def streams(monkeypatch):
     """Paddle's current stream for each card, which a test may change."""
     current = {0: 5}
-    read_stream = paddle_private.stream_reader
-    monkeypatch.setattr(paddle_private, "stream_reader", lambda device, card: read_stream("gpu", card))
-    monkeypatch.setattr(paddle_private.core, "_get_current_stream", lambda card: Stream(current[card]))
+    read_stream = devices.stream_reader
+    monkeypatch.setattr(devices, "stream_reader", lambda device, card: read_stream("gpu", card))
+    monkeypatch.setattr(devices.core, "_get_current_stream", lambda card: Stream(current[card]))
     kernels = [nd.register(kernel) for kernel in adapter.kernels(BACKEND, "cpu")]
     yield current
     for kernel in kernels:

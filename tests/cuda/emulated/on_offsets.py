@@ -10,7 +10,7 @@ import pytest
 import without_paddle  # noqa: F401
 from emulation import CheckedCard, schedule, take_launches
 
-from normdispatch.dispatch.dtypes import narrow
+from normdispatch.dtypes import narrow
 from normdispatch_cuda import batch_norm, masks, rms_norm, sums
 
 ELEMENTS = 2**32 + 2**20  # past an unsigned offset too

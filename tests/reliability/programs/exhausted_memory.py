@@ -10,7 +10,7 @@ import pytest
 
 import normdispatch as nd
 import normdispatch_cpu
-from normdispatch.ops.examination import examine
+from normdispatch.testing.run import run_case
 from support.workload import cases
 
 
@@ -56,5 +56,5 @@ for call in calls:
     assert paddle.is_grad_enabled()
     del y
 for case in cases(5, 9):
-    examine(case)
+    run_case(case)
 assert not nd.stats().fallbacks

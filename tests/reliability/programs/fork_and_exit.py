@@ -13,7 +13,7 @@ import numpy as np
 import paddle
 
 import normdispatch as nd
-from normdispatch.ops.examination import Examination, examine
+from normdispatch.testing.run import CaseRun, run_case
 from support.workload import POOLED, cases
 
 CASES = cases(*POOLED)
@@ -25,14 +25,14 @@ class Steps(paddle.io.Dataset):
 
     def __getitem__(self, index):
         nd.reset_stats()
-        examine(CASES[index])
+        run_case(CASES[index])
         return np.array([os.getpid(), any(backend == "cpu" for _, backend in nd.stats().calls)])
 
 
 nd.configure(num_threads=2, strict=True)
-live = [Examination(case) for case in CASES]
-for examination in live:  # the workers inherit threads, pooled memory and graphs
-    examination.forward()
+live = [CaseRun(case) for case in CASES]
+for run in live:  # the workers inherit threads, pooled memory and graphs
+    run.forward()
 loader = paddle.io.DataLoader(Steps(), num_workers=2, use_shared_memory=False, timeout=120)
 pids, on_cpu = np.concatenate([batch.numpy() for batch in loader]).T
 assert len(set(pids) - {os.getpid()}) == 2
