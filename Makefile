@@ -17,10 +17,10 @@ PYTHON_nlp = 3.10
 PYTHON_formers = 3.10
 python_of = $(or $(PYTHON_$(1)),default)
 
-CORE_TESTS = $(addprefix tests/,dispatch ops nn cpu cuda vendor devices distributed diagnostics reliability models/core)
+CORE_TESTS = $(addprefix tests/,dispatch ops nn cpu cuda vendor devices distributed diagnostics reliability released models/core)
 
 .PHONY: demo llama bench bench-sycl test test-all lint test-models test-packaging test-large test-native test-sycl \
-	gpu-check clean
+	test-each-isa gpu-check clean
 .SECONDARY:
 .SECONDEXPANSION:
 
@@ -39,7 +39,7 @@ test:
 
 test-all: test
 	$(MAKE) $(IN_PARALLEL) test-on-paddle31 test-on-paddle32
-	$(MAKE) test-native test-large
+	$(MAKE) test-native test-large test-each-isa
 
 test-on-%: .venv/%/.ready
 	.venv/$*/bin/pytest -q $(CORE_TESTS) $(ARGS)
@@ -47,6 +47,7 @@ test-on-%: .venv/%/.ready
 lint: .venv/newest/.ready
 	.venv/newest/bin/ruff check .
 	.venv/newest/bin/ruff format --check .
+	PYTHONPATH=.:backends:plugins/normdispatch-example/src:plugins/normdispatch-sycl/src .venv/newest/bin/lint-imports --no-cache
 	.venv/newest/bin/mypy
 	.venv/newest/bin/mypy plugins/normdispatch-example/src plugins/normdispatch-sycl/src
 
@@ -59,6 +60,13 @@ test-packaging: .venv/newest/.ready
 
 test-large: .venv/newest/.ready
 	.venv/newest/bin/pytest -q -m large $(CORE_TESTS)
+
+# `make test` runs the CPU kernels' own tests on every instruction set, but the rest only on the best.
+OTHER_ISAS = $(shell .venv/newest/bin/python -I -c "import normdispatch_cpu as c; print(*c.instruction_sets()[1:])")
+test-each-isa: .venv/newest/.ready .venv/nlp/.ready .venv/formers/.ready
+	for isa in $(OTHER_ISAS); do \
+		NORMDISPATCH_CPU_ISA=$$isa $(MAKE) $(IN_PARALLEL) test-on-newest test-models || exit; \
+	done
 
 test-native: .venv/newest/.ready
 	.venv/newest/bin/pytest -q tests/native

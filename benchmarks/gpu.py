@@ -72,7 +72,7 @@ class Problem:
         self.peers = {"torch": norm, "compile": torch.compile(norm, dynamic=False)}
 
     def forward(self) -> dict[str, float]:
-        launch = rms_norm.plan_forward(driver.card(0), self.call)
+        launch = rms_norm.plan_forward(driver.open_gpu(0), self.call)
 
         def ours(index: int) -> None:
             launch(stream(), self.xs[index].data_ptr(), 0, self.weight.data_ptr(), 0, self.result.data_ptr(), 0)
@@ -84,7 +84,7 @@ class Problem:
             return device_microseconds({OURS: ours, **steps, MEMCPY: self._copy}, self.sets)
 
     def backward(self) -> dict[str, float]:
-        plan = rms_norm.BackwardPlan(driver.card(0), self.call, wants_weight=True, wants_bias=False)
+        plan = rms_norm.BackwardPlan(driver.open_gpu(0), self.call, wants_weight=True, wants_bias=False)
         workspace = torch.empty(plan.workspace_bytes, dtype=torch.uint8, device=DEVICE)
 
         def ours(index: int) -> None:
@@ -104,7 +104,7 @@ class Problem:
 
 def host_time(board: Scoreboard) -> None:
     problem = Problem((1, 4096), "bfloat16")
-    launch, current = rms_norm.plan_forward(driver.card(0), problem.call), stream()
+    launch, current = rms_norm.plan_forward(driver.open_gpu(0), problem.call), stream()
     addresses = problem.xs[0].data_ptr(), 0, problem.weight.data_ptr(), 0, problem.result.data_ptr(), 0
     samples = []
     for _ in range(50):

@@ -39,7 +39,7 @@ class _Parameters(threading.local):
 _parameters = _Parameters()
 
 
-class DriverCard:
+class DriverGpu:
     def __init__(self, index: int) -> None:
         _checked(driver.cuInit(0), "start the CUDA driver")
         device = _checked(driver.cuDeviceGet(index), f"find GPU {index}")
@@ -105,8 +105,8 @@ def _outside_any_capture() -> Iterator[None]:
 
 
 @functools.cache
-def card(index: int) -> DriverCard:
-    return DriverCard(index)
+def open_gpu(index: int) -> DriverGpu:
+    return DriverGpu(index)
 
 
 def driver_version() -> tuple[int, int]:

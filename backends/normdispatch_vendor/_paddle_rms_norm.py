@@ -66,7 +66,7 @@ def cuda_limits(knows_shared_memory: bool) -> list[Limit]:
         before=LARGE_TENSOR_FIX if knows_shared_memory else None,
     )
     too_wide_for_device = Limit(
-        "a row must fit the card's shared memory, at 4 bytes a column",
+        "a row must fit the device's shared memory, at 4 bytes a column",
         lambda call, system: (
             first_input(call).shape[-1] > 256 * (system.shared_memory_kib(call.device_id) - _SPARE_KIB)
         ),

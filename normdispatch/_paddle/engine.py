@@ -16,13 +16,14 @@ import paddle
 from paddle import Tensor
 from paddle.base import core
 
-from normdispatch._paddle.symbols import CORE, TENSOR, missing_symbols, needs, symbol
+from normdispatch._paddle.symbols import CORE, TENSOR, needs, symbol
 from normdispatch._paddle.tensors import tensor_dtype, zeros
 
 add_grad_hook: Callable[[Tensor, Callable[[Tensor], Tensor | None]], object] = symbol(TENSOR + "_register_grad_hook")
 
 _run_partial_grad = symbol(CORE + "eager.run_partial_grad")
 _add_final_hook = symbol(CORE + "eager._add_backward_final_hook")
+_amp_state = symbol("paddle.amp.auto_cast:amp_global_state")
 _Recompute = symbol("paddle.distributed.fleet.recompute.recompute:RecomputeFunction")
 
 _PROXIES = "_normdispatch_proxies"
@@ -67,6 +68,10 @@ def keeping_final_hooks() -> Iterator[None]:
         _nesting.postponed = outer
         for hook in postponed:
             _add_postponable_hook(hook)
+        if outer is None and not postponed and _amp_state().use_master_grad:
+            # AMP's hook may be older than our wrapper, and so have run. Entering auto_cast adds it again.
+            with paddle.amp.auto_cast(enable=False):
+                pass
 
 
 def _add_postponable_hook(hook: Callable[[], None]) -> None:
@@ -74,7 +79,7 @@ def _add_postponable_hook(hook: Callable[[], None]) -> None:
 
 
 def run_nested_backward(outputs: Sequence[Tensor], grads: Sequence[Tensor], create_graph: bool) -> None:
-    """Run a backward that keeps its graph, and that is safe inside another.
+    """Run a backward that is safe inside another.
 
     paddle.grad is not, because all of its calls share their state. Without target tensors it touches none of that.
     """
@@ -82,7 +87,7 @@ def run_nested_backward(outputs: Sequence[Tensor], grads: Sequence[Tensor], crea
         if create_graph:
             _run_partial_grad(list(outputs), [], list(grads), True, True, True, True, [], *_DUMP_PATH)
         else:
-            paddle.autograd.backward(list(outputs), list(grads), retain_graph=True)
+            paddle.autograd.backward(list(outputs), list(grads))
 
 
 def exclude_with(tensor: Tensor, proxy: Tensor) -> None:
@@ -116,8 +121,9 @@ def _with_zeros_for_unused(backward: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
+@functools.cache
 def install_wrappers() -> None:
-    if not missing_symbols():
-        core.eager._add_backward_final_hook = _add_postponable_hook
-        core.eager.run_partial_grad = _run_partial_grad_with_proxies
-        _Recompute.backward = staticmethod(_with_zeros_for_unused(_Recompute.backward))
+    """The first training call does this, so that importing normdispatch changes nothing in Paddle."""
+    core.eager._add_backward_final_hook = _add_postponable_hook
+    core.eager.run_partial_grad = _run_partial_grad_with_proxies
+    _Recompute.backward = staticmethod(_with_zeros_for_unused(_Recompute.backward))

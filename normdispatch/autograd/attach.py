@@ -201,7 +201,9 @@ def _product(node: _Node, saved: _Saved, inputs: Tensors) -> Tensor:
     # what is saved: a saved-tensor hook may hold it, and what is saved holds that hook, where no collector can see.
     array = np.zeros(1, np.float32)
     lend_storage(wrap_array(array), factors[-1])
-    product = functools.reduce(multiply, factors)
+    product = factors[0]
+    for factor in factors[1:]:
+        product = multiply(factor, product)  # Paddle frees the first operand last.
     alive = weakref.ref(array)
     del array, factors, factor
     if (survivor := alive()) is not None:  # Otherwise saved-tensor hooks are in charge of what is saved.
@@ -248,13 +250,19 @@ def self_test() -> bool:
 _passed: bool | None = False if missing_symbols() else None
 
 
-def can_attach() -> bool:
-    """The self-test waits while a graph is traced or saved tensors are counted, as a recompute counts them."""
+def _test_when_safe() -> None:
+    """The self-test waits while a graph is traced, or while saved tensors are counted, as a recompute counts them."""
     global _passed
     if _passed is None and paddle.in_dynamic_mode() and not engine.saved_tensor_hooks_active():
         _passed = self_test()
+
+
+def can_attach() -> bool:
+    """Ask this before `attach`, which it also prepares Paddle's engine for."""
+    _test_when_safe()
+    if _passed is not False:
+        engine.install_wrappers()
     return _passed is not False
 
 
-engine.install_wrappers()
-can_attach()
+_test_when_safe()

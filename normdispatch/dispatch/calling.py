@@ -96,9 +96,10 @@ class OwnGraph:
 
     def __init__(self, graph: Graph, outputs: Tensors, wanted: list[bool]) -> None:
         self._graph, self._outputs, self._wanted = graph, outputs, wanted
+        self.is_used = False  # It serves only once, because a second backward through a PyLayer crashes.
 
     def gradients(self, grads: Tensors) -> list[Tensor | None]:
-        outputs = [self._outputs[name] for name in grads]
+        outputs, self.is_used = [self._outputs[name] for name in grads], True
         if any(output.stop_gradient for output in outputs):
             raise BadResultError("graph", "is declared differentiable, but its result is cut off from the graph")
         return self._graph.gradients(outputs, list(grads.values()), self._wanted)

@@ -95,12 +95,12 @@ def check_values(samples: Iterable[Sample], dtypes: Iterable[str | None]) -> boo
     is_conclusive: dict[str, bool] = {}
     with np.errstate(all="ignore"):
         for sample in samples:
-            could_fail = _check_sample(sample, tolerance(*precisions, sample.dtype))
+            could_fail = _check_sample(sample, tolerance(*precisions, sample.dtype), sample.name not in is_conclusive)
             is_conclusive[sample.name] = could_fail or is_conclusive.get(sample.name, False)
     return all(is_conclusive.values())
 
 
-def _check_sample(sample: Sample, allowance: Tolerance) -> bool:
+def _check_sample(sample: Sample, allowance: Tolerance, is_first: bool) -> bool:
     name, actual, expected, scale, dtype = sample
     allowed = allowance.guard * scale + allowance.floor
     may_overflow = (np.abs(expected) + allowed > LARGEST.get(dtype, math.inf)) & (scale > 0)
@@ -109,7 +109,7 @@ def _check_sample(sample: Sample, allowance: Tolerance) -> bool:
     errors = np.where(judged & ~overflowed, actual - expected, 0)
     wrong = ~(np.abs(errors) <= allowed) & judged  # It is written so that a NaN in the result counts as wrong.
     if wrong.any():
-        raise BadResultError("values", _describe_mismatch(sample, wrong))
+        raise BadResultError("values", _describe_mismatch(sample, wrong, is_first))
 
     # Rounding errors have no direction, so their weighted sum grows only as a random walk does.
     weights = np.where(judged & (scale > 0), expected / allowed, 0)
@@ -122,8 +122,8 @@ def _check_sample(sample: Sample, allowance: Tolerance) -> bool:
     return bool((judged & (np.abs(expected) > allowed)).any())
 
 
-def _describe_mismatch(sample: Sample, wrong: Array) -> str:
-    if not sample.actual.any():
+def _describe_mismatch(sample: Sample, wrong: Array, is_first: bool) -> str:
+    if is_first and not sample.actual.any():
         return f"returned zeros for {sample.name}"
     actual, expected = sample.actual[wrong][0], sample.expected[wrong][0]
     return (

@@ -208,7 +208,8 @@ class Plan:
     def _backward(self, forward: Kernel, state: Any, grads: Tensors, saved: Tensors, create_graph: bool) -> Tensors:
         tensors = (*grads.values(), *saved.values())
         described = fingerprint(tensors)
-        situation = forward, state is None, described, create_graph, *grads
+        lacks_graph = forward.differentiable and (state is None or state.is_used)
+        situation = forward, lacks_graph, described, create_graph, *grads
         trusted, generation, failure = self._trusted_backward, plan_cache.generation, None
         if trusted and trusted.situation == situation and trusted.generation == generation:
             try:
@@ -232,7 +233,9 @@ class Plan:
             return self.op.backward.without_first_gradient(self.call, grads)
         # Only Paddle's own ops can be differentiated again.
         kernels = fallback_kernels(self.op) if create_graph else self.kernels
-        owner = None if forward.differentiable and state is None else forward
+        if lacks_graph:  # The settings may allow only the kernel whose graph is gone.
+            kernels = list(dict.fromkeys([*kernels, *fallback_kernels(self.op)]))
+        owner = None if lacks_graph else forward
         arguments = forward, state, grads, saved
         kernel, result = self._first_success(BACKWARD, kernels, owner, failure, self._checked_backward, *arguments)
         if kernel is None:

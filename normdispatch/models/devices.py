@@ -18,7 +18,7 @@ _PADDLE_ERRORS = (RuntimeError, OSError, ValueError)
 def _devices_of(layer: paddle.nn.Layer) -> list[Device]:
     """Return the devices of the layer's parameters. A lazy parameter has no device yet."""
     placed = (it for it in layer.parameters() if isinstance(it, paddle.Tensor) and is_allocated(it))
-    return list(dict.fromkeys(map(device_at, placed)))
+    return list(dict.fromkeys(device_at(tensor.place) for tensor in placed))
 
 
 def device_faster_in_stock(layer: paddle.nn.Layer) -> str | None:

@@ -8,7 +8,7 @@ import paddle
 from paddle import Tensor
 
 from normdispatch.dtypes import compute_dtype
-from normdispatch.nn.parameters import constant_parameter
+from normdispatch.nn.parameters import check_size, constant_parameter
 from normdispatch.ops.batch_norm.op import batch_norm, checked_momentum, is_channels_last, sync_batch_norm
 from normdispatch.ops.batch_norm.sync import check_group
 from normdispatch.ops.checks import finite_number, flag, integer
@@ -59,6 +59,7 @@ class BatchNorm(_BatchNormBase):
         # Paddle's own convert_sync_batchnorm reads these three.
         self._weight_attr, self._bias_attr, self._name = weight_attr, bias_attr, name
         self._cast_to_low_precision = False  # This makes amp.decorate leave the parameters as they are.
+        check_size([self._num_features], "num_features")
         self.weight = constant_parameter(self, [self._num_features], weight_attr, 1.0, is_bias=False)
         self.bias = constant_parameter(self, [self._num_features], bias_attr, 0.0, is_bias=True)
         self._mean = self._statistic(name and f"{name}_mean", 0.0)

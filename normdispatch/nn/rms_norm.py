@@ -9,7 +9,7 @@ import paddle
 from paddle import Tensor
 
 from normdispatch.dtypes import float_dtype_name
-from normdispatch.nn.parameters import constant_parameter
+from normdispatch.nn.parameters import check_size, constant_parameter
 from normdispatch.ops.checks import finite_number, integer, same_shape
 from normdispatch.ops.rms_norm.op import add_rms_norm, rms_norm
 
@@ -42,6 +42,7 @@ class RMSNorm(paddle.nn.Layer):
         self.out_dtype = None if out_dtype is None else float_dtype_name(out_dtype, "out_dtype")
         if self.weight_offset and weight_attr is False:
             raise ValueError("weight_offset needs a weight to be added to, but weight_attr is False")
+        check_size(self.normalized_shape, "normalized_shape")
         self.weight = constant_parameter(
             self, self.normalized_shape, weight_attr, 1 - self.weight_offset, is_bias=False
         )

@@ -153,7 +153,6 @@ def _public_function(defined: Op, function: Function, signature: inspect.Signatu
     options = {name: default for name, default in defined.defaults.items() if name not in names}
     needed = {name for name, default in options.items() if default is Parameter.empty}
 
-    @functools.wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:
         # Binding by the signature costs more than the rest of a cached call.
         if len(arguments) != count or not needed <= keywords.keys() <= options.keys():
@@ -162,7 +161,7 @@ def _public_function(defined: Op, function: Function, signature: inspect.Signatu
         # The type is part of the key, because 1, 1.0 and True are equal but may mean different things.
         return dispatch(defined, arguments, tuple([(name, type(it), _frozen(it)) for name, it in keywords.items()]))
 
-    return hidden_from_tracers(call)
+    return functools.wraps(function)(hidden_from_tracers(call))
 
 
 def _frozen(value: Any) -> Any:

@@ -18,12 +18,12 @@ def test_auto_is_the_best_instruction_set_and_baseline_is_always_there():
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [
-        ({"isa": "avx3", "pool_mb": 1}, ValueError, "isa is 'avx3'.*auto, .*baseline"),
+        ({"isa": "avx3", "pool_mb": 1}, ValueError, "isa: 'avx3'.*auto, .*baseline"),
         ({"isa": 2}, TypeError, "isa"),
         ({"isa": "baseline", "pool_mb": -1}, ValueError, "pool_mb"),
         ({"pool_mb": 1.5}, TypeError, "pool_mb"),
         ({"devices": ["acme", " GPU "], "pool_mb": 1}, ValueError, "devices: gpu is an accelerator"),
-        ({"devices": ["acme:0"]}, ValueError, "without a card"),
+        ({"devices": ["acme:0"]}, ValueError, "without an id"),
         ({"devices": ["acme"], "pool_mb": -1}, ValueError, "pool_mb"),
         ({"devices": [0]}, TypeError, "devices"),
     ],
@@ -49,7 +49,7 @@ def test_the_environment_is_read_on_import(run_python):
 )
 def test_a_bad_variable_is_named_with_its_cure(monkeypatch, variable, value, cure):
     monkeypatch.setenv(variable, value)
-    with pytest.raises(ValueError, match=f"{variable} is '{value}'.*{cure}"):
+    with pytest.raises(ValueError, match=f"{variable}(?=.*'{value}').*{cure}"):
         _apply_environment()
 
 

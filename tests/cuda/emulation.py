@@ -41,7 +41,7 @@ class HostMemory:
         return ctypes.string_at(buffer.address, buffer.size)
 
 
-class CheckedCard(driver.DriverCard):
+class CheckedGpu(driver.DriverGpu):
     def prepare(self, kernel, dtype, geometry, tensors, constants):
         packed, wanted = 8 * tensors + len(constants), _shim.shim_parameter_bytes(entry_name(kernel, dtype).encode())
         assert packed == wanted, f"{kernel.parameters} has {wanted} bytes, and the launcher packed {packed}"
@@ -84,5 +84,5 @@ def run_planted(name, threads=64):
     """One block of a kernel in planted.cu, over a zero for each thread."""
     memory = HostMemory()
     values = memory.upload(np.zeros(threads, np.float32))
-    bind(CheckedCard(0), PLANTED[name], "float32", Geometry(1, threads, 1), ["float32"], [])(0, values.address)
+    bind(CheckedGpu(0), PLANTED[name], "float32", Geometry(1, threads, 1), ["float32"], [])(0, values.address)
     return np.frombuffer(memory.download(values), np.float32)

@@ -61,3 +61,8 @@ def test_a_crash_cannot_be_caught_but_can_be_disabled():
     faults = "softmax:always=crashes"
     assert run("attention", faults, check=False).returncode == -signal.SIGSEGV
     run("attention", faults, NORMDISPATCH_DISABLE="composed:masked_softmax")
+
+
+@pytest.mark.parametrize("function", ["users_op_with_rsqrt_off", "half_precision_gradients_with_rsqrt_off"])
+def test_an_rsqrt_that_is_five_percent_off(function):
+    run(function, "rsqrt:always=off")

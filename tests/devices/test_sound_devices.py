@@ -24,6 +24,10 @@ def test_every_op_is_right_on_the_second_card_of_an_opaque_device(stride_kernels
     )
 
 
+def test_an_empty_gradient_stays_on_its_device():
+    run_on_device(PROGRAM, arguments=["empty_gradients"], name="sycl", opaque=True)
+
+
 def test_the_host_backend_serves_every_op_and_warns_once_for_each():
     run_on_device(PROGRAM, arguments=["host_backend"], name="sycl", opaque=True)
 

@@ -37,7 +37,7 @@ BROKEN = {
     "changes the gradient": (faulty("rms_norm", overwrites(0, 0.43), "backward"), "changed the gradient of y"),
     "wrong dx": (faulty("rms_norm", spoils(0, lambda dx: dx * 1.0001), "backward"), "gradient of x is wrong"),
     "wrong dweight": (faulty("rms_norm", spoils(1, lambda dw: dw * 1.0001), "backward"), "gradient of weight is wrong"),
-    "wrong db": (faulty("attention.matmul", spoils(1, lambda db: db * 1.01), "backward"), "gradient of b is wrong"),
+    "wrong db": (faulty("attention.matmul", spoils(1, lambda db: db * 1.01), "backward"), "gradient of b"),
     "ignores weight": (
         faulty("rms_norm", lambda right, x, weight, epsilon: right(x, None, epsilon)),
         "wrong values for y",

@@ -1,5 +1,6 @@
 import gc
 import weakref
+from pathlib import Path
 
 import numpy as np
 import paddle
@@ -8,8 +9,9 @@ from paddle.distributed.fleet.utils import recompute
 
 import normdispatch as nd
 from support import kernels
+from support.processes import run_python
 from support.rms_norm import DX, X, Y
-from support.tensors import assert_close, tensor
+from support.tensors import assert_close, tensor, values
 
 
 def test_a_simple_kernel_serves_both_directions(register):
@@ -56,8 +58,8 @@ def test_a_declared_feature_is_passed_only_when_used(register):
         return kernels.forward(x, weight + keywords.get("weight_offset", 0), epsilon) + keywords.get("bias", 0)
 
     register(forward, features=["bias", "weight_offset"])
-    nd.rms_norm(tensor(X), tensor([1, 1]))
-    nd.rms_norm(tensor(X), tensor([1, 1]), bias=tensor([1, 2]), weight_offset=2)
+    nd.rms_norm(tensor(X), tensor([1, 2]))
+    nd.rms_norm(tensor(X), tensor([1, 2]), bias=tensor([1, 2]), weight_offset=2)
     assert seen == [[], ["bias", "weight_offset"]]
 
 
@@ -68,7 +70,7 @@ def test_a_kernel_sees_only_contiguous_tensors_with_elements(register):
         return lambda *args: seen.extend(t.is_contiguous() and t.size > 0 for t in args[:-1]) or function(*args)
 
     register(watched(kernels.forward), backward=watched(kernels.backward))
-    weight = tensor([1, 9, 1, 9])[::2]
+    weight = tensor([1, 9, 2, 9])[::2]
     for _ in range(2):
         nd.rms_norm(tensor([[3, 6], [4, 8]], trainable=True).T, weight).T.backward(tensor([[1, 2], [3, 4]]))
         nd.rms_norm(tensor([[3, 6], [4, 8]]).T, weight)
@@ -89,8 +91,8 @@ def test_state_goes_from_forward_to_backward_and_is_then_released(register):
         return kernels.backward(*arguments)
 
     register(forward, backward=backward, features=["state"])
-    y = nd.rms_norm(tensor(X, trainable=True), tensor([1, 1]))
-    y.backward()
+    y = nd.rms_norm(tensor(X, trainable=True), tensor([1, 2]))
+    y.backward(tensor([[1, 2]]))
     gc.collect()
     assert nd.stats().backward_calls == {("rms_norm", "acme"): 1}
     assert states[0]() is None
@@ -180,7 +182,7 @@ def test_a_forward_only_scope_is_refused_before_training_starts(register):
         ({"devices": []}, ValueError, "devices must not be empty"),
         ({"backend": "a,b"}, ValueError, "backend must be made of"),
         ({"backend": "composed"}, ValueError, "reserved"),
-        ({"devices": ["gpu:0"]}, ValueError, "without a card"),
+        ({"devices": ["gpu:0"]}, ValueError, "without an id"),
         ({"backward": 3}, TypeError, "backward must be callable"),
         ({"priority": "high"}, TypeError, "priority"),
         ({"contract": nd.CONTRACT_VERSION + 1}, ValueError, "upgrade normdispatch"),
@@ -203,7 +205,7 @@ def test_a_kernel_runs_with_the_grad_mode_off_on_every_call(register):
     modes = []
     register(lambda *arguments: modes.append(paddle.is_grad_enabled()) or kernels.forward(*arguments))
     for _ in range(3):
-        nd.rms_norm(tensor(X), tensor([1, 1]))
+        nd.rms_norm(tensor(X), tensor([1, 2]))
     assert modes == [False] * 3
 
 
@@ -220,12 +222,10 @@ class NeedsBothTrainable(paddle.autograd.PyLayer):
         return kernels.backward(grad, *context.saved_tensor(), 1e-6)
 
 
-def test_a_differentiable_kernel_keeps_its_graph_only_for_patterns_that_pass_a_trial(register):
+def test_a_differentiable_kernel_runs_its_own_backward_only_for_patterns_that_pass(register):
     register(NeedsBothTrainable.apply, differentiable=True)
     x, weight = tensor(X, trainable=True), tensor([1, 1], trainable=True)
     y = nd.rms_norm(x, weight)
-    assert "NeedsBothTrainable" in y.grad_fn.name()
-    assert x.grad is None
     y.backward()
     assert_close(x.grad, DX, scale=[1, 1])
 
@@ -234,7 +234,26 @@ def test_a_differentiable_kernel_keeps_its_graph_only_for_patterns_that_pass_a_t
         nd.rms_norm(x, weight).backward()
     assert_close(x.grad, DX, scale=[1, 1])
     assert nd.stats().calls == {("rms_norm", "acme"): 2}
-    assert nd.stats().backward_calls == {("rms_norm", "cpu"): 1}
+    assert nd.stats().backward_calls == {("rms_norm", "acme"): 1, ("rms_norm", "cpu"): 1}
+
+
+def test_a_differentiable_kernel_survives_what_its_own_graph_cannot(register):
+    """A PyLayer raises on a subset, crashes on a second backward, and has no second order."""
+    register(NeedsBothTrainable.apply, differentiable=True)
+
+    def scenario():
+        x, weight = tensor(X, trainable=True), tensor([1, 2], trainable=True)
+        y = nd.rms_norm(x, weight)
+        subsets = [paddle.grad(y, it, retain_graph=True)[0] for it in (weight, x)]
+        (first,) = paddle.grad(nd.rms_norm(x, weight), x, create_graph=True)
+        return [*subsets, *paddle.grad(first * first, weight)]
+
+    with nd.use_backends("composed"):
+        expected = scenario()
+    with nd.use_backends("acme"):
+        for found, right in zip(scenario(), expected, strict=True):
+            assert_close(found, values(right), scale=np.ones(right.shape))
+    assert nd.stats().backward_calls["rms_norm", "acme"] >= 1
 
 
 @pytest.mark.parametrize(
@@ -263,14 +282,15 @@ def test_a_differentiable_kernel_first_met_inside_recompute(register, reentrant)
     assert set(nd.stats().calls) == {("rms_norm", "acme")}
 
 
-def test_the_trial_of_an_own_graph_leaves_the_final_hooks_to_the_users_backward(register, capfd):
+def test_a_nested_backward_leaves_the_final_hooks_to_the_users(register, capfd):
     register(kernels.forward, differentiable=True)
-    fired = []
-    paddle.base.core.eager._add_backward_final_hook(lambda: fired.append(True))
-    x = tensor(X, trainable=True)
-    y = nd.rms_norm(x, tensor([1, 1], trainable=True))
-    assert (fired, capfd.readouterr().err) == ([], "")
-    y.backward()
-    assert fired == [True]
+    x, seen = tensor(X, trainable=True), []
+    paddle.base.core.eager._add_backward_final_hook(lambda: seen.append(x.grad is not None))
+    nd.rms_norm(x * 1, tensor([1, 1], trainable=True)).backward()
+    assert (seen, capfd.readouterr().err) == ([True], "")
     assert_close(x.grad, DX, scale=np.ones((1, 2)))
-    assert (nd.stats().calls, nd.stats().backward_calls) == ({("rms_norm", "acme"): 1}, {})
+    assert nd.stats().calls == nd.stats().backward_calls == {("rms_norm", "acme"): 1}
+
+
+def test_master_gradients_survive_a_nested_backward_in_the_first_step():
+    run_python(Path(__file__).with_name("programs") / "master_gradients.py")

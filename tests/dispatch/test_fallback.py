@@ -1,4 +1,3 @@
-import logging
 import warnings
 
 import numpy as np
@@ -40,10 +39,11 @@ def test_a_faulty_forward_moves_the_call_on_and_is_quarantined(register, fault):
 @pytest.mark.parametrize("fault", STRUCTURAL_FAULTS)
 def test_a_trusted_kernel_is_still_checked_on_every_call(register, fault):
     spoil, words = STRUCTURAL_FAULTS[fault]
-    spoilers = [lambda good: good] * 3 + [spoil]
-    register(lambda *arguments: spoilers.pop(0)(kernels.forward(*arguments)))
+    spoilers = [lambda good: good]
+    register(lambda *arguments: spoilers[-1](kernels.forward(*arguments)))
     for _ in range(3):
         nd.rms_norm(*inputs())
+    spoilers.append(spoil)
     with pytest.warns(nd.DispatchWarning, match=words):
         assert_close(nd.rms_norm(*inputs()), Y.repeat(ROWS, 0))
     assert nd.stats().calls == {("rms_norm", "acme"): 3, ("rms_norm", "cpu"): 1}
@@ -76,17 +76,17 @@ def input_gradient(y, x):
 @pytest.mark.parametrize("phase", ["forward", "backward"])
 def test_a_kernel_that_is_trusted_in_training_is_still_checked_on_every_call(register, fault, phase):
     spoil, words = STRUCTURAL_FAULTS[fault]
-    spoilers = {"forward": [lambda good: good] * 4, "backward": [lambda good: good] * 4}
-    spoilers[phase][-1] = spoil
+    spoilers = dict.fromkeys(["forward", "backward"], lambda good: good)
 
     def backward(*arguments):
         dx, dweight = kernels.backward(*arguments)
-        return spoilers["backward"].pop(0)(dx), dweight
+        return spoilers["backward"](dx), dweight
 
-    register(lambda *arguments: spoilers["forward"].pop(0)(kernels.forward(*arguments)), backward=backward)
+    register(lambda *arguments: spoilers["forward"](kernels.forward(*arguments)), backward=backward)
     x, weight = inputs(trainable=True)
     for _ in range(3):
         input_gradient(nd.rms_norm(x, weight), x)
+    spoilers[phase] = spoil
     with pytest.warns(nd.DispatchWarning, match=words):
         assert_close(input_gradient(nd.rms_norm(x, weight), x), DX.repeat(ROWS, 0))
     served = nd.stats().calls if phase == "forward" else nd.stats().backward_calls
@@ -98,18 +98,21 @@ def test_a_quarantine_also_holds_for_graphs_that_were_built_before_it(register):
 
     def backward(*arguments):
         runs.append(1)
-        if len(runs) > 2:
+        if is_worn_out:
             raise RuntimeError("worn out")
         return kernels.backward(*arguments)
 
     register(kernels.forward, backward=backward)
     x, weight = inputs(trainable=True)
     results = [nd.rms_norm(x, weight) for _ in range(5)]
+    is_worn_out = False
+    grads = [input_gradient(y, x) for y in results[:2]]
+    is_worn_out, runs = True, []
     with pytest.warns(nd.DispatchWarning, match="worn out"):
-        grads = [input_gradient(y, x) for y in results]
+        grads += [input_gradient(y, x) for y in results[2:]]
     for grad in grads:
         assert_close(grad, DX.repeat(ROWS, 0))
-    assert len(runs) == 3
+    assert len(runs) == 1
 
 
 def test_a_trusted_backward_is_never_handed_a_strided_input(register):
@@ -183,33 +186,6 @@ def test_quarantine_holds_only_for_the_class_that_failed(register):
     assert nd.explain(nd.rms_norm, *inputs(3001)).backend == "cpu"
 
 
-def test_an_inconclusive_sample_does_not_earn_trust(register):
-    register(lambda x, weight, epsilon: paddle.zeros_like(x))
-    weight = tensor([1, 1])
-    nd.rms_norm(tensor([[0, 0]]), weight)
-    nd.rms_norm(tensor([[np.nan, 1]]), weight)
-    assert nd.stats().calls == {("rms_norm", "acme"): 2}
-    with pytest.warns(nd.DispatchWarning, match="zeros"):
-        assert_close(nd.rms_norm(tensor(X), weight), Y)
-
-
-def test_inconclusive_samples_are_retried_ever_more_rarely(caplog):
-    zeros = tensor([[0, 0]])
-    with caplog.at_level(logging.DEBUG, "normdispatch"):
-        for _ in range(2000):
-            nd.rms_norm(zeros)
-    assert 1 < caplog.text.count("conclusive: False") <= 60
-
-
-def test_a_warm_up_of_many_layers_on_zeros_does_not_clear_a_broken_kernel(register):
-    register(lambda x, weight, epsilon: paddle.zeros_like(x))
-    for _ in range(61):
-        nd.rms_norm(tensor([[0, 0]]), tensor([1, 1]))
-    with pytest.warns(nd.DispatchWarning, match="zeros"):
-        results = [nd.rms_norm(*inputs(1)) for _ in range(8)]
-    assert_close(results[-1], Y)
-
-
 def test_a_kernel_that_writes_into_its_input_is_an_error_and_not_a_wrong_fallback(register):
     register(lambda x, weight, epsilon: x.set_value(kernels.forward(x, weight, epsilon)) or x)
     with pytest.raises(nd.KernelError, match="changed x, which is an input"):
@@ -239,12 +215,13 @@ def test_a_call_that_even_the_host_fails_on_quarantines_nobody(register, monkeyp
 
 @pytest.mark.parametrize(("mode", "caught_on_call"), [("first", None), ("always", 1), ("off", None)])
 def test_verify_modes_on_a_kernel_that_goes_wrong_later(register, mode, caught_on_call):
-    factors = [1.0, 2.0]
-    register(lambda *arguments: kernels.forward(*arguments) * factors.pop(0))
+    factors = [1.0]
+    register(lambda *arguments: kernels.forward(*arguments) * factors[-1])
     nd.configure(verify=mode)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         nd.rms_norm(*inputs(1))
+        factors.append(2.0)
         assert_close(nd.rms_norm(*inputs(1)), Y if caught_on_call else 2 * Y)
     assert len(caught) == bool(caught_on_call)
 

@@ -47,7 +47,12 @@ def grads_of(tensors):
 
 def after_other_ops(op):
     """The op on inputs that are not leaves."""
-    return lambda *tensors: op(*(t * 1 for t in tensors))
+
+    def run(*tensors):
+        return op(*(t * 1 for t in tensors))
+
+    run.direct = op  # Paddle's own scale crashes if its input is among no_grad_vars.
+    return run
 
 
 @pytest.fixture(params=[ours, ours_unfused, after_other_ops(ours)], ids=["fused", "unfused", "inner"])
@@ -155,6 +160,37 @@ def test_recompute(behaves_as_ordinary_ops, reentrant):
         return grads_of(tensors)
 
     behaves_as_ordinary_ops(scenario)
+
+
+@pytest.mark.parametrize("in_a_tuple", [False, True])
+def test_reentrant_recompute_may_leave_our_result_unused(behaves_as_ordinary_ops, in_a_tuple):
+    def scenario(op, tensors):
+        y, total = op(*tensors)
+        used, unused = total * 2, (y, y * 2) if in_a_tuple else y
+        loss(recompute(lambda a, b: a * a, used, unused, use_reentrant=True, preserve_rng_state=False)).backward()
+        return grads_of(tensors[:2])
+
+    behaves_as_ordinary_ops(scenario)
+
+
+@pytest.mark.parametrize("index", range(4))
+def test_an_input_may_be_among_no_grad_vars(behaves_as_ordinary_ops, index):
+    def scenario(op, tensors):
+        inner = [t * 2 for t in tensors]
+        total = loss(*op(*inner)) + sum((t * t).sum() for t in tensors)
+        return paddle.grad(total, tensors, no_grad_vars=[inner[index]])
+
+    behaves_as_ordinary_ops(lambda op, t: scenario(getattr(op, "direct", op), t))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_no_grad_vars_when_the_normalised_axes_are_merged(dtype):
+    x, weight = tensor(normal(2, 3, 5), dtype, True), tensor(normal(15), dtype, True)
+    inner = x * x
+    outputs = [nd.rms_norm(inner, weight, begin_norm_axis=1), x * 3]
+    dx, dweight = paddle.grad(outputs, [x, weight], no_grad_vars=[inner])
+    assert (values(dx) == 3).all()
+    assert_close(dweight, values(paddle.grad(nd.rms_norm(inner.detach(), weight, begin_norm_axis=1), weight)[0]))
 
 
 def test_saved_tensors_hooks_that_copy(behaves_as_ordinary_ops):
@@ -284,6 +320,20 @@ def test_a_graph_of_the_gradient_is_released_with_its_tensors(frozen, penalised)
     if penalised:
         loss(grad).backward(retain_graph=True)
     del activation, grad
+    gc.collect()
+    assert memory() is None
+
+
+def test_a_graph_of_the_gradient_is_released_when_its_backward_raises():
+    x, _, weight, _ = inputs()
+    activation, memory = watched_activation(x)
+    inner = weight * 1
+    for it in (activation, inner):
+        it.register_hook(lambda grad: 1 / 0)
+    with pytest.raises(OSError, match="ZeroDivisionError"):
+        paddle.grad(loss(nd.rms_norm(activation, inner)), [x, weight], create_graph=True)
+    paddle.grad(x * 2, x)  # Paddle itself holds the graph of a failed call until the next.
+    del activation, inner, it
     gc.collect()
     assert memory() is None
 

@@ -47,7 +47,7 @@ class Memory:
 @pytest.fixture(scope="module")
 def card():
     torch.zeros(1, device=DEVICE)  # makes the card's primary context current
-    return driver.card(0)
+    return driver.open_gpu(0)
 
 
 def stream():
@@ -114,7 +114,7 @@ def test_a_captured_graph_replays_on_new_values(card):
 def test_a_kernel_can_be_loaded_during_a_capture(card):
     x, y = torch.ones(2, 3, 8, device=DEVICE)
     y.zero_()
-    unloaded, graph = driver.DriverCard(0), torch.cuda.CUDAGraph()
+    unloaded, graph = driver.DriverGpu(0), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         launch = masks.plan_forward(unloaded, masks.Masked(True, (3, 8), "float32"))
         launch(stream(), *addresses(x, None, None, None, y, None))
@@ -126,7 +126,7 @@ def test_a_kernel_can_be_loaded_during_a_capture(card):
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two cards")
 def test_the_second_card_while_the_first_is_current(card):
     x, y = torch.tensor([[3.0, 4.0], [0.0, 0.0]], device="cuda:1")
-    launch = rms_norm.plan_forward(driver.card(1), rms_norm.RmsNorm(1, 2, "float32", "float32"))
+    launch = rms_norm.plan_forward(driver.open_gpu(1), rms_norm.RmsNorm(1, 2, "float32", "float32"))
     launch(torch.cuda.current_stream(1).cuda_stream, *addresses(x, None, None, None, y, None))
     assert y.tolist() == pytest.approx([0.848528, 1.131371], rel=2e-6)
     assert torch.cuda.current_device() == 0

@@ -1,11 +1,13 @@
 """No call may crash the process, or blame a kernel for a bad argument."""
 
+import numpy as np
 import paddle
 import pytest
 
 import normdispatch as nd
 from support.hostile import CALLS
 from support.processes import run_python
+from support.tensors import assert_close, tensor
 
 
 @pytest.mark.parametrize(
@@ -21,7 +23,6 @@ def test_every_call_returns_or_names_the_bad_argument(backends, thorough):
     assert result.returncode == 0, f"the last call was {result.stdout.splitlines()[-1:]}\n{result.stderr[-6000:]}"
 
 
-@pytest.mark.xfail(reason="the message names no argument", raises=AssertionError, strict=True)
 @pytest.mark.parametrize(
     ("layer", "options", "name"),
     [
@@ -38,7 +39,8 @@ def test_a_layer_names_the_argument_that_it_cannot_make_a_parameter_from(layer, 
 
 def test_every_op_and_layer_is_fuzzed():
     ops = {name for name in nd.__all__ if getattr(getattr(nd, name), "__module__", "").startswith("normdispatch.ops")}
-    assert {*ops, *nd.nn.__all__, *nd.compat.__all__} == {it.__name__ for it, _, _ in CALLS} - {"checked_device_of"}
+    ops.remove("op")  # It takes a function, and tests/dispatch/test_user_ops.py tries its arguments.
+    assert {*ops, *nd.nn.__all__, *nd.compat.__all__} == {it.__name__ for it, _, _ in CALLS} - {"device_of"}
 
 
 @pytest.mark.parametrize("value", [1e39, 10**400], ids=["float", "integer"])
@@ -55,6 +57,17 @@ def test_every_op_and_layer_is_fuzzed():
 def test_an_option_beyond_float32_is_refused(function, shapes, option, value):
     with pytest.raises(ValueError, match=f"{option} must be (finite|within float32's range)"):
         function(*map(paddle.ones, shapes), **{option: value})
+
+
+@pytest.mark.parametrize("backend", ["cpu", "composed"])
+def test_a_float64_call_takes_options_beyond_float32(backend):
+    x, one = tensor([[3e150, 4e150]], "float64"), tensor([1, 1], "float64")
+    with nd.use_backends(backend):
+        assert_close(nd.rms_norm(x, one, 12.5e300, weight_offset=1e100), [[0.6e100, 0.8e100]])
+        assert_close(
+            nd.masked_softmax(tensor([[0, 1e-100]], "float64"), scale=1e100), [[1 / (1 + np.e), 1 / (1 + 1 / np.e)]]
+        )
+        assert_close(nd.batch_norm(x, 0 * one, one, epsilon=1e300), [[3, 4]])
 
 
 def test_running_statistics_whose_channels_share_memory_are_refused():

@@ -1,8 +1,10 @@
 """Results are the caller's own: they outlive the pool, and may be changed in place."""
 
+import contextlib
 import gc
 import sys
 import weakref
+from pathlib import Path
 
 import numpy as np
 import paddle
@@ -12,7 +14,9 @@ import normdispatch as nd
 import normdispatch_cpu
 from normdispatch._paddle.tensors import wrap_array
 from normdispatch.autograd import attach
+from normdispatch.dispatch.op import OPS
 from normdispatch.testing.run import CaseRun
+from support.processes import run_python
 from support.tensors import normal, tensor, values
 from support.workload import POOLED, cases, label
 
@@ -83,6 +87,48 @@ def test_no_second_order_graph_outlives_its_tensors(penalised):
         for name in case.trainable:
             step(case, name)
     assert live_nodes() == before
+
+
+@pytest.mark.parametrize("earlier_steps", [0, 2])
+def test_a_backward_that_runs_out_of_memory_keeps_nothing(register, earlier_steps):
+    memories, errors = [], []
+
+    def forward(scores, mask, scale):
+        memory = values(OPS["masked_softmax"].function(scores, mask, scale)).astype(np.float32)
+        memories.append(weakref.ref(memory))
+        return wrap_array(memory)
+
+    def backward(*arguments):
+        if errors:
+            raise errors.pop()
+        return OPS["masked_softmax"].composed_backward(*arguments)
+
+    register(forward, "masked_softmax", backward=backward, features=["no_mask"])
+    scores = tensor(normal(3, 5), trainable=True)
+    for _ in range(earlier_steps):
+        nd.masked_softmax(scores * 2).backward()
+    errors.append(MemoryError)
+    gc.disable()
+    try:
+        with contextlib.suppress(OSError, RuntimeError):
+            nd.masked_softmax(scores * 2).backward()
+        assert not errors
+        assert [memory() for memory in memories] == [None] * len(memories)
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize(
+    ("chain", "length"),
+    [
+        ("norms", 50_000),
+        ("attentions", 8_000),
+        *(pytest.param(it, 50_000, marks=pytest.mark.large) for it in ("norms_without_weights", "norms_with_backward")),
+    ],
+)
+def test_freeing_a_long_chain_does_not_overflow_the_stack(chain, length):
+    """Paddle's own layer norm and attention survive these lengths."""
+    run_python(Path(__file__).with_name("programs") / "long_chain.py", arguments=(chain, length))
 
 
 def test_releasing_a_graph_runs_no_python_frame_that_could_swallow_a_ctrl_c():

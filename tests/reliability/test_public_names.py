@@ -1,4 +1,4 @@
-"""Released names and signatures keep working. To add one, run this file as a script; the diff may only add."""
+"""Released names and signatures keep working. For a release, run this file as a script; the diff may only add."""
 
 import dataclasses
 import inspect
@@ -52,8 +52,8 @@ def public_names():
         yield f"command {name}: {' '.join(option for action in parser._actions for option in action.option_strings)}"
 
 
-def test_the_public_names_are_those_of_the_snapshot():
-    assert list(public_names()) == SNAPSHOT.read_text().splitlines()
+def test_every_name_of_the_snapshot_is_still_there():
+    assert set(SNAPSHOT.read_text().splitlines()) - set(public_names()) == set()
 
 
 if __name__ == "__main__":

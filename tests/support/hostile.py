@@ -17,8 +17,6 @@ from support.tensors import normal, tensor
 
 # An AttributeError or a bare RuntimeError would come from inside, and name no argument.
 REFUSALS = TypeError, ValueError
-# These errors of the layers' constructors name no argument. Each has an expected failure in test_hostile_arguments.py.
-UNNAMED = "cast to ParamAttr|parameter name .* have be been used|is too large to allocate"
 OTHER_DTYPES = "bool", "uint8", "int8", "int16", "int32", "int64", "complex64", "float8_e4m3fn", "float8_e5m2"
 EXTREMES = 0, 1e-50, 1e-40, 1e30, 3e38
 NUMBERS = *EXTREMES, -1, 2, 0.5, 1e39, -1e39, 1e308, 2**63, 10**400, math.nan, math.inf, np.float16(2)
@@ -155,7 +153,7 @@ def _names_the_cause(message, arguments, changed):
     clashes = re.search("to fit|does not broadcast|must end in the axes", message)
     tensors = {name for name, value in arguments.items() if isinstance(value, paddle.Tensor)}
     suspects = changed | tensors if clashes else changed
-    return bool(suspects.intersection(re.findall(r"\w+", message)) or re.search(UNNAMED, message))
+    return bool(suspects.intersection(re.findall(r"\w+", message)))
 
 
 def _complaint(function, arguments, changed):

@@ -10,7 +10,7 @@ import normdispatch as nd
 from normdispatch.kit import addresses, allocator, channel_sizes, stream_reader
 
 from .. import batch_norm
-from ..driver import card
+from ..driver import open_gpu
 from .common import Function, Maybe, Ops, workspace
 
 
@@ -21,7 +21,7 @@ def _described(call: nd.Call) -> batch_norm.BatchNorm:
 
 
 def _prepare_sums(call: nd.Call) -> Function:
-    plan, stream = batch_norm.SumsPlan(card(call.device_id), _described(call)), stream_reader(call)
+    plan, stream = batch_norm.SumsPlan(open_gpu(call.device_id), _described(call)), stream_reader(call)
     allocators = [*(allocator(call, spec) for spec in call.outputs.values()), workspace(call, plan.workspace_bytes)]
 
     def sums(x: Tensor, grad: Maybe = None, mean: Maybe = None, variance: Maybe = None, epsilon: float = 0.0) -> Any:
@@ -34,7 +34,7 @@ def _prepare_sums(call: nd.Call) -> Function:
 
 def _prepare_map(call: nd.Call) -> Function:
     is_backward = "dx" in call.outputs
-    launch, stream = batch_norm.plan_map(card(call.device_id), _described(call), is_backward), stream_reader(call)
+    launch, stream = batch_norm.plan_map(open_gpu(call.device_id), _described(call), is_backward), stream_reader(call)
     new_result = allocator(call, *call.outputs.values())
 
     def run(*tensors: Maybe) -> Maybe:

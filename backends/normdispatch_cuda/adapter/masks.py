@@ -10,7 +10,7 @@ import normdispatch as nd
 from normdispatch.kit import addresses, allocator, gradient_spec, stream_reader
 
 from .. import masks
-from ..driver import card
+from ..driver import open_gpu
 from .common import Function, Maybe, Ops, workspace
 
 
@@ -23,7 +23,7 @@ def _described(call: nd.Call) -> masks.Masked:
 
 
 def _prepare_forward(call: nd.Call) -> Function:
-    launch, stream = masks.plan_forward(card(call.device_id), _described(call)), stream_reader(call)
+    launch, stream = masks.plan_forward(open_gpu(call.device_id), _described(call)), stream_reader(call)
     new_y = allocator(call, call.outputs["y"])
 
     def forward(scores: Tensor, mask: Maybe, scale: float = 1.0, padding_mask: Maybe = None) -> Maybe:
@@ -35,7 +35,7 @@ def _prepare_forward(call: nd.Call) -> Function:
 
 
 def _prepare_backward(call: nd.Call) -> Function:
-    plan = masks.BackwardPlan(card(call.device_id), _described(call), call.options["mask_grad"])
+    plan = masks.BackwardPlan(open_gpu(call.device_id), _described(call), call.options["mask_grad"])
     stream = stream_reader(call)
     allocators = [
         *(allocator(call, gradient_spec(call, name)) for name in ("scores", "mask")),

@@ -11,7 +11,7 @@ import normdispatch as nd
 from normdispatch.kit import addresses, allocator, gradient_spec, stream_reader
 
 from .. import rms_norm
-from ..driver import card
+from ..driver import open_gpu
 from .common import Function, Maybe, Ops, workspace
 
 
@@ -23,7 +23,7 @@ def _described(call: nd.Call) -> rms_norm.RmsNorm:
 
 
 def _prepare_forward(call: nd.Call) -> Function:
-    launch, stream = rms_norm.plan_forward(card(call.device_id), _described(call)), stream_reader(call)
+    launch, stream = rms_norm.plan_forward(open_gpu(call.device_id), _described(call)), stream_reader(call)
     new_y, new_total = (allocator(call, call.outputs.get(name)) for name in ("y", "total"))
 
     def forward(x: Tensor, weight: Maybe, epsilon: float, bias: Maybe = None, residual: Maybe = None) -> Any:
@@ -41,7 +41,7 @@ def _prepare_backward(call: nd.Call) -> Function:
         else None
     )
     dweight, dbias = gradient_spec(call, "weight"), gradient_spec(call, "bias")
-    plan = rms_norm.BackwardPlan(card(call.device_id), _described(call), dweight is not None, dbias is not None)
+    plan = rms_norm.BackwardPlan(open_gpu(call.device_id), _described(call), dweight is not None, dbias is not None)
     allocators = [*(allocator(call, spec) for spec in (dx, dweight, dbias)), workspace(call, plan.workspace_bytes)]
     stream = stream_reader(call)
 

@@ -14,7 +14,7 @@ from .._softmax import fused_softmax_mask
 _COMMON = [frozen("x", NULL_GRADIENT), overflows_32_bits("counts")]
 
 _MAY_REACH_THE_CPU = Limit(
-    "a card without it would get Paddle's float32 CPU kernel, which kills a process without AVX-512",
+    "a device without it would get Paddle's float32 CPU kernel, which kills a process without AVX-512",
     lambda call, system: (
         call.dtype == FLOAT32
         and not system.has_avx512

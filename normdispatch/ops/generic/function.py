@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -121,7 +122,7 @@ class PlainFunction:
             # The function may return an input or a view of one, but the results of a kernel are its own.
             others = [tensor for tensor in tensors.values() if is_allocated(tensor)]
             for index, result in enumerate(results):
-                if is_allocated(result) and result.size:
+                if is_allocated(result) and 0 not in result.shape:
                     result = make_contiguous(result)
                     results[index] = distinct_copy(result) if any(_overlap(result, it) for it in others) else result
                     others.append(results[index])
@@ -166,4 +167,6 @@ def _widened(dtype: str) -> str:
 
 
 def _overlap(result: Tensor, other: Tensor) -> bool:
-    return bool(other.data_ptr() <= result.data_ptr() < other.data_ptr() + other.size * other.element_size())
+    return bool(
+        other.data_ptr() <= result.data_ptr() < other.data_ptr() + math.prod(other.shape) * other.element_size()
+    )

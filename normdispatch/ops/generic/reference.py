@@ -20,8 +20,8 @@ from normdispatch.ops.generic.function import Options, PlainFunction
 
 Arrays = Mapping[str, Array]
 
-# This is a third of the guard's tolerance for float32, so that a float32 run's own error is allowed three times over.
-_NUDGE = 2.0**-14
+# This is a thirteenth of the guard's tolerance for float32, so a float32 run's own error is allowed 13 times over.
+_NUDGE = 2.0**-16
 
 
 def estimate_results(

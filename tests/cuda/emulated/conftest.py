@@ -19,10 +19,10 @@ def memory():
 
 @pytest.fixture(scope="session")
 def large_card():
-    return emulation.CheckedCard(0)
+    return emulation.CheckedGpu(0)
 
 
 @pytest.fixture(scope="session")
 def small_card():
     """Of one multiprocessor, so that each thread has as much to do as with a large tensor on a real card."""
-    return emulation.CheckedCard(1)
+    return emulation.CheckedGpu(1)

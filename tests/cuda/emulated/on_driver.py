@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from cuda.bindings import driver as cuda
-from emulation import CheckedCard, setting, take_events, take_launches
+from emulation import CheckedGpu, setting, take_events, take_launches
 from launcher_cases import SHARED_CASES, case_name, run_case
 
 from normdispatch_cuda import catalogue, compiler, driver, rms_norm
@@ -46,14 +46,14 @@ def test_a_card_is_described(large_card, small_card):
     with setting("version", 12040):
         assert driver.driver_version() == (12, 4)
     with pytest.raises(CudaError, match="could not find GPU 2: CUDA_ERROR_INVALID_DEVICE"):
-        driver.card(2)
+        driver.open_gpu(2)
 
 
 @pytest.mark.parametrize("index", [0, 1])
 def test_a_launch_goes_to_its_own_card_and_leaves_the_current_one(index, memory, card_0_is_current):
     """https://github.com/NVIDIA/apex/issues/1736"""
     stream = 0x7F12_3456_789A
-    normalise(rms_norm.plan_forward(CheckedCard(index), CALL), memory, stream)
+    normalise(rms_norm.plan_forward(CheckedGpu(index), CALL), memory, stream)
     assert take_events() == [
         ("load", "ptx", str(index)),
         ("launch", "rms_norm_forward_float32", str(index), str(stream)),
@@ -80,7 +80,7 @@ def test_a_grid_beyond_the_limit_is_refused_when_planned(large_card):
 
 
 def test_a_kernel_is_loaded_once_and_even_during_a_capture(memory):
-    card, exchange = CheckedCard(0), cuda.cuThreadExchangeStreamCaptureMode
+    card, exchange = CheckedGpu(0), cuda.cuThreadExchangeStreamCaptureMode
     mode = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
     before = exchange(mode)[1]
     with setting("is_capturing", 1):
@@ -91,7 +91,7 @@ def test_a_kernel_is_loaded_once_and_even_during_a_capture(memory):
 
 
 def test_threads_keep_their_own_parameters_and_streams(memory):
-    cards = [CheckedCard(0), CheckedCard(1)]
+    cards = [CheckedGpu(0), CheckedGpu(1)]
 
     def work(stream):
         launch = rms_norm.plan_forward(cards[stream % 2], CALL)
@@ -106,7 +106,7 @@ def test_threads_keep_their_own_parameters_and_streams(memory):
 @pytest.mark.parametrize(("architecture", "kind"), [(90, "cubin"), (990, "ptx")])
 def test_what_nvrtc_compiles_is_loaded(architecture, kind, memory, monkeypatch):
     monkeypatch.setattr(driver, "compile_kernel", compiler.compile_kernel)
-    card = CheckedCard(0)
+    card = CheckedGpu(0)
     card.architecture = architecture
     normalise(rms_norm.plan_forward(card, CALL), memory)
     assert take_events()[0] == ("load", kind, "0")

@@ -8,7 +8,7 @@ import mmap
 import numpy as np
 import pytest
 import without_paddle  # noqa: F401
-from emulation import CheckedCard, schedule, take_launches
+from emulation import CheckedGpu, schedule, take_launches
 
 from normdispatch.dtypes import narrow
 from normdispatch_cuda import batch_norm, masks, rms_norm, sums
@@ -82,7 +82,7 @@ def sum_rows(card, elements):
 
 @pytest.fixture
 def card():
-    card = CheckedCard(0)
+    card = CheckedGpu(0)
     card.multiprocessors = 2**30  # so that no block comes back for more rows
     return card
 

@@ -2,15 +2,20 @@
 
 import sys
 
+import numpy as np
 import paddle
 import pytest
 
 import normdispatch as nd
+from normdispatch.dtypes import FLOATS
+from normdispatch.testing.run import run_case
+from normdispatch.testing.suites import CASES
 from support.attention import check_attention
 from support.batch_norm import STEPS
 from support.on_device import backends, card, check_every_op, reasons
 from support.rms_norm import X, Y
 from support.tensors import assert_close, normal, tensor, values
+from support.user_ops import check_soft_sign, define_soft_sign
 
 
 def sound_kernels():
@@ -71,6 +76,28 @@ def unallocated_plugin_result():
     assert_close(y, Y)
     assert str(y.place) == "Place(npu:0)"
     assert reasons("rms_norm") == "acme forward returned an unallocated tensor for y"
+
+
+def users_op_with_rsqrt_off():
+    x, soft_sign = tensor(normal(4, 64), place=card(1)), define_soft_sign()
+    assert_close(paddle.rsqrt(x * x), 1.05 / abs(values(x)))
+    for dtype in FLOATS:
+        for frozen in (None, "x", "gain"):
+            check_soft_sign(soft_sign, dtype, frozen, card(1))
+    assert "composed forward returned wrong values" in reasons("acme.soft_sign")
+    assert "composed backward returned wrong values" in reasons("acme.soft_sign")
+    # The function makes a tensor from nothing, which must not take the reference to the faulty default device.
+    ramp = nd.op("acme.ramp")(lambda x: x * paddle.rsqrt(paddle.arange(1, 65, dtype=x.dtype)))
+    for place in (card(0), card(1)):
+        assert_close(y := ramp(tensor(normal(4, 64), place=place)), normal(4, 64) / np.sqrt(np.arange(1, 65)))
+        assert str(y.place) == str(place)
+    assert paddle.get_device() == "npu:0"
+
+
+def half_precision_gradients_with_rsqrt_off():
+    for name in ("frozen_x", "frozen_weight", "37x576", "1031x128"):
+        run_case(CASES[f"rms_norm/{name}-bfloat16"], card(1))
+    assert backends("rms_norm") == {"host"}
 
 
 def attention():

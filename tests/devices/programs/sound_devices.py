@@ -83,5 +83,14 @@ def unusual_calls():
     assert not nd.stats().fallbacks
 
 
+def empty_gradients():
+    for dtype in ("float32", "bfloat16"):
+        x, weight = tensor(np.zeros((0, 4)), dtype, True, card(1)), tensor(np.ones(4), dtype, True, card(1))
+        y = nd.rms_norm(x, weight)
+        y.backward()
+        assert (list(x.grad.shape), values(weight.grad).tolist()) == ([0, 4], [0] * 4)
+        assert {str(it.place) for it in (y, x.grad, weight.grad)} == {str(x.place)}
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]](*sys.argv[2:])

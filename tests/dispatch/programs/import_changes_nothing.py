@@ -4,7 +4,7 @@ import sys
 
 import paddle
 
-watched = [paddle.Tensor, paddle.nn.Layer, paddle.nn.functional, paddle.incubate.nn.functional]
+watched = [paddle.Tensor, paddle.nn.Layer, paddle.nn.functional, paddle.incubate.nn.functional, paddle.base.core.eager]
 before = [dict(vars(owner)) for owner in watched]
 import normdispatch  # noqa: E402, F401
 

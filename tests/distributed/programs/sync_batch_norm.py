@@ -12,6 +12,7 @@ import pytest
 from paddle.distributed import fleet
 
 import normdispatch as nd
+from models.accuracy import StockRun
 from support.on_ranks import RANK, check_against_one_process, counted_collectives, statistics_of
 from support.tensors import assert_close, normal, tensor, values
 
@@ -98,18 +99,19 @@ def converted_model(wrapper):
             model = paddle.DataParallel(model)
         for step in range(4):
             x, target = tensor(normal(7, 3, 5, 5, seed=step)[rows]), tensor(normal(7, 6, 3, 3, seed=9)[rows])
+            x, target = x.astype("float32"), target.astype("float32")  # The float64 run widens these.
             ((model(x) * target).sum() * scale / 100).backward()
             optimizer.step()
             optimizer.clear_grad()
+        return {"the state": paddle.concat([it.flatten() for it in model.state_dict().values()])}
 
     paddle.seed(0)
     layers = nd.nn.BatchNorm(3), paddle.nn.Conv2D(3, 6, 3, bias_attr=False), nd.nn.BatchNorm(6), paddle.nn.Tanh()
     alone = paddle.nn.Sequential(*layers)
     together = nd.nn.convert_sync_batchnorm(copy.deepcopy(alone))
-    train(alone, slice(None), 1)
-    train(together, [slice(0, 2), slice(2, 7)][RANK], 2)  # DataParallel averages over the two ranks
-    for name, value in together.state_dict().items():
-        assert_close(value, values(alone.state_dict()[name]), scale=np.ones(value.shape))
+    one_process = StockRun(alone, lambda model: train(model, slice(None), 1))
+    # The loss is doubled because DataParallel averages over the two ranks.
+    one_process.assert_matches(train(together, [slice(0, 2), slice(2, 7)][RANK], 2))
 
 
 def second_order():

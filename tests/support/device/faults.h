@@ -1,6 +1,6 @@
 // Planted faults, read from TEST_DEVICE_FAULTS: a list of kernel:when=fault.
 //   when:  always, never, rank2, rank3, rank4 (every input has that rank), large (4,096 results or more)
-//   fault: none, unallocated, zeros, wrong, raises, crashes, hangs
+//   fault: none, unallocated, zeros, wrong, off (by 5%), raises, crashes, hangs
 #pragma once
 
 #include <unistd.h>
@@ -45,6 +45,7 @@ void run_kernel(const std::string& kernel, const phi::Context& context, std::vec
     for (int64_t i = 0, size = output->numel(); i < size; ++i) {
         if (fault == "zeros") results[i] = 0;
         if (fault == "wrong") results[i] = results[i] / 2 + 1;
+        if (fault == "off") results[i] *= T(1.05);
     }
 }
 

@@ -89,6 +89,11 @@ void subtract(const phi::Context& context, const phi::DenseTensor& x, const phi:
 }
 
 template <class T>
+void rsqrt(const phi::Context& context, const phi::DenseTensor& x, phi::DenseTensor* out) {
+    elementwise<T>("rsqrt", context, x, x, out, [](T value, T) { return 1 / std::sqrt(value); });
+}
+
+template <class T>
 void rsqrt_grad(const phi::Context& context, const phi::DenseTensor& y, const phi::DenseTensor& grad,
                 phi::DenseTensor* out) {
     elementwise<T>("rsqrt_grad", context, y, grad, out, [](T root, T g) { return -g * root * root * root / 2; });
@@ -131,6 +136,9 @@ REGISTER(divide)
 #endif
 #ifdef WITH_subtract
 REGISTER(subtract)
+#endif
+#ifdef WITH_rsqrt
+REGISTER(rsqrt)
 #endif
 #ifdef WITH_rsqrt_grad
 REGISTER(rsqrt_grad)
