@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,15 +13,12 @@ from normdispatch.kit import addresses
 from .. import _native
 from .._kernel import cpu_kernel
 from .._paddle import output_allocator
-from .._threads import max_threads
-
-
-def mixes_float64(call: nd.Call) -> bool:
-    dtypes = {spec.dtype for spec in (*call.inputs.values(), *call.outputs.values())}
-    return "float64" in dtypes and not dtypes | {call.options["round_to"]} <= {"float64", None}
+from .._rows import gradient_allocator, mixes_float64, plan_fields
 
 
 def prepare_forward(call: nd.Call) -> Callable[..., Any]:
+    if "gate" in call.inputs:
+        return _prepare_gated_forward(call)
     run = _plan(call).forward
     allocate_y, y_dtype, place = output_allocator(call, call.outputs["y"])
     allocate_total, total_dtype, _ = output_allocator(call, call.outputs.get("total", call.outputs["y"]))
@@ -44,11 +40,9 @@ def prepare_forward(call: nd.Call) -> Callable[..., Any]:
 
 
 def prepare_backward(call: nd.Call) -> Callable[..., Any]:
-    run = _plan(call).backward
-    wanted = {name: spec for name, spec in call.inputs.items() if spec.needs_grad}
-    normalised = call.outputs.get("total", call.inputs["x"])
-    specs = (normalised if "x" in wanted or "residual" in wanted else None, wanted.get("weight"), wanted.get("bias"))
-    allocators = [None if spec is None else output_allocator(call, spec) for spec in specs]
+    if "gate" in call.inputs:
+        return _prepare_gated_backward(call)
+    run, allocate = _plan(call).backward, gradient_allocator(call, "weight", "bias")
 
     def backward(
         grad: Tensor,
@@ -58,35 +52,45 @@ def prepare_backward(call: nd.Call) -> Callable[..., Any]:
         bias: Tensor | None = None,
         total_grad: Tensor | None = None,
     ) -> list[Tensor | None]:
-        gradients = [
-            None if allocator is None else allocator[0](like, allocator[1], allocator[2])
-            for like, allocator in zip((x, weight, bias), allocators, strict=True)
-        ]
+        gradients = allocate(x, weight, bias)
         run(*addresses(grad, x, weight, total_grad, *gradients))
         return gradients[:2] if bias is None else gradients
 
     return backward
 
 
-def _plan(call: nd.Call) -> _native.RmsNormPlan:
-    dtypes = {name: _native.Dtype[spec.dtype] for name, spec in call.inputs.items()}
-    *leading, width = call.inputs["x"].shape
-    round_to = call.options["round_to"]
-    return _native.RmsNormPlan(
-        rows=math.prod(leading),
-        width=width,
-        x=dtypes["x"],
-        y=_native.Dtype[call.outputs["y"].dtype],
-        weight=dtypes.get("weight"),
-        bias=dtypes.get("bias"),
-        residual=dtypes.get("residual"),
-        round_to=None if round_to is None else _native.Dtype[round_to],
-        epsilon=call.options["epsilon"],
-        weight_offset=call.options["weight_offset"],
-        max_threads=max_threads(),
-    )
+def _prepare_gated_forward(call: nd.Call) -> Callable[..., Any]:
+    run = _plan(call).forward
+    allocate, dtype, place = output_allocator(call, call.outputs["y"])
+
+    def forward(x: Tensor, weight: Tensor | None, epsilon: float, gate: Tensor, bias: Tensor | None = None) -> Tensor:
+        y = allocate(x, dtype, place)
+        run(*addresses(x, weight, bias, gate, y))
+        return y
+
+    return forward
 
 
-_FEATURES = ["bias", "residual", "no_weight", "mixed_dtypes", "weight_offset", "round_to", "out_dtype"]
+def _prepare_gated_backward(call: nd.Call) -> Callable[..., Any]:
+    run, allocate = _plan(call).backward, gradient_allocator(call, "weight", "bias", "gate")
+
+    def backward(
+        grad: Tensor, x: Tensor, weight: Tensor | None, epsilon: float, gate: Tensor, bias: Tensor | None = None
+    ) -> list[Tensor | None]:
+        dx, dweight, dbias, dgate = allocate(x, weight, bias, gate)
+        run(*addresses(grad, x, weight, bias, gate, dx, dweight, dbias, dgate))
+        return [dx, dweight, dgate] if bias is None else [dx, dweight, dbias, dgate]
+
+    return backward
+
+
+def _plan(call: nd.Call) -> _native.RmsNormPlan | _native.GatedRmsNormPlan:
+    round_to = None if call.options["round_to"] is None else _native.Dtype[call.options["round_to"]]
+    if "gate" in call.inputs:
+        return _native.GatedRmsNormPlan(**plan_fields(call, "gate"), round_to=round_to)
+    return _native.RmsNormPlan(**plan_fields(call, "residual"), round_to=round_to)
+
+
+_FEATURES = ["bias", "residual", "gate", "no_weight", "mixed_dtypes", "weight_offset", "round_to", "out_dtype"]
 
 KERNELS = [cpu_kernel("rms_norm", prepare_forward, prepare_backward, _FEATURES, mixes_float64)]

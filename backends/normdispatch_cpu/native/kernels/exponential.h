@@ -33,12 +33,12 @@ ND_INLINE Pack<C> exponential_series(Pack<C> r) {
     }
 }
 
-// Zero below the cutoff, and NaN for a NaN.
+// Zero below the cutoff, and NaN for a NaN. The cutoff's exponential must not be subnormal.
 template <class C>
-ND_INLINE Pack<C> exponential(Pack<C> x) {
+ND_INLINE Pack<C> exponential(Pack<C> x, C cutoff = Exponential<C>::cutoff) {
     using E = Exponential<C>;
     using B = Vector<Bits<C>>;
-    const Pack<C> underflows = less(x, broadcast(E::cutoff));
+    const Pack<C> underflows = less(x, broadcast(cutoff));
     if (all_set(underflows)) return broadcast(C(0));
     // Adding this rounds to an integer, and leaves the exponent field of 2^n in the lowest bits.
     const Pack<C> rounder = broadcast(C((Bits<C>(3) << (E::fraction_bits - 1)) + E::bias));

@@ -116,14 +116,36 @@ ND_INLINE void for_each_pack(Index width, Body body) {
     if (__builtin_expect(column < width, false)) body(column, width - column);
 }
 
+// Two sums that are taken in one pass.
+template <class T>
+struct Both {
+    T first, second;
+};
+
+template <class T>
+ND_INLINE Both<T> operator+(Both<T> a, Both<T> b) {
+    return {a.first + b.first, a.second + b.second};
+}
+
+template <class T, class Change>
+ND_INLINE auto each(T sum, Change change) {
+    return change(sum);
+}
+
+template <class T, class Change>
+ND_INLINE auto each(Both<T> sums, Change change) {
+    return Both<decltype(change(sums.first))>{change(sums.first), change(sums.second)};
+}
+
 // Returns lanes that add up to the sum along a row; add(column, count, sum) returns sum plus a pack's terms.
 // A lane takes few terms before it is emptied into a double, so a wide row does not drift.
-template <class C, class Add>
-ND_INLINE Short<C> sum_row(Index width, Add add) {
+// `Sum` is a pack, or both of two.
+template <class C, class Sum = Pack<C>, class Add>
+ND_INLINE auto sum_row(Index width, Add add) {
     constexpr Index step = Pack<C>::size, block = 64 * step;
-    double total = 0;
+    auto total = each(Sum{}, [](Pack<C>) ND_INLINE_LAMBDA { return 0.0; });
     for (Index column = 0, end = smaller(block, width);; end = smaller(end + block, width)) {
-        Pack<C> even = broadcast(C(0)), odd = even;
+        Sum even{}, odd{};
         for (; column + 2 * step <= end; column += 2 * step) {
             even = add(column, Whole{}, even);
             odd = add(column + step, Whole{}, odd);
@@ -135,12 +157,13 @@ ND_INLINE Short<C> sum_row(Index width, Add add) {
             }
             if (column < end) odd = add(column, end - column, odd);
         }
-        const Pack<C> both = even + odd;
-        const Short<C> lanes = fold<C>(both.low + both.high);
+        const auto lanes = each(even + odd, [](Pack<C> sum) ND_INLINE_LAMBDA { return fold<C>(sum.low + sum.high); });
         if (__builtin_expect(width <= block, true)) return lanes;
-        const Short<C> copies[] = {lanes, lanes, lanes, lanes};
-        total += sum_each(copies)[0];
-        if (end == width) return Short<C>{C(total)};
+        total = total + each(lanes, [](Short<C> sum) ND_INLINE_LAMBDA {
+            const Short<C> copies[] = {sum, sum, sum, sum};
+            return double(sum_each(copies)[0]);
+        });
+        if (end == width) return each(total, [](double sum) ND_INLINE_LAMBDA { return Short<C>{C(sum)}; });
     }
 }
 
@@ -157,6 +180,20 @@ ND_INLINE void row_means(Index rows, Index width, C (&results)[kMaxTileRows], Su
         const Short<C> finished = finish(sum_each(lanes + row) / C(width));
         __builtin_memcpy(results + row, &finished, sizeof finished);
     }
+}
+
+// The same for a sum(row) that gives both of two sums.
+template <class C, class Sum>
+ND_INLINE void both_row_means(Index rows, Index width, C (&first)[kMaxTileRows], C (&second)[kMaxTileRows], Sum sum) {
+    const auto unchanged = [](Short<C> mean) ND_INLINE_LAMBDA { return mean; };
+    Short<C> held[kMaxTileRows];
+    const auto sum_and_hold = [&](Index row) ND_INLINE_LAMBDA {
+        const auto sums = sum(row);
+        held[row] = sums.second;
+        return sums.first;
+    };
+    row_means(rows, width, first, sum_and_hold, unchanged);
+    row_means(rows, width, second, [&](Index row) ND_INLINE_LAMBDA { return held[row]; }, unchanged);
 }
 
 }  // namespace nd::ND_ISA
