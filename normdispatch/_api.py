@@ -37,6 +37,10 @@ from normdispatch.ops.attention import attention as attention
 from normdispatch.ops.batch_norm.op import batch_norm as batch_norm
 from normdispatch.ops.batch_norm.op import sync_batch_norm as sync_batch_norm
 from normdispatch.ops.define import op as op
+from normdispatch.ops.group_norm.op import group_norm as group_norm
+from normdispatch.ops.group_norm.op import instance_norm as instance_norm
+from normdispatch.ops.layer_norm.op import add_layer_norm as add_layer_norm
+from normdispatch.ops.layer_norm.op import layer_norm as layer_norm
 from normdispatch.ops.masked_mean.op import masked_mean as masked_mean
 from normdispatch.ops.masks.op import mask_add as mask_add
 from normdispatch.ops.masks.op import masked_softmax as masked_softmax

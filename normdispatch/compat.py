@@ -17,7 +17,8 @@ from normdispatch.dispatch.contract import TensorSpec
 from normdispatch.dtypes import compute_dtype
 from normdispatch.ops.checks import check_floats, finite_number
 from normdispatch.ops.primitives import cast, expand, sizes
-from normdispatch.ops.rms_norm.op import add_rms_norm, normalised_shape, rms_norm
+from normdispatch.ops.rms_norm.op import add_rms_norm, rms_norm
+from normdispatch.ops.row_norms import normalised_shape
 
 __all__ = ["fused_rms_norm"]
 

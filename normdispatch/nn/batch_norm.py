@@ -9,8 +9,9 @@ from paddle import Tensor
 
 from normdispatch.dtypes import compute_dtype
 from normdispatch.nn.parameters import check_size, constant_parameter
-from normdispatch.ops.batch_norm.op import batch_norm, checked_momentum, is_channels_last, sync_batch_norm
+from normdispatch.ops.batch_norm.op import batch_norm, checked_momentum, sync_batch_norm
 from normdispatch.ops.batch_norm.sync import check_group
+from normdispatch.ops.channels import is_channels_last
 from normdispatch.ops.checks import finite_number, flag, integer
 
 _BatchNormBase: Any = paddle.nn.BatchNorm2D.__base__

@@ -27,6 +27,20 @@ def in_range(values: Array) -> Array:
     return np.where(np.abs(values) < 1e12, values, np.nan)
 
 
+def centred(x: Array, mean: Array, inverse: Array) -> Estimate:
+    """(x - mean) * inverse, for a mean that the kernel computed and rounded, with errors of its own size and x's."""
+    value = (x - mean) * inverse
+    return Estimate(value, np.abs(value) + 0.1 * np.abs(mean) * inverse + 0.25)
+
+
+def silu(z: Array) -> tuple[Estimate, Estimate]:
+    """Its value and its slope. An exponent's rounding error becomes a relative error of the power."""
+    share = np.exp(-np.logaddexp(0, -z))
+    growth = 1 + np.maximum(-z, 0) / 8
+    slope = Estimate(share * (1 + z * (1 - share)), share * (1 + np.abs(z)) * growth)
+    return Estimate(z * share, np.abs(z) * share * growth), slope
+
+
 def sum_estimate(total: Array, sizes: Array, squares: Array) -> Estimate:
     """From the sums of some terms, of their sizes, and of their squared sizes."""
     # Rounding errors add up like a random walk. Against the plain sum of sizes, even zeros would pass.

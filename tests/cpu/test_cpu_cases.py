@@ -1,15 +1,15 @@
-"""The shared cases of RMSNorm and the masks, on each instruction set that the machine has."""
+"""The shared cases of the ops that have no steps, on each instruction set that the machine has."""
 
 import pytest
 
 import normdispatch as nd
+from normdispatch.dispatch.registry import inventory
 from normdispatch.dtypes import FLOATS
-from normdispatch.ops.masks import cases as masks
-from normdispatch.ops.rms_norm import cases as rms_norm
 from normdispatch.testing.run import run_case
-from normdispatch.testing.suites import case_name
+from normdispatch.testing.suites import SUITES, case_name
 
-CASES = [*rms_norm.CASES, *masks.CASES]
+SERVED = {kernel.op for kernel in inventory().kernels if kernel.backend == "cpu"}
+CASES = [case for suite in SUITES.values() if suite.kernel_op in SERVED for case in suite.cases]
 
 
 def mixes_float64(case):

@@ -15,7 +15,6 @@ from normdispatch._paddle.devices import call_isolated, is_grad_enabled
 from normdispatch._paddle.tensors import Tensors, fingerprint
 from normdispatch._paddle.tracing import hidden_from_tracers, is_traced
 from normdispatch.dispatch.arguments import SYMBOLIC, checked_specs, common_device, is_symbolic
-from normdispatch.dispatch.contract import TensorSpec
 from normdispatch.dispatch.health import put_bounded
 from normdispatch.dispatch.notices import warn_once
 from normdispatch.dispatch.plan import dispatch
@@ -23,14 +22,12 @@ from normdispatch.dtypes import compute_dtype
 from normdispatch.ops.batch_norm.steps import RUNNING
 from normdispatch.ops.batch_norm.sync import Channel, channel_to, check_group
 from normdispatch.ops.batch_norm.training import TRAINING, Statistics, Steps
-from normdispatch.ops.checks import check_floats, finite_number, flag, same_shape
+from normdispatch.ops.channels import check_channel_specs, is_channels_last
+from normdispatch.ops.checks import finite_number, flag
 
 Operands = tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]
 
 _RUNNING = "running_mean", "running_var"
-
-# As in Paddle, a format says only where the channels are, whatever the rank.
-_CHANNELS_LAST = {"NC": False, "NCL": False, "NCHW": False, "NCDHW": False, "NLC": True, "NHWC": True, "NDHWC": True}
 
 # The functions of Paddle's recompute modules that repeat a forward, in its reentrant mode and in the other.
 _REPLAYING_FUNCTIONS = frozenset({"backward", "unpack"})
@@ -157,7 +154,7 @@ def _new_signature(
     named = zip(("x", *_RUNNING, "weight", "bias"), operands, strict=True)
     tensors = {name: tensor for name, tensor in named if tensor is not None or name not in ("weight", "bias")}
     channels_last, specs = is_channels_last(data_format), checked_specs(tensors, _RUNNING)
-    _check_specs(specs, channels_last)
+    check_channel_specs(specs, channels_last)
     x, device, is_training = specs["x"], common_device(tensors), flag(training, "training")
     steps = Steps(
         {name: spec for name, spec in specs.items() if name not in _RUNNING},
@@ -180,32 +177,11 @@ def _new_signature(
     )
 
 
-def is_channels_last(data_format: object) -> bool:
-    name = str(data_format).strip().upper()
-    if name not in _CHANNELS_LAST:
-        raise ValueError(f"data_format must be one of {', '.join(_CHANNELS_LAST)}, not {data_format!r}")
-    return _CHANNELS_LAST[name]
-
-
 def checked_momentum(momentum: object) -> float:
     share = finite_number(momentum, "momentum")
     if not 0 <= share <= 1:
         raise ValueError(f"momentum must be from 0 to 1, not {momentum}")
     return share
-
-
-def _check_specs(specs: dict[str, TensorSpec], channels_last: bool) -> None:
-    check_floats(specs)
-    shape = specs["x"].shape
-    if not 2 <= len(shape) <= 5:
-        raise ValueError(f"x must have 2 to 5 axes, but has shape {list(shape)}")
-    channels = shape[-1 if channels_last else 1]
-    for name, spec in specs.items():
-        if name != "x" and not same_shape(spec.shape, [channels]):
-            raise ValueError(
-                f"{name} must have shape [{channels}] to fit x of shape {list(shape)} with its channels "
-                f"{'last' if channels_last else 'first'}, not {list(spec.shape)}"
-            )
 
 
 def _update_running(running: Statistics, batch: Statistics, signature: _Signature, count: int) -> None:

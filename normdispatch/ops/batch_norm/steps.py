@@ -6,7 +6,6 @@ In their formulas, r = 1 / sqrt(variance + epsilon) and n = (x - mean) * r, each
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -18,44 +17,14 @@ from normdispatch.dispatch.contract import Call, TensorSpec
 from normdispatch.dispatch.op import Description, Function, Op, size_bucket
 from normdispatch.dtypes import compute_dtype
 from normdispatch.ops.batch_norm import reference
+from normdispatch.ops.channels import Channels
 from normdispatch.ops.define import define
-from normdispatch.ops.primitives import blocked_sum, cast, rsqrt, sizes
-
-
-class _Channels:
-    """x in the compute dtype, and the ways between its shape and that of a value per channel."""
-
-    def __init__(self, x: Tensor, channels_last: bool) -> None:
-        self.dtype = compute_dtype(tensor_dtype(x))
-        self.x = cast(x, self.dtype)
-        self._axis = x.ndim - 1 if channels_last else 1
-
-    def spread(self, vector: Tensor) -> Tensor:
-        return cast(vector, self.dtype).reshape([-1 if axis == self._axis else 1 for axis in range(self.x.ndim)])
-
-    def sum(self, values: Tensor) -> Tensor:
-        if -1 in values.shape:
-            return values.sum([axis for axis in range(values.ndim) if axis != self._axis])
-        stacked = values.reshape([math.prod(values.shape[: self._axis]), values.shape[self._axis], -1])
-        if stacked.shape[2] > 1:
-            stacked = blocked_sum(stacked, 2)
-        return blocked_sum(stacked, 0).reshape([-1])
-
-    def mean(self, values: Tensor) -> Tensor:
-        count = math.prod(size for axis, size in enumerate(sizes(values)) if axis != self._axis)
-        return self.sum(values) * (1 / count) if isinstance(count, int) else self.sum(values) / count.astype(self.dtype)
-
-    def inverse_spread(self, variance: Tensor, epsilon: float) -> Tensor:
-        return rsqrt(self.spread(variance) + epsilon)
-
-    def factor(self, variance: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:
-        inverse = self.inverse_spread(variance, epsilon)
-        return inverse if weight is None else inverse * self.spread(weight)
+from normdispatch.ops.primitives import cast
 
 
 def moments(x: Tensor, *, channels_last: bool = False) -> tuple[Tensor, Tensor]:
     """The mean and the biased variance. The second pass also corrects the mean, so a large one does no harm."""
-    channels = _Channels(x, channels_last)
+    channels = Channels(x, channels_last)
     rough = channels.mean(channels.x)
     centred = channels.x - channels.spread(rough)
     correction = channels.mean(centred)
@@ -74,7 +43,7 @@ def normalise(
     channels_last: bool = False,
 ) -> Tensor:
     """n * weight + bias."""
-    channels = _Channels(x, channels_last)
+    channels = Channels(x, channels_last)
     y = (channels.x - channels.spread(mean)) * channels.factor(variance, weight, epsilon)
     return cast(y if bias is None else y + channels.spread(bias), tensor_dtype(x))
 
@@ -83,7 +52,7 @@ def sums(
     x: Tensor, grad: Tensor, mean: Tensor, variance: Tensor, epsilon: float, *, channels_last: bool = False
 ) -> tuple[Tensor, Tensor]:
     """sum(grad * n) and sum(grad), which are the gradients of the weight and the bias."""
-    channels = _Channels(x, channels_last)
+    channels = Channels(x, channels_last)
     grad = cast(grad, channels.dtype)
     products = channels.sum(grad * (channels.x - channels.spread(mean)))
     return products * channels.inverse_spread(variance, epsilon).reshape([-1]), channels.sum(grad)
@@ -103,7 +72,7 @@ def input_gradient(
     channels_last: bool = False,
 ) -> Tensor:
     """weight * r * (grad - dbias / count - n * dweight / count); with global statistics, weight * r * grad."""
-    channels = _Channels(x, channels_last)
+    channels = Channels(x, channels_last)
     grad = cast(grad, channels.dtype)
     if dweight is not None and dbias is not None:
         slope = channels.inverse_spread(variance, epsilon) * channels.spread(dweight) * (1 / count)

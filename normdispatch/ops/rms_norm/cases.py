@@ -22,10 +22,14 @@ class Case:
     frozen: tuple[str, ...] = ()
     spread: float = 1.0
     unaligned: bool = False
+    centre: float = 0.0
+
+    kernel_op = "rms_norm"
+    default_epsilon = 1e-6
 
     @property
     def op(self) -> str:
-        return "add_rms_norm" if "residual" in self.dtypes else "rms_norm"
+        return f"add_{self.kernel_op}" if "residual" in self.dtypes else self.kernel_op
 
     @property
     def dtype(self) -> str:
@@ -39,8 +43,11 @@ class Case:
         random = np.random.default_rng(0)
         arrays = {}
         for name, dtype in self.dtypes.items():
-            is_data = name in ("x", "residual")
-            values = self.spread * random.standard_normal(self.shape) if is_data else random.normal(1, 0.5, self.width)
+            if name in ("weight", "bias"):
+                values = random.normal(1, 0.5, self.width)
+            else:
+                values = (3 if name == "gate" else self.spread) * random.standard_normal(self.shape)
+                values += self.centre * (name == "x")
             arrays[name] = round_values(values, dtype)
         return arrays
 
@@ -49,29 +56,26 @@ class Case:
         return self.shape[-1]
 
     def expected_forward(self, arrays: Arrays) -> dict[str, Expected]:
-        h, factor, epsilon, round_to = self._operands(arrays)
-        bias = arrays.get("bias", np.zeros(1))
-        normalised = h * reference.inverse_rms(h, epsilon)
-        y = reference.forward(normalised, factor, bias, round_to)
-        unrounded = reference.forward(normalised, factor, bias, None).value if self._is_narrowed else None
+        round_to, h = self.options.get("round_to"), self._input(arrays)
+        unrounded = self._rows(arrays, round_to=None).y(None).value if self._is_narrowed else None
+        y = self._rows(arrays).y(None)
         expected = {"y": Expected(*y, self.options.get("out_dtype", self.dtype), round_to or self._wide, unrounded)}
         if "residual" in arrays:
             expected["total"] = Expected(h, np.abs(h), self._total_dtype, self._wide)
         return {name: it.shaped(self.shape) for name, it in expected.items()}
 
     def expected_backward(self, arrays: Arrays, outputs: Arrays, grads: Arrays) -> dict[str, Expected]:
-        h, factor, epsilon, round_to = self._operands(arrays)
-        grad, total_grad = (grads.get(name, np.zeros(self.width)).reshape(-1, self.width) for name in ("y", "total"))
-        inverse = reference.inverse_rms(h, epsilon)
-        dx = reference.input_gradient(grad * factor, h * inverse, inverse, total_grad)
-        dweight, dbias = ColumnSum(self.width), ColumnSum(self.width)
-        reference.add_weight_gradient(dweight, grad, h * inverse, round_to)
-        dbias.add(grad)
+        given = {**arrays, "grad": grads["y"], **({"total_grad": grads["total"]} if "total" in grads else {})}
+        rows, round_to = self._rows(given), self.options.get("round_to")
+        dweight, dbias, dx = ColumnSum(self.width), ColumnSum(self.width), rows.dx(None)
+        dweight.add(*rows.dweight_terms(None))
+        dbias.add(*rows.dbias_terms(None))
         estimates = {"x": dx, "residual": dx, "weight": dweight.estimate(), "bias": dbias.estimate()}
-        rounded_to = {name: round_to if name == "weight" and round_to else self._wide for name in self.dtypes}
+        estimates |= {"gate": rows.dgate(None)} if "gate" in arrays else {}
+        rounded_to = {name: round_to if name in ("weight", "gate") and round_to else self._wide for name in self.dtypes}
         expected = {name: Expected(*estimates[name], dtype, rounded_to[name]) for name, dtype in self.dtypes.items()}
         if self._is_narrowed and self.dtypes.get("weight") == self._wide:
-            unrounded = (grad * h * inverse).sum(0)
+            unrounded = self._rows(given, round_to=None).dweight_terms(None).value.sum(0)
             expected["weight"] = expected["weight"]._replace(unrounded=unrounded)
         return {name: it.shaped(arrays[name].shape) for name, it in expected.items()}
 
@@ -79,12 +83,16 @@ class Case:
     def _is_narrowed(self) -> bool:
         return self.options.get("round_to") not in (None, self._wide, "float64")
 
-    def _operands(self, arrays: Arrays) -> tuple[Array, Array, float, str | None]:
-        h = arrays["x"]
-        if "residual" in arrays:
-            h = reference.add(h, arrays["residual"], self._total_dtype).value
-        factor = arrays.get("weight", np.ones(1)) + self.options.get("weight_offset", 0.0)
-        return h.reshape(-1, self.width), factor, self.options.get("epsilon", 1e-6), self.options.get("round_to")
+    def _input(self, arrays: Arrays) -> Array:
+        return (
+            round_values(arrays["x"] + arrays["residual"], self._total_dtype) if "residual" in arrays else arrays["x"]
+        )
+
+    def _rows(self, arrays: Arrays, **changes: Any) -> reference.Rows:
+        """All the rows are one block."""
+        rows = {name: it.reshape(-1, self.width) for name, it in {**arrays, "h": self._input(arrays)}.items()}
+        options = {"epsilon": self.default_epsilon, **self.options, **changes}
+        return reference.Rows(lambda name, block: rows.get(name), [None], options, self.kernel_op == "layer_norm")
 
     @property
     def _total_dtype(self) -> str:
@@ -99,6 +107,7 @@ def _cases(dtype: str) -> list[Case]:
     plain = {"x": dtype, "weight": dtype}
     full = {**plain, "bias": dtype, "residual": dtype}
     other = "bfloat16" if dtype == "float32" else "float32"
+    gated, every_option = {**plain, "gate": dtype}, {"weight_offset": 1.0, "round_to": "bfloat16", "out_dtype": other}
     shapes = [(1, 1), (3,), (5, 7), (2, 3, 64), (2, 2, 3, 129), (37, 576), (1031, 128), (70, 4096), (2, 70001)]
     return [
         *(Case("x".join(map(str, shape)), shape, plain) for shape in shapes),
@@ -124,7 +133,15 @@ def _cases(dtype: str) -> list[Case]:
         Case("epsilon_dominates", (9, 100), plain, spread=1e-3, options={"epsilon": 1e-5}),
         Case("unaligned", (9, 128), plain, unaligned=True),
         Case("residual_unaligned", (9, 128), full, unaligned=True),
-        Case("every_option", (33, 203), full, {"weight_offset": 1.0, "round_to": "bfloat16", "out_dtype": other}),
+        Case("gate", (9, 100), gated),
+        Case("gate_inference", (9, 100), gated, frozen=tuple(gated)),
+        Case("gate_frozen", (9, 100), gated, frozen=("gate",)),
+        Case("gate_alone", (9, 100), {"x": dtype, "gate": dtype}, frozen=("x",)),
+        Case("gate_large", (300, 1000), {**plain, "bias": dtype, "gate": dtype}),
+        Case("gate_other_dtype", (9, 100), {**plain, "gate": other}),
+        Case("gate_unaligned", (9, 128), gated, unaligned=True),
+        Case("gate_every_option", (33, 203), {**plain, "bias": dtype, "gate": dtype}, every_option),
+        Case("every_option", (33, 203), full, every_option),
     ]
 
 
@@ -139,7 +156,9 @@ def _suite(function: str, in_report: tuple[str, ...], *tensors: str) -> Suite:
 
 
 SUITES = {
-    "rms_norm": _suite("rms_norm", ("5x7", "37x576", "70x4096", "2x70001", "frozen_weight", "frozen_x", "inference")),
+    "rms_norm": _suite(
+        "rms_norm", ("5x7", "37x576", "70x4096", "2x70001", "frozen_weight", "frozen_x", "inference", "gate")
+    ),
     "add_rms_norm": _suite(
         "add_rms_norm", ("residual", "residual_inference", "residual_frozen_x", "residual_large"), "residual"
     ),

@@ -1,0 +1,1 @@
+"""GroupNorm, and InstanceNorm, which has a group for each channel."""

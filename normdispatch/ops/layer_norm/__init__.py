@@ -1,0 +1,1 @@
+"""LayerNorm, with or without a residual added first."""
