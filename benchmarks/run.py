@@ -11,6 +11,7 @@ import paddle
 import torch
 
 import batch_norm
+import layer_norm
 import masks
 import normdispatch as nd
 import peers
@@ -25,6 +26,8 @@ PER_THREAD_COUNT = {
     "rms_norm": rms_norm.forward,
     "rms_norm_half": rms_norm.forward_half,
     "rms_norm_training": rms_norm.training,
+    "layer_norm": layer_norm.forward,
+    "layer_norm_training": layer_norm.training,
     "masked_softmax": masks.softmax,
     "mask_add": masks.add,
     "batch_norm_training": batch_norm.training,
