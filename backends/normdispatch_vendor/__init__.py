@@ -1,4 +1,4 @@
-"""The `vendor` backend of normdispatch: each accelerator's own fused kernels, wherever they are safe."""
+"""The `vendor` and `paddle` backends: each accelerator's fused kernels, and Paddle's own, wherever they are safe."""
 
 from __future__ import annotations
 
@@ -12,15 +12,15 @@ from ._system import System, accelerators
 
 @nd.hookimpl
 def normdispatch_kernels() -> Iterator[nd.Kernel | nd.Unavailable]:
-    present = accelerators()
-    if not present:
-        yield nd.Unavailable(BACKEND, "this Paddle has no accelerator")
-        return
-
     from ._kernels import kernels_of
+    from ._stock import stock_kernels
     from .devices import vendors_of
 
-    system = System.of_this_process()
+    present, system = accelerators(), System.of_this_process()
+    if not present:
+        yield nd.Unavailable(BACKEND, "this Paddle has no accelerator")
+    for device in ("cpu", *present):
+        yield from stock_kernels(device, system)
     for device in present:
         vendors = vendors_of(device, system)
         if not vendors:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -40,6 +41,17 @@ class Entry:
     def refusal(self, call: nd.Call, system: System) -> nd.Refusal | None:
         limit = next((limit for limit in self.limits if limit.refuses(call, system)), None)
         return None if limit is None else nd.Refusal(f"{self.name}: {limit}")
+
+    def kernel(self, function: Callable[..., Any], system: System, **fields: Any) -> nd.Kernel:
+        return nd.Kernel(
+            self.op,
+            forward=function,
+            backward=self.backward,
+            features=[*self.features, "state"] if self.backward else self.features,
+            supports=functools.partial(self.refusal, system=system),
+            differentiable=self.has_gradient and self.backward is None,
+            **fields,
+        )
 
 
 @dataclass(frozen=True)

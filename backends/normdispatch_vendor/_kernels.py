@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,7 +17,7 @@ _PRIORITY, _ASSEMBLED_PRIORITY = 80, 60
 
 
 def kernels_of(vendor: Vendor, system: System) -> Iterator[nd.Kernel | nd.Unavailable]:
-    kernel = functools.partial(nd.Kernel, devices=[vendor.device], tested_on=f"{vendor.tested_on} ({vendor.device})")
+    shared: dict[str, Any] = {"devices": [vendor.device], "tested_on": f"{vendor.tested_on} ({vendor.device})"}
     norms: list[tuple[Entry, Callable[..., Any]]] = []
     for position, entry in enumerate(vendor.entries):
         try:
@@ -29,20 +28,11 @@ def kernels_of(vendor: Vendor, system: System) -> Iterator[nd.Kernel | nd.Unavai
         if entry.op == "rms_norm":
             function = at_rank(function, entry.rank)
             norms.append((entry, function))
-        yield kernel(
-            entry.op,
-            backend=BACKEND,
-            dtypes=entry.dtypes,
-            forward=function,
-            backward=entry.backward,
-            features=[*entry.features, "state"] if entry.backward else entry.features,
-            supports=functools.partial(entry.refusal, system=system),
-            priority=_PRIORITY - position,
-            differentiable=entry.has_gradient and entry.backward is None,
-        )
+        priority = _PRIORITY - position
+        yield entry.kernel(function, system, backend=BACKEND, dtypes=entry.dtypes, priority=priority, **shared)
     if norms:
         assembler = _assembled.Assembler(norms, system)
-        yield kernel(
+        yield nd.Kernel(
             "rms_norm",
             backend=f"{BACKEND}.composed",
             dtypes=_assembled.DTYPES,
@@ -51,4 +41,5 @@ def kernels_of(vendor: Vendor, system: System) -> Iterator[nd.Kernel | nd.Unavai
             supports=assembler.refusal,
             priority=_ASSEMBLED_PRIORITY,
             differentiable=assembler.has_gradient,
+            **shared,
         )

@@ -8,7 +8,7 @@ import paddle
 from paddle import Tensor
 
 from normdispatch.dtypes import compute_dtype
-from normdispatch.nn.parameters import check_size, constant_parameter
+from normdispatch.nn.parameters import affine_parameters, checked_shape
 from normdispatch.ops.batch_norm.op import batch_norm, checked_momentum, sync_batch_norm
 from normdispatch.ops.batch_norm.sync import check_group
 from normdispatch.ops.channels import is_channels_last
@@ -48,9 +48,7 @@ class BatchNorm(_BatchNormBase):
     ) -> None:
         # Paddle's classes are bases only for the code that finds batch norm layers with isinstance.
         paddle.nn.Layer.__init__(self, dtype=compute_dtype(paddle.get_default_dtype()))
-        self._num_features = integer(num_features, "num_features")
-        if self._num_features < 1:
-            raise ValueError(f"num_features must be positive, not {num_features}")
+        (self._num_features,) = checked_shape(integer(num_features, "num_features"), "num_features")
         if name is not None and not isinstance(name, str):
             raise TypeError(f"name must be text, not {type(name).__name__}")
         self._momentum = checked_momentum(momentum)
@@ -60,9 +58,7 @@ class BatchNorm(_BatchNormBase):
         # Paddle's own convert_sync_batchnorm reads these three.
         self._weight_attr, self._bias_attr, self._name = weight_attr, bias_attr, name
         self._cast_to_low_precision = False  # This makes amp.decorate leave the parameters as they are.
-        check_size([self._num_features], "num_features")
-        self.weight = constant_parameter(self, [self._num_features], weight_attr, 1.0, is_bias=False)
-        self.bias = constant_parameter(self, [self._num_features], bias_attr, 0.0, is_bias=True)
+        self.weight, self.bias = affine_parameters(self, self._num_features, weight_attr, bias_attr)
         self._mean = self._statistic(name and f"{name}_mean", 0.0)
         self._variance = self._statistic(name and f"{name}_variance", 1.0)
 

@@ -9,8 +9,8 @@ import paddle
 from paddle import Tensor
 
 from normdispatch.dtypes import float_dtype_name
-from normdispatch.nn.parameters import check_size, constant_parameter
-from normdispatch.ops.checks import finite_number, integer, same_shape
+from normdispatch.nn.parameters import checked_shape, constant_parameter, layer_dtype
+from normdispatch.ops.checks import finite_number, same_shape
 from normdispatch.ops.rms_norm.op import add_rms_norm, rms_norm
 
 
@@ -33,16 +33,14 @@ class RMSNorm(paddle.nn.Layer):
         out_dtype: Any = None,
         dtype: Any = None,
     ) -> None:
-        dtype = float_dtype_name(paddle.get_default_dtype() if dtype is None else dtype, "dtype")
-        super().__init__(dtype=dtype)
-        self.normalized_shape = _checked_shape(normalized_shape)
+        super().__init__(dtype=layer_dtype(dtype))
+        self.normalized_shape = checked_shape(normalized_shape, "normalized_shape")
         self.epsilon = finite_number(epsilon, "epsilon", lowest=0)
         self.weight_offset = finite_number(weight_offset, "weight_offset")
         self.round_to = None if round_to is None else float_dtype_name(round_to, "round_to")
         self.out_dtype = None if out_dtype is None else float_dtype_name(out_dtype, "out_dtype")
         if self.weight_offset and weight_attr is False:
             raise ValueError("weight_offset needs a weight to be added to, but weight_attr is False")
-        check_size(self.normalized_shape, "normalized_shape")
         self.weight = constant_parameter(
             self, self.normalized_shape, weight_attr, 1 - self.weight_offset, is_bias=False
         )
@@ -67,10 +65,3 @@ class RMSNorm(paddle.nn.Layer):
 
     def extra_repr(self) -> str:
         return f"normalized_shape={self.normalized_shape}, epsilon={self.epsilon}"
-
-
-def _checked_shape(shape: Any) -> list[int]:
-    sizes = [integer(size, "normalized_shape") for size in (shape if isinstance(shape, (list, tuple)) else [shape])]
-    if not sizes or min(sizes) < 1:
-        raise ValueError(f"normalized_shape must hold positive sizes, not {shape!r}")
-    return sizes

@@ -176,7 +176,7 @@ def test_a_forward_only_scope_is_refused_before_training_starts(register):
 @pytest.mark.parametrize(
     ("fields", "error", "words"),
     [
-        ({"op": "layer_norm"}, ValueError, "unknown op 'layer_norm'.*rms_norm"),
+        ({"op": "convolution"}, ValueError, "unknown op 'convolution'.*rms_norm"),
         ({"features": ["biass"]}, ValueError, "unknown feature 'biass'.*bias"),
         ({"dtypes": ["int8"]}, TypeError, "dtypes must be one of"),
         ({"devices": []}, ValueError, "devices must not be empty"),

@@ -11,6 +11,8 @@ import normdispatch as nd
 from normdispatch.dispatch import sampling
 from normdispatch.dispatch.op import OPS
 from normdispatch.ops.batch_norm import cases as batch_norm
+from normdispatch.ops.group_norm import cases as group_norm
+from normdispatch.ops.layer_norm import cases as layer_norm
 from normdispatch.ops.masked_mean import cases as masked_mean
 from normdispatch.ops.masks import cases as masks
 from normdispatch.ops.matmul import cases as matmul
@@ -64,6 +66,11 @@ IGNORING = {
     ),
     "a weight in backward": (without("rms_norm", 2, phase="backward"), lambda: nd.rms_norm(data(4, 8), ones(8))),
     "a zero bias": (without("rms_norm", keyword="bias", **ZERO), lambda: nd.rms_norm(data(4, 8), bias=0 * ones(8))),
+    "a layer norm's zero bias": (
+        without("layer_norm", 2, **ZERO),
+        lambda: nd.layer_norm(data(4, 8), None, 0 * ones(8)),
+    ),
+    "a group norm's weight": (without("group_norm", 1), lambda: nd.group_norm(data(4, 8, 3), 2, ones(8))),
     "a zero input": (without("rms_norm", 0, **ZERO), lambda: nd.rms_norm(0 * data(4, 8))),
     "a gradient of ones": (without("rms_norm", 0, phase="backward"), lambda: nd.rms_norm(data(4, 8))),
     "a zero mask": (without("masked_softmax", 1, **ZERO), lambda: nd.masked_softmax(scores(), 0 * ones(1, 5, 9))),
@@ -154,6 +161,8 @@ LARGE = [
         masks.Case(op, "wide", (1, 2, MANY // 2), "float32", masks.Mask(mask, "float32"), trainable=("scores", "mask"))
         for op, mask in (("mask_add", (1, 2, 1)), ("masked_softmax", (1, 1, MANY // 2)))
     ),
+    layer_norm.Case("wide", (2, MANY // 2), FULL_NORM),
+    *(group_norm.Case("one image", (1, 2, MANY // 2), 1, "float32", last, "silu") for last in (False, True)),
     batch_norm.Case("one image", (1, 2, MANY // 2), "float32"),
     masked_mean.Case("repeated mask", (2, MANY // 2 + 1), "float32", mask_shape=(1, MANY // 2 + 1)),
     matmul.Case("long cache", (1, 1, 2, 4, MANY // 4), "float32", True),

@@ -5,7 +5,6 @@ from hypothesis import strategies as st
 
 import normdispatch as nd
 from normdispatch.dtypes import round_values
-from normdispatch.ops.estimates import ColumnSum
 from normdispatch.ops.rms_norm import reference
 from support.properties import rms_norm_cases, seeded
 from support.tensors import normal, tensor
@@ -29,22 +28,21 @@ def test_the_guard_accuses_no_sound_kernel_whatever_the_values(backend, case, ex
     assert nd.stats().backward_calls["rms_norm", backend] == before + 1
 
 
-def test_the_reference_gradients_match_finite_differences():
-    h, factor, grad, zero, step = normal(3, 5), normal(5, seed=1), normal(3, 5, seed=2), np.zeros(1), 1e-6
+@pytest.mark.parametrize("centred", [False, True])
+def test_the_reference_gradients_match_finite_differences(centred):
+    h, factor, grad, step = normal(3, 5), normal(5, seed=1), normal(3, 5, seed=2), 1e-6
 
-    def forward(h, factor):
-        return reference.forward(h * reference.inverse_rms(h, 0.1), factor, zero, None).value
+    def rows(h, factor):
+        arrays = {"h": h, "weight": factor, "grad": grad}
+        return reference.Rows(lambda name, block: arrays.get(name), [None], {"epsilon": 0.1}, centred)
 
     def slope(dh=0.0, dfactor=0.0):
-        up, down = (forward(h + s * dh, factor + s * dfactor) for s in (step, -step))
+        up, down = (rows(h + s * dh, factor + s * dfactor).y(None).value for s in (step, -step))
         return (grad * (up - down)).sum() / (2 * step)
 
-    dweight = ColumnSum(5)
-    reference.add_weight_gradient(dweight, grad, h * reference.inverse_rms(h, 0.1), None)
-    inverse = reference.inverse_rms(h, 0.1)
-    dx = reference.input_gradient(grad * factor, h * inverse, inverse, zero).value
+    dx, dweight = rows(h, factor).dx(None).value, rows(h, factor).dweight_terms(None).value.sum(0)
     np.testing.assert_allclose(dx.ravel(), [slope(dh=unit.reshape(3, 5)) for unit in np.eye(15)], atol=1e-8)
-    np.testing.assert_allclose(dweight.estimate().value, [slope(dfactor=unit) for unit in np.eye(5)], atol=1e-8)
+    np.testing.assert_allclose(dweight, [slope(dfactor=unit) for unit in np.eye(5)], atol=1e-8)
 
 
 def test_the_reference_rounds_to_bfloat16_as_the_format_does():

@@ -122,6 +122,9 @@ def test_any_attention_matches_the_reference(backend, shapes, layouts, dtype, fr
 EMPTY_CALLS = {
     nd.rms_norm: lambda a, b, c, d: ([(a, b, c, d), (d,)], (a, b, c, d)),
     nd.add_rms_norm: lambda a, b, c, d: ([(a, b, c, d), (a, b, c, d), (d,)], (a, b, c, d)),
+    nd.layer_norm: lambda a, b, c, d: ([(a, b, c, d), (d,), (d,)], (a, b, c, d)),
+    nd.add_layer_norm: lambda a, b, c, d: ([(a, b, c, d), (a, b, c, d), (d,)], (a, b, c, d)),
+    nd.instance_norm: lambda a, b, c, d: ([(a, b, c, d), (b,), (b,)], (a, b, c, d)),
     nd.mask_add: lambda a, b, c, d: ([(a, b, c, d), (c, d)], (a, b, c, d)),
     nd.masked_softmax: lambda a, b, c, d: ([(a, b, c, d), (a, 1, 1, d)], (a, b, c, d)),
     nd.masked_mean: lambda a, b, c, d: ([(a, b, c, d), (a, 1, c, 1)], ()),

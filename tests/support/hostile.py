@@ -29,6 +29,7 @@ _NORM[1].update(round_to=None, out_dtype=None)
 _MASKS = {"mask": (2, 1, 3, 4), "padding_mask": (2, 4)}
 _STATISTICS = {"x": _IMAGES, **dict.fromkeys(("running_mean", "running_var", "weight", "bias"), (4,))}
 _BATCH = {"training": True, "momentum": 0.9, "epsilon": 1e-5, "data_format": "NCHW", "use_global_stats": None}
+_GROUPS = {"epsilon": 1e-5, "data_format": "NCHW"}
 _PARAMETERS = {"epsilon": 1e-5, "weight_attr": None, "bias_attr": None}
 _BATCH_LAYER = {"num_features": 4, "momentum": 0.9, "data_format": "NCHW", "name": None, "use_global_stats": None}
 _QUANTISATION = {"quant_scale": 0.5, "quant_round_type": 0, "quant_max_bound": 127, "quant_min_bound": -127}
@@ -46,6 +47,11 @@ def _through(layer):
 CALLS = [
     (nd.rms_norm, {"x": _ROWS, **_NORM[0]}, _NORM[1]),
     (nd.add_rms_norm, {"x": _ROWS, "residual": _ROWS, "weight": (3, 4)}, {**_NORM[1], "begin_norm_axis": 1}),
+    (nd.rms_norm, {"x": _ROWS, "gate": _ROWS}, {"begin_norm_axis": 1}),
+    (nd.layer_norm, {"x": _ROWS, **_NORM[0]}, {"epsilon": 1e-5, "weight_offset": 0.0, "out_dtype": None}),
+    (nd.add_layer_norm, {"x": _ROWS, "residual": _ROWS, "bias": (3, 4)}, {"begin_norm_axis": 1}),
+    (nd.group_norm, {"x": _IMAGES, **_NORM[0]}, {"num_groups": 2, **_GROUPS, "activation": None}),
+    (nd.instance_norm, {"x": _IMAGES, "weight": (4,)}, _GROUPS),
     (nd.mask_add, {"scores": _SCORES, **_MASKS, "mask": (3, 4)}, {"causal": True}),
     (nd.masked_softmax, {"scores": _SCORES, **_MASKS}, {"causal": False, "scale": 0.5}),
     (nd.masked_mean, {"values": _ROWS, "mask": (2, 3, 1)}, {}),
@@ -68,6 +74,9 @@ CALLS = [
         {"normalized_shape": 4, **_PARAMETERS, "weight_offset": 0.0, "round_to": None, "dtype": None},
     ),
     (_through(nd.nn.RMSNorm), {"x": _ROWS}, {"normalized_shape": (3, 4), "weight_attr": False}),
+    (_through(nd.nn.LayerNorm), {"x": _ROWS}, {"normalized_shape": 4, **_PARAMETERS, "bias": True, "dtype": None}),
+    (_through(nd.nn.GroupNorm), {"x": _IMAGES}, {"num_groups": 2, "num_channels": 4, **_GROUPS, "activation": None}),
+    (_through(nd.nn.InstanceNorm), {"x": _IMAGES}, {"num_features": 4, "momentum": 0.9, **_GROUPS, **_PARAMETERS}),
     (_through(nd.nn.BatchNorm), {"x": _IMAGES}, _BATCH_LAYER | _PARAMETERS),
     (_through(nd.nn.SyncBatchNorm), {"x": _IMAGES}, {"num_features": 4, "weight_attr": None, "group": None}),
     (nd.nn.convert_sync_batchnorm, {}, {"model": paddle.nn.Identity(), "group": None}),

@@ -10,6 +10,8 @@ import normdispatch as nd
 from normdispatch.dispatch.contract import family
 from normdispatch.dtypes import FLOATS
 from normdispatch.ops.batch_norm import cases as batch_norm
+from normdispatch.ops.group_norm import cases as group_norm
+from normdispatch.ops.layer_norm import cases as layer_norm
 from normdispatch.ops.masked_mean import cases as masked_mean
 from normdispatch.ops.masks import cases as masks
 from normdispatch.ops.matmul import cases as matmul
@@ -44,18 +46,40 @@ def _broadcasting_to(shape):
 
 
 @st.composite
-def rms_norm_cases(draw):
-    dtype = draw(_mixable)
-    names = ["x", *draw(subsets(["weight", "bias", "residual"]))]
-    optional = {"epsilon": st.sampled_from([1e-12, 1e-5, 1.0]), "round_to": dtype, "out_dtype": dtype}
+def row_norm_cases(draw, case_type):
+    dtype, is_rms = draw(_mixable), case_type is rms_norm.Case
+    extra = draw(st.sampled_from(["residual", "gate"])) if is_rms else "residual"
+    names = ["x", *draw(subsets(["weight", "bias", extra]))]
+    optional = {"epsilon": st.sampled_from([1e-12, 1e-5, 1.0]), "out_dtype": dtype}
+    if is_rms:
+        optional["round_to"] = dtype
     if "weight" in names:
         optional["weight_offset"] = st.sampled_from([1.0, -0.25])
-    return rms_norm.Case(
+    return case_type(
         "drawn",
         shape=(*draw(_axes(3)), draw(st.integers(1, 300))),
         dtypes={name: draw(dtype) for name in names},
         options=draw(st.fixed_dictionaries({}, optional=optional)),
         frozen=draw(subsets(names)),
+        centre=0.0 if is_rms else draw(st.sampled_from([0.0, -3.0, 100.0])),
+    )
+
+
+@st.composite
+def group_norm_cases(draw):
+    dtype, groups = draw(_mixable), draw(st.integers(1, 5))
+    return group_norm.Case(
+        "drawn",
+        (draw(st.integers(1, 4)), groups * draw(st.integers(1, 14)), *draw(_axes(3, 7))),
+        draw(st.sampled_from([groups, groups, None])),
+        draw(dtype),
+        channels_last=draw(st.booleans()),
+        absent=draw(subsets(["weight", "bias"])),
+        frozen=draw(subsets(["x", "weight", "bias"])),
+        parameter_dtype=draw(dtype),
+        centre=draw(st.sampled_from([0.0, -3.0, 100.0])),
+        epsilon=draw(st.sampled_from([1e-5, 0.5])),
+        activation=draw(st.sampled_from([None, "silu"])),
     )
 
 
@@ -117,7 +141,9 @@ def batch_norm_cases(draw):
 
 
 STRATEGIES = {
-    "rms_norm": rms_norm_cases(),
+    "rms_norm": row_norm_cases(rms_norm.Case),
+    "layer_norm": row_norm_cases(layer_norm.Case),
+    "group_norm": group_norm_cases(),
     "mask_add": mask_cases("mask_add"),
     "masked_softmax": mask_cases("masked_softmax"),
     "masked_mean": masked_mean_cases(),

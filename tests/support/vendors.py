@@ -21,6 +21,8 @@ FUSED_RMS_NORM = "fused_rms_norm_quant" if hasattr(paddle._C_ops, "fused_rms_nor
 def _build_library():
     command = [COMPILER, "-std=c++17", "-O1", "-shared", "-fPIC", f"-I{PADDLE}/include"]
     command += ["-DOPAQUE", "-DPADDLE_WITH_CUSTOM_DEVICE", f'-DFUSED_RMS_NORM="{FUSED_RMS_NORM}"']
+    header = (PADDLE / "include/paddle/phi/kernels/group_norm_kernel.h").read_text()
+    command.append(f"-DGROUP_NORM_EPSILON={'double' if 'double epsilon' in header else 'float'}")
     command += [str(VENDOR_SOURCES / "plugin.cpp"), f"-L{PADDLE}/base", "-l:libpaddle.so", "-ldl"]
     version = digest([*command, paddle.__version__], [*SOURCES.iterdir(), *VENDOR_SOURCES.glob("*.*")])
     return compile_once(DEVICE_BUILDS / f"vendor-{version}.so", command)

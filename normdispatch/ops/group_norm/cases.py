@@ -83,7 +83,7 @@ class Case:
             if values.ndim > 1:
                 moved = values if self.channels_last else np.moveaxis(values, 1, -1)
                 grouped[name] = moved.reshape(self.shape[0], -1, count, self.shape[1] // count).swapaxes(1, 2)
-        options = {"epsilon": self.epsilon, "activation": self.activation}
+        options = {"epsilon": self.epsilon, "activation": self.options.get("activation")}
         return reference.Groups(lambda name, block: grouped.get(name), [None], options)
 
     def _like_x(self, estimate: Estimate) -> Expected:

@@ -28,7 +28,7 @@ def sound_kernels():
 def every_kernel_faulty():
     check_every_op(card(1), ["float32"])
     check_attention(dtype="float16", place=card(1))
-    assert len({op for op, _ in nd.stats().calls}) == 10
+    assert len({op for op, _ in nd.stats().calls}) == 12
     for op, _ in nd.stats().calls:
         assert "host" in backends(op), op
         assert "composed forward" in reasons(op), op

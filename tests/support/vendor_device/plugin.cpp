@@ -1,6 +1,7 @@
 // A stand-in for a vendor's plug-in: the test device, with that vendor's kernels and custom ops, and their faults.
 #include "batch_norm.h"
 #include "elementwise.h"
+#include "norms.h"
 #include "paddle/phi/core/kernel_registry.h"
 #include "rms_norm.h"
 #include "softmax.h"
@@ -56,6 +57,13 @@ void add_fused_kernels() {
         add_kernel("batch_norm", batch_norm, {f32, f16});
         add_kernel("batch_norm_grad", batch_norm_grad, {f32, f16});
     }
+    if (vendor == "acme" || vendor == "npu") {
+        add_kernel("layer_norm", layer_norm, {f32, f16});
+        add_kernel("layer_norm_grad", layer_norm_grad, {f32, f16});
+        add_kernel("group_norm", group_norm, {f32, f16});
+        add_kernel("group_norm_grad", group_norm_grad, {f32, f16});
+    }
+    if (vendor == "acme") add_kernel("rsqrt", rsqrt_five_percent_off, {f32});
     if (vendor == "metax_gpu") {
         add_kernel("fused_softmax_mask", fused_softmax_mask, {f32, f16});
         add_kernel("fused_softmax_mask_grad", softmax_grad, {f32, f16});
