@@ -1,5 +1,6 @@
 import numpy as np
 import paddle
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
