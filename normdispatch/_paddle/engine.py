@@ -9,6 +9,7 @@ import contextlib
 import functools
 import inspect
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -91,14 +92,15 @@ def run_nested_backward(outputs: Sequence[Tensor], grads: Sequence[Tensor], crea
 
 
 def exclude_with(tensor: Tensor, proxy: Tensor) -> None:
-    """Whenever `tensor` is among paddle.grad's no_grad_vars, `proxy` will be too."""
-    vars(tensor).setdefault(_PROXIES, []).append(proxy)
+    """Whenever `tensor` is among paddle.grad's no_grad_vars, `proxy` will be too, for as long as someone else holds it."""
+    references = vars(tensor).setdefault(_PROXIES, set())
+    references.add(weakref.ref(proxy, references.discard))
 
 
 def _run_partial_grad_with_proxies(*arguments: Any) -> Any:
     """A node with one input raises if that input is excluded, so the pass is cut before it reaches our node."""
     excluded = list(arguments[_NO_GRAD_VARS] or ())
-    proxies = [proxy for tensor in excluded for proxy in vars(tensor).get(_PROXIES, ())]
+    proxies = [reference() for tensor in excluded for reference in tuple(vars(tensor).get(_PROXIES, ()))]
     return _run_partial_grad(*arguments[:_NO_GRAD_VARS], excluded + proxies, *arguments[_NO_GRAD_VARS + 1 :])
 
 

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import functools
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import paddle
@@ -20,8 +19,6 @@ set_frame_translator: Callable[[Any], Any] = symbol(CORE + "set_eval_frame", lam
 StaticFunction: Any = symbol("paddle.jit.dy2static.program_translator:StaticFunction", type("Absent", (), {}))
 
 _TRACED_TYPES = paddle.pir.Value, paddle.static.Variable
-_in_static_mode = symbol("paddle.base.dygraph.base:switch_to_static_graph")
-_tracing_lock = threading.RLock()
 
 
 def is_traced(value: object) -> bool:
@@ -51,18 +48,6 @@ def call_untranslated(translator: Any, function: Callable[..., Result], /, *argu
         return function(*arguments, **keywords)
     finally:
         set_frame_translator(translator)
-
-
-def trace(function: Callable[..., Result], inputs: Sequence[tuple[Sequence[int], str]]) -> Result:
-    """Call a function on traced tensors of these shapes and dtypes, in a program that is then thrown away."""
-
-    def run() -> Result:
-        with paddle.static.program_guard(paddle.static.Program(), paddle.static.Program()):
-            return function(*(paddle.static.data(f"input{index}", *spec) for index, spec in enumerate(inputs)))
-
-    with _tracing_lock:  # All threads share the default program.
-        result: Result = _in_static_mode(run)()
-    return result
 
 
 @needs(

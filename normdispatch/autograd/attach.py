@@ -123,7 +123,8 @@ class _Node:
         self.saved = [saved]
         self.upstream: list[Tensor] = []
 
-    def take_output_grad(self, name: str, dtype: str, grad: Tensor) -> Tensor:
+    def take_output_grad(self, name: str, dtype: str, proxies: list[Tensor], grad: Tensor) -> Tensor:
+        """This hook owns the proxies that no_grad_vars may need, since the node cannot without making a cycle."""
         passes = sys._getframe(1).f_locals.setdefault(_PASSES, {})
         current = passes.get(self)
         if current is None or current.saved is None:
@@ -164,8 +165,8 @@ def _build_nodes(outputs: Tensors, inputs: Tensors, tensors: Tensors, backward: 
     saved = _Saved(backward, tensors)
     node, is_shared = _Node(saved, tuple(outputs)), len(outputs) > 1
     set_grad_enabled(True)  # It comes only now, since a saved-tensor hook can leave the mode changed.
-    product = _product(node, saved, inputs)
-    return {name: _result(node, product, name, output, is_shared) for name, output in outputs.items()}
+    product, proxies = _product(node, saved, inputs)
+    return {name: _result(node, product, proxies, name, output, is_shared) for name, output in outputs.items()}
 
 
 def _proxy(tensor: Tensor, shape: list[int], dtype: str) -> Tensor:
@@ -175,8 +176,8 @@ def _proxy(tensor: Tensor, shape: list[int], dtype: str) -> Tensor:
     return proxy
 
 
-def _product(node: _Node, saved: _Saved, inputs: Tensors) -> Tensor:
-    factors = []
+def _product(node: _Node, saved: _Saved, inputs: Tensors) -> tuple[Tensor, list[Tensor]]:
+    factors, excludable = [], []
     for name, tensor in inputs.items():
         shape, dtype, history = tensor.shape, tensor_dtype(tensor), tensor
         factor = _proxy(tensor, shape, dtype)
@@ -186,6 +187,7 @@ def _product(node: _Node, saved: _Saved, inputs: Tensors) -> Tensor:
             # Holding the tensor itself would make a cycle if it is later changed in place.
             node.upstream.append(history := _proxy(tensor, shape, dtype))
             engine.exclude_with(tensor, factors[-1])
+            excludable.append(factors[-1])
         saved.inputs.append((name, history, shape, dtype))
 
     # Paddle frees a graph recursively, which overflows the stack on a long chain. The hook of the last factor dies
@@ -209,10 +211,10 @@ def _product(node: _Node, saved: _Saved, inputs: Tensors) -> Tensor:
     if (survivor := alive()) is not None:  # Otherwise saved-tensor hooks are in charge of what is saved.
         # The callback clears the list without a Python frame, in which a pending Ctrl-C would be raised and lost.
         node.token = weakref.ref(survivor, functools.partial(next, map(list.clear, [node.saved])))
-    return product
+    return product, excludable
 
 
-def _result(node: _Node, product: Tensor, name: str, output: Tensor, is_shared: bool) -> Tensor:
+def _result(node: _Node, product: Tensor, proxies: list[Tensor], name: str, output: Tensor, is_shared: bool) -> Tensor:
     dtype = tensor_dtype(output)
     proxy = product
     if dtype != "float32":
@@ -220,7 +222,7 @@ def _result(node: _Node, product: Tensor, name: str, output: Tensor, is_shared: 
     elif is_shared:
         proxy = view(product)
     lend_storage(output, proxy)
-    add_grad_hook(proxy, functools.partial(node.take_output_grad, name, dtype))
+    add_grad_hook(proxy, functools.partial(node.take_output_grad, name, dtype, proxies))
     return reshape(proxy, output.shape)  # Users' hooks go on this view, where they see the true gradient.
 
 

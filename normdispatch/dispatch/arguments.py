@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import paddle
@@ -84,11 +85,14 @@ def describe_call(op: Op, tensors: tuple[Any, ...], options: tuple[Any, ...]) ->
     inputs = {name: t for name, t in zip(op.inputs, tensors, strict=True) if t is not None or name in op.required}
     specs = checked_specs(inputs, op.without_gradient)
     device = common_device(inputs)
-    return call_of(op, specs, device, options), device
+    call = call_of(op, specs, device, options)
+    if op.find_outputs and device is not SYMBOLIC:
+        call = replace(call, outputs=op.find_outputs(call, inputs))
+    return call, device
 
 
 def call_of(op: Op, specs: Mapping[str, TensorSpec], device: Device, options: tuple[Any, ...]) -> Call:
-    outputs, checked, features = op.describe(specs, device, *options)
+    outputs, checked, features = op.describe(specs, *options)
     given = {name.lower(): name in specs or checked.get(name, it) != it for name, it in op.defaults.items()}
     used = frozenset(name for name, is_used in {**given, **features}.items() if is_used and name in op.features)
     return Call(op.name, device.name, device.index, specs, outputs, checked, used)

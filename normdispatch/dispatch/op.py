@@ -56,6 +56,7 @@ class Op:
     backward: Backward | None
     composed_backward: Function | None
     host_backward: Function | None
+    find_outputs: Callable[[Call, Tensors], Mapping[str, TensorSpec]] | None = None
     precisions: Callable[[Call], Iterable[str | None]] | None = None
     without_gradient: tuple[str, ...] = ()
     masks: tuple[str, ...] = ()

@@ -12,19 +12,17 @@ import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-import paddle
 from paddle import Tensor, in_dynamic_mode
 
 from normdispatch._paddle import devices
 from normdispatch._paddle.devices import CPU, HAS_ACCELERATOR, Device, call_isolated, is_grad_enabled
-from normdispatch._paddle.symbols import missing_symbols
 from normdispatch._paddle.tensors import Tensors, fingerprint
 from normdispatch._paddle.tracing import call_untranslated, set_frame_translator
-from normdispatch.autograd.attach import attach, can_attach
+from normdispatch.autograd.attach import attach
 from normdispatch.autograd.copies import differentiable_operand, make_contiguous
 from normdispatch.autograd.empty import zero_results
 from normdispatch.dispatch import health
-from normdispatch.dispatch.arguments import SYMBOLIC, check_unchanged_since_forward, describe_call
+from normdispatch.dispatch.arguments import check_unchanged_since_forward, describe_call
 from normdispatch.dispatch.calling import BoundBackward, BoundForward, OwnGraph, specialised, with_zero_gradients
 from normdispatch.dispatch.contract import BACKWARD, COMPOSED, FORWARD, HOST, STATE, Call, Kernel
 from normdispatch.dispatch.guard import (
@@ -38,8 +36,8 @@ from normdispatch.dispatch.guard import (
 from normdispatch.dispatch.health import plan_cache, put_bounded
 from normdispatch.dispatch.notices import logger, warn_once
 from normdispatch.dispatch.op import Function, Op
-from normdispatch.dispatch.probes import probe_arguments
-from normdispatch.dispatch.selection import fallback_kernels, is_fallback, select
+from normdispatch.dispatch.probes import has_neutral_integers, probe_arguments
+from normdispatch.dispatch.selection import EMPTY, fallback_kernels, is_fallback, reason_to_bypass_kernels, select
 from normdispatch.dispatch.settings import current_scope, scope, settings
 from normdispatch.dispatch.statistics import Tally, count_fallback, served_tally
 from normdispatch.errors import KernelError, NoKernelError, describe_exception, is_out_of_memory
@@ -47,7 +45,6 @@ from normdispatch.errors import KernelError, NoKernelError, describe_exception, 
 Arguments = tuple[Tensor | None, ...]  # These are an op's tensors, in the order of Op.inputs.
 Failure = tuple[Kernel, Exception]
 
-EMPTY = "there is nothing to compute"
 SERVED_BY_STEPS = "the op's separate steps serve in its place"
 
 _current_scope = current_scope.get
@@ -116,7 +113,7 @@ class Plan:
         self._trusted_backward: _TrustedBackward | None = None
         self._bound: dict[tuple[Kernel, str], Any] = {}
         self.trainable = [name for name, spec in call.inputs.items() if spec.needs_grad]
-        self.bypass = _reason_to_bypass_kernels(call, device)
+        self.bypass = reason_to_bypass_kernels(call, device)
         self.candidates = [] if self.bypass else select(op, call, self.settings, backends)
         self.kernels = [kernel for _, kernel, refusal in self.candidates if kernel and not refusal]
         # A step without a backward meets trainable inputs only under create_graph, where Paddle's ops must serve it.
@@ -276,14 +273,29 @@ class Plan:
         """Run a call and check its values. If they could hide a fault, only a probe with others earns trust."""
         record, is_conclusive = health.record_of((kernel, phase, self._class)), None
         if not record.has_passed:
-            was_inconclusive = record.next_check > 0
-            if arguments := probe_arguments(self.op, self.call, self.device, inputs, grads, was_inconclusive):
-                is_conclusive = call_isolated(None, False, probe, *arguments)[1]
-            del arguments  # The probe comes first and is freed, so that its memory and the call's do not add up.
+            # The probe comes first and is freed, so that its memory and the call's do not add up.
+            is_conclusive = call_isolated(None, False, self._probe, probe, inputs, grads, record.next_check > 0)
         result, could_fail = check(inputs, grads)
-        record.add_check(is_conclusive := could_fail if is_conclusive is None else is_conclusive)
+        is_conclusive = could_fail if is_conclusive is None else is_conclusive
+        record.add_check(is_conclusive := is_conclusive and not has_neutral_integers(self.op, inputs))
         logger.debug("checked %s %s of %s; conclusive: %s", kernel.backend, phase, self._summary(), is_conclusive)
         return result
+
+    def _probe(self, probe: Function, inputs: Tensors, grads: Tensors, replaces_all: bool) -> bool | None:
+        """Whether the probe could have shown a fault. It is None if none was needed, or none is valid for the op."""
+        arguments = probe_arguments(self.op, self.call, self.device, inputs, grads, replaces_all)
+        try:
+            return None if arguments is None else bool(probe(*arguments)[1])
+        except BadResultError:
+            raise
+        except Exception as error:
+            assert arguments is not None
+            if self.op.find_outputs and not is_out_of_memory(error):  # Only a user's function may refuse values.
+                try:
+                    self._bound_forward(fallback_kernels(self.op)[-1]).unchecked(arguments[0])
+                except Exception:
+                    return None
+            raise
 
     def _first_success(
         self,
@@ -389,21 +401,6 @@ class Plan:
     def _summary(self) -> str:
         shape = next(iter(self.call.inputs.values())).shape
         return f"{self.op.name} ({self.call.dtype} {list(shape)} on {self.device})"
-
-
-def _reason_to_bypass_kernels(call: Call, device: Device) -> str | None:
-    if device is SYMBOLIC:
-        return "traced and distributed tensors take the composed path"
-    if any(0 in spec.shape for spec in (*call.inputs.values(), *call.outputs.values())):
-        return EMPTY
-    if missing := missing_symbols():
-        reason, affected = f"Paddle {paddle.__version__} has no {missing[0]}", "every call"
-    elif call.needs_grad and not can_attach():
-        reason, affected = f"Paddle {paddle.__version__} failed the self-test for kernels' gradients", "training"
-    else:
-        return None
-    warn_once("unknown Paddle", f"{reason}, so {affected} takes the composed path")
-    return reason
 
 
 def _as_gradients(grads: Tensors) -> dict[str, Tensor]:

@@ -30,13 +30,12 @@ def probe_arguments(
     """
     spread = 8 * tolerance(*op.precisions_of(call), call.dtype).guard
     first = next(iter(call.inputs))
-    # Integers that are not a mask may be indices, which must stay valid.
     inputs = {name: tensors[name] for name in call.inputs if name in tensors}
-    replaceable = {name: t for name, t in inputs.items() if "int" not in call.inputs[name].dtype or name in op.masks}
+    replaceable = {name: it for name, it in readers(inputs).items() if _is_replaceable(op, name, it)}
     # The size of the data and of a gradient is arbitrary, but a parameter or a mask matters only beside 1.
     even = {
         name
-        for name, reader in readers({**replaceable, **grads}).items()
+        for name, reader in {**replaceable, **readers(grads)}.items()
         if replaces_all or _has_even_row(reader, spread, least_size=float(name != first and name not in grads))
     }
     if not even:
@@ -48,9 +47,29 @@ def probe_arguments(
     )
 
 
-def _has_even_row(tensor: Reader, spread: float, least_size: float) -> bool:
+def has_neutral_integers(op: Op, tensors: Tensors) -> bool:
+    """Whether the call has integers, such as a position of 0, that hide a fault and that no probe can replace."""
+    return any(
+        not _is_replaceable(op, name, it) and np.isin(_some_rows(it), (0, 1)).all()
+        for name, it in readers(tensors).items()
+    )
+
+
+def _is_replaceable(op: Op, name: str, tensor: Reader) -> bool:
+    """Integers may be indices, which must stay valid. Where some are 1 and none is more, 0 and 1 are safe."""
+    if "int" not in tensor.dtype or name in op.masks:
+        return True
+    values = _some_rows(tensor)
+    return bool(tensor.size > 1 and values.min() >= 0 and values.max() == 1)
+
+
+def _some_rows(tensor: Reader) -> Array:
     width = tensor.shape[-1] if tensor.shape else 1
-    rows = Block(sample_positions(tensor.size // width, _ROWS_READ), range(min(width, _COLUMNS_READ)), width).of(tensor)
+    return Block(sample_positions(tensor.size // width, _ROWS_READ), range(min(width, _COLUMNS_READ)), width).of(tensor)
+
+
+def _has_even_row(tensor: Reader, spread: float, least_size: float) -> bool:
+    rows = _some_rows(tensor)
     with np.errstate(all="ignore"):
         return not (np.ptp(rows, axis=1) >= spread * np.maximum(np.abs(rows).max(1), least_size or 1e-300)).all()
 
@@ -58,7 +77,7 @@ def _has_even_row(tensor: Reader, spread: float, least_size: float) -> bool:
 def _input(op: Op, name: str, spec: TensorSpec, device: Device) -> Tensor:
     """Values from 0.1 to 0.9 differ from both neutral ones, and suit a variance, a logarithm or a probability."""
     random = np.random.default_rng(zlib.crc32(name.encode()))
-    if name in op.masks or spec.dtype == "bool":
+    if name in op.masks or "float" not in spec.dtype:
         return _repeated(np.arange(_PATTERN_LENGTH) % 3 != 1, spec, device)
     return _repeated(random.uniform(0.1, 0.9, min(spec.size, _PATTERN_LENGTH)), spec, device)
 

@@ -7,6 +7,12 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
+import paddle
+
+from normdispatch._paddle.devices import Device
+from normdispatch._paddle.symbols import missing_symbols
+from normdispatch.autograd.attach import can_attach
+from normdispatch.dispatch.arguments import SYMBOLIC
 from normdispatch.dispatch.contract import ANY_DEVICE, COMPOSED, HOST, Call, Kernel, Refusal, family
 from normdispatch.dispatch.notices import warn_once
 from normdispatch.dispatch.op import OPS, Op
@@ -15,6 +21,7 @@ from normdispatch.dispatch.settings import Settings, check_names
 from normdispatch.dtypes import FLOATS
 from normdispatch.errors import describe_exception, printable
 
+EMPTY = "there is nothing to compute"
 SUPPORTS_FAILED = "its supports() failed: "
 
 Backends = tuple[str, ...] | None  # These are the names that `use_backends` gave, if any.
@@ -40,6 +47,21 @@ def fallback_kernels(op: Op) -> tuple[Kernel, ...]:
 
 def is_fallback(kernel: Kernel) -> bool:
     return family(kernel.backend) in (COMPOSED, HOST)
+
+
+def reason_to_bypass_kernels(call: Call, device: Device) -> str | None:
+    if device is SYMBOLIC:
+        return "traced and distributed tensors take the composed path"
+    if any(0 in spec.shape for spec in (*call.inputs.values(), *call.outputs.values())):
+        return EMPTY
+    if missing := missing_symbols():
+        reason, affected = f"Paddle {paddle.__version__} has no {missing[0]}", "every call"
+    elif call.needs_grad and not can_attach():
+        reason, affected = f"Paddle {paddle.__version__} failed the self-test for kernels' gradients", "training"
+    else:
+        return None
+    warn_once("unknown Paddle", f"{reason}, so {affected} takes the composed path")
+    return reason
 
 
 def select(op: Op, call: Call, settings: Settings, scope: Backends) -> list[Candidate]:

@@ -100,6 +100,7 @@ def define(
             "defaults": keywords,
             "features": frozenset({*map(str.lower, keywords), *features, *["mixed_dtypes"] * is_plain}),
             "describe": plain.describe,
+            "find_outputs": (lambda call, given: plain.outputs(given, plain.options_of(call))) if is_plain else None,
             "call_class": plain.call_class,
             "sample": reference.sample_forward,
             "backward": backward and replace(backward, sample=backward.sample or reference.sample_backward),

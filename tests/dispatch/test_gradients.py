@@ -366,6 +366,15 @@ def test_saved_tensors_hooks_with_a_table_of_their_own_keep_nothing_beyond_it():
     assert memory() is None
 
 
+def test_an_input_that_lives_on_keeps_no_graph_alive():
+    x, _, weight, _ = inputs()
+    lasting = weight + 1
+    activation, memory = watched_activation(x)
+    nd.rms_norm(activation * activation, lasting)
+    del activation
+    assert memory() is None
+
+
 def test_a_fused_residual_keeps_neither_addend():
     x, residual, weight, _ = inputs()
     activation, memory = watched_activation(x)

@@ -4,6 +4,8 @@ import inspect
 import json
 import subprocess
 import sys
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -152,15 +154,85 @@ def test_a_function_may_return_views_and_ignore_inputs(backend):
     assert [values(it.grad).mean() for it in (x, y, unused)] == [6, 2, 0]
 
 
-def test_a_function_that_cannot_be_traced_or_run_in_float64():
+def test_a_function_that_reads_values_and_cannot_run_in_float64():
     matrix = tensor(normal(64, 3))
 
     @nd.op("acme.project")
     def project(x):
-        return x @ matrix if x.sum() > 0 else -x @ matrix
+        return (matrix.T @ x.T).T if x.sum() > 0 else -x @ matrix
 
     assert_close(project(tensor(np.ones((2, 64)))), np.ones((2, 64)) @ values(matrix))
     assert set(nd.stats().calls) == {("acme.project", "composed")}
+
+
+@pytest.mark.parametrize(
+    ("function", "dtypes"),
+    [
+        (lambda x, y: (x + x, y + y, x + y), ["bfloat16", "float32", "float32"]),
+        (lambda x, y: ((x + x).astype("float32"), (x.astype("float32") + y).astype(x.dtype)), ["float32", "bfloat16"]),
+    ],
+)
+def test_the_host_gives_the_dtypes_that_a_device_with_half_kernels_would(function, dtypes):
+    with nd.use_backends("host"):
+        results = nd.op("acme.mixed")(function)(tensor([1, 2], "bfloat16"), tensor([3, 5]))
+    assert [it.dtype for it in results] == [getattr(paddle, name) for name in dtypes]
+
+
+def test_threads_may_bring_new_shapes_at_once(soft_sign):
+    def run(first):
+        for rows in range(first, 40, 4):
+            check_soft_sign(soft_sign, rows=rows)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(run, range(1, 5)))
+    assert served() == ({(NAME, "composed"): 78},) * 2
+
+
+@pytest.mark.parametrize(("first", "later"), [([1, 1], [1, 1]), ([0], [7]), ([1], [7])])
+def test_a_kernel_that_ignores_integers_earns_no_trust(register, first, later):
+    op = nd.op("acme.shift")(lambda x, steps: x + steps.astype(x.dtype))
+    register(lambda x, steps: x + float(first[0]), "acme.shift")
+    with pytest.warns(nd.DispatchWarning, match="wrong values"):
+        results = [op(tensor([1, 2]), paddle.to_tensor(steps)) for steps in (first, later)]
+    assert results[1].tolist() == [1 + later[0], 2 + later[0]]
+
+
+def test_a_probe_that_the_function_refuses_blames_no_kernel():
+    @nd.op("acme.positive")
+    def positive(x, flags):
+        if not flags.all():
+            raise ValueError("a flag is off")
+        return x * x
+
+    nd.configure(strict=True)
+    positive(tensor([[1, 2]], trainable=True), paddle.ones([5], "bool")).backward()
+    assert served() == ({("acme.positive", "composed"): 1},) * 2
+
+
+@pytest.mark.parametrize("factor", [0, 1, 2])
+def test_a_kink_does_not_blind_the_guard_in_half_precision(register, factor):
+    def forward(x, bias):
+        return (x.astype("float32") + bias.astype("float32")).clip(0).astype(x.dtype)
+
+    def backward(grad, x, bias):
+        dx = grad.astype("float32") * (forward(x, bias).astype("float32") > 0).astype("float32")
+        return dx.astype(x.dtype), (factor * dx.sum(0)).astype(x.dtype)
+
+    op = nd.op("acme.relu")(lambda x, bias: paddle.nn.functional.relu(x + bias))
+    register(forward, "acme.relu", backward=backward, dtypes=["bfloat16"])
+    x, bias, grad = (
+        tensor(normal(*it, seed=seed), "bfloat16", True) for seed, it in enumerate([(256, 512), (512,), (256, 512)])
+    )
+    with nd.use_backends("acme", "host"), warnings.catch_warnings():
+        warnings.simplefilter("ignore", nd.DispatchWarning)
+        op(x, bias).backward(grad.detach())
+    assert served()[1] == {("acme.relu", "acme" if factor == 1 else "host"): 1}
+
+
+def test_an_example_outside_the_functions_domain_is_blamed():
+    nd.op("acme.log", examples={"x": [4, 8]})(lambda x: paddle.log(x))
+    with pytest.raises(AssertionError, match="the function itself gives NaN for example1"):
+        check_backend("host", op="acme.log")
 
 
 def test_a_function_that_cancels_raises_no_false_alarm():
@@ -174,7 +246,7 @@ def test_independent_rows_are_sampled_and_may_broadcast(register):
 
     @nd.op("acme.scale", independent_rows=["x", "factor"])
     def scale(x, factor):
-        sizes.append(x.size if paddle.in_dynamic_mode() else 0)
+        sizes.append(x.size)
         return x * factor
 
     register(lambda x, factor: x * factor, "acme.scale", backward=lambda g, x, f: (g * f, (g * x).sum(0)))
@@ -285,6 +357,7 @@ def test_a_bad_call_names_its_cause_and_blames_no_kernel(soft_sign):
         (lambda: soft_sign(x, gain, shift={}), TypeError, "shift must be hashable"),
         (lambda: soft_sign(x, gain[:5]), ValueError, "(?i)broadcast"),
         (lambda: nd.op("a.none")(lambda x: None)(x), TypeError, "a.none must return a tensor"),
+        (lambda: nd.op("a.fft")(lambda x: paddle.fft.rfft(x))(x), TypeError, "the result is complex64"),
         (lambda: nd.op("a.closure")(lambda x: x * gain)(x), TypeError, "trainable tensor that is not an argument"),
         (lambda: nd.op("a.sum", independent_rows="x")(lambda x: x.sum(0))(x), ValueError, "independent_rows"),
     ]:

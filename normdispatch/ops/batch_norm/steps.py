@@ -12,7 +12,6 @@ from typing import Any
 
 from paddle import Tensor
 
-from normdispatch._paddle.devices import Device
 from normdispatch._paddle.tensors import tensor_dtype
 from normdispatch.dispatch.contract import Call, TensorSpec
 from normdispatch.dispatch.op import Description, Function, Op, size_bucket
@@ -138,7 +137,7 @@ def define_step(
 
 
 def _describe(
-    outputs: tuple[str, ...], names: tuple[str, ...], inputs: Mapping[str, TensorSpec], device: Device, *values: Any
+    outputs: tuple[str, ...], names: tuple[str, ...], inputs: Mapping[str, TensorSpec], *values: Any
 ) -> Description:
     x, options = inputs["x"], dict(zip(names, values, strict=True))
     vector = TensorSpec((x.shape[-1 if options["channels_last"] else 1],), compute_dtype(x.dtype))
@@ -160,7 +159,7 @@ def _call_class(call: Call) -> object:
     return channels_last, call.options.get("epsilon"), len(x.shape), channels, inner % 8, buckets
 
 
-def _describe_running(inputs: Mapping[str, TensorSpec], device: Device, momentum: float) -> Description:
+def _describe_running(inputs: Mapping[str, TensorSpec], momentum: float) -> Description:
     outputs = {"new_mean": inputs["running_mean"], "new_variance": inputs["running_var"]}
     return Description(outputs, {"momentum": momentum}, {"mixed_dtypes": len({it.dtype for it in inputs.values()}) > 1})
 

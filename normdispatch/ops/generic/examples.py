@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 from paddle import Tensor
 
-from normdispatch._paddle.tensors import tensor_dtype
+from normdispatch._paddle.devices import host_place
+from normdispatch._paddle.tensors import from_values, tensor_dtype
 from normdispatch.dispatch.contract import TensorSpec
 from normdispatch.dispatch.op import Function
 from normdispatch.dtypes import FLOATS, Array, round_values, widen
@@ -43,8 +44,11 @@ class Case:
         return {name: it if dtype else round_values(it, self.dtype) for name, (it, dtype) in self.values.items()}
 
     def expected_forward(self, arrays: Arrays) -> dict[str, Expected]:
-        outputs = self.plain.outputs(self._specs, self.options)
+        tensors = {name: from_values(values, self.dtypes[name], host_place()) for name, values in arrays.items()}
+        outputs = self.plain.outputs(tensors, self.options)
         estimates = estimate_results(self.plain, self._specs, self.options, arrays)
+        if any(np.isnan(estimate.value).any() for estimate in estimates):
+            raise ValueError(f"the function itself gives NaN for {self.name}; give that example values, not a shape")
         return {name: self._expected(it, spec) for (name, spec), it in zip(outputs.items(), estimates, strict=True)}
 
     def expected_backward(self, arrays: Arrays, outputs: Arrays, grads: Arrays) -> dict[str, Expected]:

@@ -11,16 +11,17 @@ from typing import Any
 import numpy as np
 from paddle import Tensor
 
-from normdispatch._paddle.devices import Device, call_isolated, default_place, host_place
-from normdispatch._paddle.tensors import Tensors, from_values, is_allocated, tensor_dtype
-from normdispatch._paddle.tracing import is_traced, trace
+from normdispatch._paddle.devices import call_isolated, default_place, host_place, is_on_host
+from normdispatch._paddle.tensors import Tensors, contiguous, from_values, is_allocated, read_elements, tensor_dtype
+from normdispatch._paddle.tracing import is_traced
 from normdispatch.autograd.copies import distinct_copy, make_contiguous, transfer
 from normdispatch.autograd.nested import Graph, gradients_of
-from normdispatch.dispatch.arguments import SYMBOLIC, is_symbolic
+from normdispatch.dispatch.arguments import is_symbolic
 from normdispatch.dispatch.contract import Call, TensorSpec
 from normdispatch.dispatch.health import put_bounded
+from normdispatch.dispatch.notices import warn_once
 from normdispatch.dispatch.op import Description, Function, size_bucket
-from normdispatch.dtypes import FLOATS, HALVES
+from normdispatch.dtypes import FLOATS, HALVES, Array, widen
 from normdispatch.ops.primitives import cast
 
 Options = Mapping[str, Any]  # These are the options that are off their defaults.
@@ -52,7 +53,7 @@ class PlainFunction:
     def options_of(self, call: Call) -> Options:
         return {name: value for name, value in call.options.items() if name.lower() in call.features}
 
-    def describe(self, inputs: Specs, device: Device, *given: tuple[str, type, Any]) -> Description:
+    def describe(self, inputs: Specs, *given: tuple[str, type, Any]) -> Description:
         for name, _, value in given:
             if isinstance(value, Tensor) or is_traced(value):
                 raise TypeError(f"{name} is keyword-only, and so an option. To pass a tensor, make it positional")
@@ -62,57 +63,79 @@ class PlainFunction:
                 raise TypeError(f"the option {name} must be hashable or a list, not {type(value).__name__}") from None
         options = {name: default for name, default in self.defaults.items() if name not in self.inputs}
         changed = {name: value for name, _, value in given if not _is_default(value, options[name])}
-        outputs = {} if device is SYMBOLIC else self.outputs(inputs, changed)
         is_mixed = len({spec.dtype for spec in inputs.values() if spec.dtype in FLOATS}) > 1
-        return Description(outputs, options | changed, {"mixed_dtypes": is_mixed})
+        return Description({}, options | changed, {"mixed_dtypes": is_mixed})
 
-    def outputs(self, inputs: Specs, options: Options) -> dict[str, TensorSpec]:
-        typed = sorted((name, type(value), value) for name, value in options.items())
-        key = (*((name, *spec[:2]) for name, spec in inputs.items()), *typed)
+    def outputs(self, tensors: Tensors, options: Options) -> dict[str, TensorSpec]:
+        """The results' specs come from a run on the CPU, of two rows if they are independent.
+
+        Tracing would be cheaper, but Paddle's static mode reaches other threads, and crashes on an eager tensor.
+        """
+        specs = {name: TensorSpec(tuple(it.shape), tensor_dtype(it)) for name, it in tensors.items()}
+        rows = [name for name in self.independent_rows if name in specs]
+        leading = np.broadcast_shapes(*(specs[name].shape[:-1] for name in rows))
+        is_cut = bool(leading) and all(spec.size for spec in specs.values())
+        two_rows = (*[1] * (len(leading) - 1), 2)
+        if is_cut:
+            specs |= {name: specs[name]._replace(shape=(*two_rows, (1, *specs[name].shape)[-1])) for name in rows}
+        key = (*specs.items(), *sorted((name, type(value), value) for name, value in options.items()))
         if (outputs := self._outputs.get(key)) is None:
-            specs = call_isolated(None, True, lambda: self._traced(inputs, options) or self._tried(inputs, options))
-            names = ["the result"] if len(specs) == 1 else [f"result {index}" for index in range(len(specs))]
-            self._check_rows(inputs, outputs := dict(zip(names, specs, strict=True)))
+            _refuse_complex(specs)
+            arrays = {name: _values(tensors[name], spec.shape, is_cut and name in rows) for name, spec in specs.items()}
+            outputs = call_isolated(None, True, self._result_specs, arrays, specs, options)
+            _refuse_complex(outputs)
             put_bounded(self._outputs, key, outputs)
-        return outputs
+        for name, spec in outputs.items() if rows else ():
+            if not spec.shape or spec.shape[:-1] != (two_rows if is_cut else leading):
+                raise ValueError(f"{self.name} declares independent_rows, but {name} lacks a row for each of theirs")
+        return {n: it._replace(shape=(*leading, it.shape[-1])) for n, it in outputs.items()} if is_cut else outputs
 
-    def _traced(self, inputs: Specs, options: Options) -> list[TensorSpec] | None:
-        """Tracing needs no kernel and no memory. It fails on a function that reads values or holds eager tensors."""
+    def _result_specs(self, arrays: Mapping[str, Array], specs: Specs, options: Options) -> dict[str, TensorSpec]:
+        """The function's own error for arguments that it cannot take comes from here."""
 
-        def specs_of(*values: Tensor) -> list[TensorSpec]:
-            results = self.results(dict(zip(inputs, values, strict=True)), options)
+        def run(substitutes: Mapping[str, str]) -> list[TensorSpec]:
+            dtypes = {name: substitutes.get(spec.dtype, spec.dtype) for name, spec in specs.items()}
+            results = self.results(
+                {name: from_values(it, dtypes[name], host_place()) for name, it in arrays.items()}, options
+            )
+            self._check_closure(results)
             return [TensorSpec(tuple(it.shape), tensor_dtype(it)) for it in results]
 
+        halves = [spec.dtype for spec in specs.values() if spec.dtype in HALVES]
         try:
-            specs = trace(specs_of, [(list(spec.shape), spec.dtype) for spec in inputs.values()])
-        except Exception:
-            return None
-        return None if any(size < 0 for spec in specs for size in spec.shape) else specs
+            found = run({})
+        except RuntimeError:
+            if not halves:
+                raise
+            # The CPU lacks a half-precision kernel. A result is of the half type if it follows that type to both
+            # wider ones, and does not follow the float32 inputs.
+            found = run(dict.fromkeys(HALVES, "float32"))
+            is_mixed = any(spec.dtype == "float32" for spec in specs.values())
+            try:
+                doubled = run(dict.fromkeys(HALVES, "float64"))
+                others = run({**dict.fromkeys(HALVES, "float32"), "float32": "float64"}) if is_mixed else found
+            except (RuntimeError, ValueError):
+                doubled, others = [it._replace(dtype="float64") for it in found], found
+            found = [
+                it._replace(dtype=halves[0])
+                if (it.dtype, a.dtype, b.dtype) == ("float32", "float64", "float32")
+                else it
+                for it, a, b in zip(found, doubled, others, strict=True)
+            ]
+        names = ["the result"] if len(found) == 1 else [f"result {index}" for index in range(len(found))]
+        return dict(zip(names, found, strict=True))
 
-    def _tried(self, inputs: Specs, options: Options) -> list[TensorSpec]:
-        """The function's own error for arguments that it cannot take comes from here."""
-        tensors = {
-            name: from_values(np.full(shape, 0.5 * (dtype in FLOATS)), _widened(dtype), host_place())
-            for name, (shape, dtype, _) in inputs.items()
-        }
-        results = self.results(tensors, options)
+    def _check_closure(self, results: Sequence[Tensor]) -> None:
+        """The inputs were frozen and on the CPU, so any other result comes from a tensor that the function holds."""
         if not all(result.stop_gradient for result in results):
             raise TypeError(f"{self.name} uses a trainable tensor that is not an argument, which would get no gradient")
-        floats = [spec.dtype for spec in inputs.values() if spec.dtype in FLOATS]
-        narrowed = {"float32": floats[0]} if floats and floats[0] in HALVES else {}
-        return [TensorSpec(tuple(it.shape), narrowed.get(tensor_dtype(it), tensor_dtype(it))) for it in results]
-
-    def _check_rows(self, inputs: Specs, outputs: Specs) -> None:
-        shapes = [inputs[name].shape[:-1] for name in self.independent_rows if name in inputs]
-        for name, spec in outputs.items() if shapes else ():
-            if not spec.shape or spec.shape[:-1] != np.broadcast_shapes(*shapes):
-                raise ValueError(
-                    f"{self.name} declares independent_rows, but {name} has shape {list(spec.shape)}, "
-                    f"which is not a row for each of the {list(np.broadcast_shapes(*shapes))} rows of its inputs"
-                )
+        if not all(is_on_host(result) for result in results if is_allocated(result)):
+            message = f"{self.name} uses a tensor on the device that is not an argument, so its guard runs there too"
+            warn_once(("closure", self.name), f"{message}, and cannot see the device's faults. Pass it as an argument.")
 
     def call_class(self, call: Call) -> object:
-        shapes = [(*map(size_bucket, spec.shape[:-1]), *spec.shape[-1:]) for spec in call.inputs.values()]
+        """Kernels take other paths for a last axis that does not fill a vector."""
+        shapes = [(*map(size_bucket, it.shape), sum(it.shape[-1:]) % 8) for it in call.inputs.values()]
         return call.options, shapes
 
     def on_device(self, *arguments: Tensor, **keywords: Any) -> Any:
@@ -131,9 +154,8 @@ class PlainFunction:
     def on_host(self, *arguments: Tensor, **keywords: Any) -> Any:
         """Paddle has few CPU kernels for the half types, so they are computed in float32."""
         tensors, options = self._split(arguments, keywords)
-        specs = {name: TensorSpec(tuple(t.shape), tensor_dtype(t)) for name, t in tensors.items()}
-        copies = {name: cast(transfer(t, host_place()), _widened(specs[name].dtype)) for name, t in tensors.items()}
-        pairs = zip(self.results(copies, options), self.outputs(specs, options).values(), strict=True)
+        copies = {name: cast(transfer(t, host_place()), _widened(tensor_dtype(t))) for name, t in tensors.items()}
+        pairs = zip(self.results(copies, options), self.outputs(tensors, options).values(), strict=True)
         results = tuple(transfer(cast(result, spec.dtype), arguments[0].place) for result, spec in pairs)
         return results if len(results) > 1 else results[0]
 
@@ -156,6 +178,18 @@ class PlainFunction:
     def _split(self, arguments: Sequence[Tensor], keywords: Mapping[str, Any]) -> tuple[Tensors, Options]:
         given = dict(zip(self.inputs, arguments, strict=False), **keywords)
         return {name: given.pop(name) for name in self.inputs if name in given}, given
+
+
+def _values(tensor: Tensor, shape: tuple[int, ...], is_cut: bool) -> Array:
+    """The tensor's values, or its first row repeated to fill `shape`."""
+    stored = read_elements(contiguous(tensor.detach()), 0, shape[-1]) if is_cut else np.asarray(tensor.numpy())
+    return np.broadcast_to(widen(stored), shape).copy()
+
+
+def _refuse_complex(specs: Specs) -> None:
+    for name, spec in specs.items():
+        if "complex" in spec.dtype:
+            raise TypeError(f"{name} is {spec.dtype}, but an op's tensors must be real; use paddle.as_real")
 
 
 def _is_default(value: Any, default: Any) -> bool:

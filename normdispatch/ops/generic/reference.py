@@ -13,6 +13,7 @@ from normdispatch._paddle.tensors import from_values, tensor_dtype
 from normdispatch.autograd.nested import Graph, gradients_of
 from normdispatch.dispatch.contract import Call, TensorSpec
 from normdispatch.dispatch.sampling import BLOCK_VALUES, Block, Readers, Sample, sample_positions, source_rows, spans
+from normdispatch.dispatch.tolerances import tolerance
 from normdispatch.dtypes import FLOATS, Array, compute_dtype, widen
 from normdispatch.errors import is_out_of_memory
 from normdispatch.ops.estimates import Estimate
@@ -20,8 +21,8 @@ from normdispatch.ops.generic.function import Options, PlainFunction
 
 Arrays = Mapping[str, Array]
 
-# This is a thirteenth of the guard's tolerance for float32, so a float32 run's own error is allowed 13 times over.
-_NUDGE = 2.0**-16
+# Inputs are nudged by this share of the guard's tolerance, so the change that it makes is allowed eight times over.
+_NUDGE = 1 / 8
 
 
 def estimate_results(
@@ -67,21 +68,24 @@ def _estimates(compute: Callable[..., Sequence[Tensor]], specs: Mapping[str, Ten
         results = call_isolated(None, False, compute, convert)
         return [(widen(np.asarray(it.numpy())), tensor_dtype(it) in FLOATS) for it in results]
 
-    try:
-        exact = run("float64", 0)
-    except Exception as error:  # The function may hold a float32 tensor, which a matrix product does not promote.
-        if is_out_of_memory(error):
-            raise
-        exact = run(working, 0)
+    def run_or_plain(wide: str, nudge: float) -> list[tuple[Array, bool]]:
+        """The function may hold a float32 tensor that does not promote, or refuse a value just out of its domain."""
+        try:
+            return run(wide, nudge)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            return run(working, 0)
+
+    nudge = _NUDGE * tolerance(*(spec.dtype for spec in specs.values())).guard
     return [
-        Estimate(value, _scale(value, nudged)) if is_float else _where_stable(value, nudged)
-        for (value, is_float), (nudged, _) in zip(exact, run(working, _NUDGE), strict=True)
+        Estimate(value, _scale(value, np.abs(nudged - value) / nudge)) if is_float else _where_stable(value, nudged)
+        for (value, is_float), (nudged, _) in zip(run_or_plain("float64", 0), run_or_plain(working, nudge), strict=True)
     ]
 
 
-def _scale(value: Array, nudged: Array) -> Array:
+def _scale(value: Array, change: Array) -> Array:
     """One value's change may be small by chance, so those of its row and its column count too."""
-    change = np.abs(nudged - value) / _NUDGE
     finite = np.where(np.isfinite(change), change, 0).reshape(-1, value.shape[-1] if value.ndim else 1)
     typical = np.maximum(finite.mean(0), finite.mean(1, keepdims=True)).reshape(value.shape)
     return np.asarray(np.abs(value) + np.maximum(change, typical))

@@ -8,7 +8,6 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from normdispatch._paddle.devices import Device
 from normdispatch._paddle.tensors import tensor_dtype
 from normdispatch._paddle.tracing import not_rewritten
 from normdispatch.dispatch.contract import TensorSpec
@@ -31,7 +30,7 @@ def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
     return dispatch(MASKED_MEAN, (values, mask), ())
 
 
-def _describe(inputs: Mapping[str, TensorSpec], device: Device) -> Description:
+def _describe(inputs: Mapping[str, TensorSpec]) -> Description:
     values, mask = inputs["values"], inputs["mask"]
     check_floats({"values": values})
     check_mask_dtype("mask", mask.dtype)

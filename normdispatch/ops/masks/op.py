@@ -11,7 +11,6 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from normdispatch._paddle.devices import Device
 from normdispatch._paddle.tensors import Tensors, tensor_dtype
 from normdispatch._paddle.tracing import hidden_from_tracers, not_rewritten
 from normdispatch.autograd.copies import distinct_copy
@@ -73,7 +72,7 @@ def _with_leading_axes(mask: Any, scores: Any) -> Tensor:
     return mask
 
 
-def _describe(inputs: Mapping[str, TensorSpec], device: Device, causal: Any, *scale: Any) -> Description:
+def _describe(inputs: Mapping[str, TensorSpec], causal: Any, *scale: Any) -> Description:
     scores, mask = inputs["scores"], inputs.get("mask")
     check_floats({"scores": scores})
     if len(scores.shape) < 2:

@@ -8,7 +8,6 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from normdispatch._paddle.devices import Device
 from normdispatch._paddle.tensors import is_allocated
 from normdispatch.autograd.copies import swap_axes
 from normdispatch.dispatch.contract import Call, TensorSpec
@@ -26,7 +25,7 @@ def matmul(a: Tensor, b: Tensor, transpose_b: bool) -> Tensor:
     return dispatch(MATMUL, (a, b), (transpose_b,))
 
 
-def _describe(inputs: Mapping[str, TensorSpec], device: Device, transpose_b: bool) -> Description:
+def _describe(inputs: Mapping[str, TensorSpec], transpose_b: bool) -> Description:
     a, b = inputs["a"], inputs["b"]
     y = TensorSpec((*a.shape[:-1], b.shape[-2 if transpose_b else -1]), a.dtype)
     return Description({"y": y}, {"transpose_b": transpose_b})

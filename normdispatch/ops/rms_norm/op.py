@@ -8,7 +8,6 @@ from typing import Any
 
 from paddle import Tensor
 
-from normdispatch._paddle.devices import Device
 from normdispatch._paddle.tensors import Tensors, tensor_dtype, zeros
 from normdispatch._paddle.tracing import hidden_from_tracers, not_rewritten
 from normdispatch.autograd.copies import distinct_copy
@@ -129,7 +128,7 @@ def _merge_axes(tensor: Tensor, first: int) -> Tensor:
 
 
 def _describe(
-    inputs: Mapping[str, TensorSpec], device: Device, epsilon: Any, weight_offset: Any, round_to: Any, out_dtype: Any
+    inputs: Mapping[str, TensorSpec], epsilon: Any, weight_offset: Any, round_to: Any, out_dtype: Any
 ) -> Description:
     check_floats(inputs)
     x = inputs["x"]

@@ -92,6 +92,9 @@ def users_op_with_rsqrt_off():
         assert_close(y := ramp(tensor(normal(4, 64), place=place)), normal(4, 64) / np.sqrt(np.arange(1, 65)))
         assert str(y.place) == str(place)
     assert paddle.get_device() == "npu:0"
+    held = paddle.ones([64])
+    with pytest.warns(nd.DispatchWarning, match="on the device that is not an argument"):
+        nd.op("acme.held")(lambda x: x * paddle.rsqrt(held))(tensor(normal(4, 64), place=card(0)))
 
 
 def half_precision_gradients_with_rsqrt_off():
