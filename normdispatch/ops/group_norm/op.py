@@ -7,7 +7,6 @@ from typing import Any
 
 from paddle import Tensor
 
-from normdispatch._paddle.devices import Device
 from normdispatch._paddle.tensors import tensor_dtype
 from normdispatch._paddle.tracing import not_rewritten
 from normdispatch.dispatch.contract import Call, TensorSpec
@@ -75,7 +74,7 @@ def checked_activation(activation: object) -> str | None:
 
 
 def _describe(
-    inputs: Mapping[str, TensorSpec], device: Device, groups: Any, epsilon: Any, layout: Any, activation: Any, _: Any
+    inputs: Mapping[str, TensorSpec], groups: Any, epsilon: Any, layout: Any, activation: Any, _: Any
 ) -> Description:
     x, channels_last = inputs["x"], is_channels_last(layout)
     check_channel_specs(inputs, channels_last)

@@ -7,7 +7,6 @@ from typing import Any
 
 from paddle import Tensor
 
-from normdispatch._paddle.devices import Device
 from normdispatch._paddle.tracing import not_rewritten
 from normdispatch.dispatch.contract import TensorSpec
 from normdispatch.dispatch.op import Description
@@ -66,7 +65,7 @@ def add_layer_norm(
     return result
 
 
-def _describe(inputs: Mapping[str, TensorSpec], device: Device, epsilon: Any, offset: Any, dtype: Any) -> Description:
+def _describe(inputs: Mapping[str, TensorSpec], epsilon: Any, offset: Any, dtype: Any) -> Description:
     description = row_norms.describe(inputs, epsilon, offset, None, dtype)
     del description.options["round_to"]
     return description

@@ -95,7 +95,7 @@ def _backward(
     ("weight",),
     _backward,
     reference.sample_backward,
-    describe=lambda inputs, device, *options: row_norms.describe(inputs, *options),
+    describe=row_norms.describe,
     sample=reference.sample_forward,
 )
 def RMS_NORM(
