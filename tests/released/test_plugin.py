@@ -82,7 +82,7 @@ def test_a_differentiable_kernel_keeps_its_own_graph():
         nd.reset_stats()
         with nd.use_backends("old_differentiable"):
             nd.rms_norm(x, trainable(4)).backward(trainable(2, 4))
-    assert served() == ({("rms_norm", "old_differentiable")}, set())
+    assert served() == ({("rms_norm", "old_differentiable")},) * 2
     assert x.grad is not None
 
 
