@@ -91,8 +91,8 @@ def _reads_all_as_float32(right, *arguments, **keywords):
     return right(*map(misread, arguments), **{name: misread(value) for name, value in keywords.items()})
 
 
-def _normalises_without_the_residual(right, x, weight, epsilon, residual=None):
-    y = right(x, weight, epsilon)
+def _normalises_without_the_residual(right, x, *arguments, residual=None):
+    y = right(x, *arguments)
     return y if residual is None else (y, x + residual)
 
 
@@ -142,15 +142,22 @@ _MASK_FAULTS = {
 }
 _CHANNELS_LAST = {"channels_last": (_reads_channels_first, "forward")}
 _MIXED_DTYPES = {"mixed_dtypes": (_reads_all_as_float32, "forward")}
+_PARAMETERS = {**_MIXED_DTYPES, "no_weight": (_dereferences(1), "forward"), "no_bias": (_dereferences(2), "forward")}
 
 # By op and feature, the fault of a kernel whose author forgot that feature, and its phase.
 IGNORED_FEATURES = {
     "rms_norm": {
-        **{name: (_drops(name), "forward") for name in ("bias", "weight_offset", "round_to", "out_dtype")},
+        **{name: (_drops(name), "forward") for name in ("bias", "gate", "weight_offset", "round_to", "out_dtype")},
         **_MIXED_DTYPES,
         "residual": (_normalises_without_the_residual, "forward"),
         "no_weight": (_dereferences(1), "forward"),
     },
+    "layer_norm": {
+        **{name: (_drops(name), "forward") for name in ("weight_offset", "out_dtype")},
+        **_PARAMETERS,
+        "residual": (_normalises_without_the_residual, "forward"),
+    },
+    "group_norm": {**_PARAMETERS, **_CHANNELS_LAST, "activation": (_drops("activation"), "forward")},
     "mask_add": _MASK_FAULTS,
     "masked_softmax": _MASK_FAULTS,
     "attention.matmul": {},
@@ -170,12 +177,7 @@ IGNORED_FEATURES = {
         "global_stats": (_dereferences(5), "forward"),
     },
     "batch_norm.running": _MIXED_DTYPES,
-    "batch_norm.training": {
-        "channels_last": (_trains_channels_first, "forward"),
-        **_MIXED_DTYPES,
-        "no_weight": (_dereferences(1), "forward"),
-        "no_bias": (_dereferences(2), "forward"),
-    },
+    "batch_norm.training": {"channels_last": (_trains_channels_first, "forward"), **_PARAMETERS},
 }
 
 # (op, feature, fault) for a feature that the forward honours and the backward forgets.
@@ -184,6 +186,9 @@ IGNORED_IN_BACKWARD = [
     ("rms_norm", "round_to", _drops("round_to")),
     ("rms_norm", "residual", _drops("total_grad")),
     ("rms_norm", "bias", _forgets_dbias),
+    ("layer_norm", "residual", _drops("total_grad")),
+    ("layer_norm", "weight_offset", _drops("weight_offset")),
+    ("group_norm", "activation", _drops("activation")),
     ("mask_add", "causal", _drops("causal")),
     ("mask_add", "padding_mask", _drops("padding_mask")),
     ("masked_mean", "broadcast_mask", lambda right, grad, mask, shape: right(grad, _in_order(mask, shape), shape)),

@@ -74,6 +74,7 @@ SOMETIMES_WRONG = {
 SIGNS = {
     "mixed_dtypes": "other_dtype|_parameters|_running_var",
     "select_mask": "bool_mask",
+    "activation": "/silu",
     "mask_grad": "gradient of mask",
     "broadcast_mask": "/broadcast",
     "channels_last": "_last",

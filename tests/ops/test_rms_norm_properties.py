@@ -7,13 +7,13 @@ from hypothesis import strategies as st
 import normdispatch as nd
 from normdispatch.dtypes import round_values
 from normdispatch.ops.rms_norm import reference
-from support.properties import rms_norm_cases, seeded
+from support.properties import STRATEGIES, seeded
 from support.tensors import normal, tensor
 
 
 @seeded
 @given(
-    case=rms_norm_cases(), exponents=st.lists(st.integers(-45, 38), min_size=5, max_size=5), special=st.floats(width=32)
+    case=STRATEGIES["rms_norm"], exponents=st.lists(st.integers(-45, 38), min_size=5, max_size=5), special=st.floats(width=32)
 )
 def test_the_guard_accuses_no_sound_kernel_whatever_the_values(backend, case, exponents, special):
     nd.configure(verify="always", strict=True)
