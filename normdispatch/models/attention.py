@@ -44,4 +44,4 @@ class AttentionAdapter(ABC):
 def _is_worth_adapting(hidden_states: object) -> bool:
     if not isinstance(hidden_states, paddle.Tensor):
         return bool(paddle.in_dynamic_mode())
-    return device_at(hidden_states).name not in FASTER_IN_STOCK
+    return device_at(hidden_states.place).name not in FASTER_IN_STOCK
