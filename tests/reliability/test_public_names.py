@@ -2,7 +2,10 @@
 
 import dataclasses
 import inspect
+import re
 from pathlib import Path
+
+import pytest
 
 import normdispatch
 import normdispatch.kit
@@ -52,8 +55,33 @@ def public_names():
         yield f"command {name}: {' '.join(option for action in parser._actions for option in action.option_strings)}"
 
 
+def still_holds(released, current):
+    """A function may have gained parameters with defaults at its end, and a kernel's op may have gained features."""
+    if released.startswith("kernel "):
+        (old, old_features), (new, features) = (line.partition(" with ")[::2] for line in (released, current))
+        return old == new and set(old_features.split(", ")) <= {*features.split(", "), "no features"}
+    return bool(re.fullmatch(re.escape(released).removesuffix(r"\)") + r"((, \*)?(, \w+=[^,]+)*\))?", current))
+
+
+@pytest.mark.parametrize(
+    ("released", "current", "holds"),
+    [
+        ("f(x, y=1)", "f(x, y=1, *, z=None)", True),
+        ("f(x, y=1)", "f(x, y=10)", False),
+        ("f(x)", "f(x, y)", False),
+        ("f", "format", False),
+        ("kernel f(x) with a, c", "kernel f(x) with a, b, c", True),
+        ("kernel f(x) with a, c", "kernel f(x) with a, b", False),
+    ],
+)
+def test_what_counts_as_a_break(released, current, holds):
+    assert still_holds(released, current) == holds
+
+
 def test_every_name_of_the_snapshot_is_still_there():
-    assert set(SNAPSHOT.read_text().splitlines()) - set(public_names()) == set()
+    current = set(public_names())
+    changed = set(SNAPSHOT.read_text().splitlines()) - current
+    assert [line for line in changed if not any(still_holds(line, it) for it in current)] == []
 
 
 if __name__ == "__main__":
