@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import numpy as np
 import paddle
 from paddle import Tensor
 from paddle.base import core, framework
@@ -89,6 +90,29 @@ def place_of(device: str, index: int) -> Any:
 def _plug_in_name(device: str) -> str:
     """The name as Paddle spells it, which may be in upper case."""
     return str(next(name for name in paddle.device.get_all_custom_device_type() if name.lower() == device))
+
+
+def draw_seed(place: Any) -> Tensor:
+    """One int64 on `place`, from the generator of the default device, which is the one that `recompute` restores."""
+    return paddle.to_tensor(np.array([_random_bits() >> 1], np.int64), place=place)
+
+
+@needs(
+    *(f"{CORE}default_{name}_generator" for name in ("cpu", "cuda", "xpu", "custom_device")),
+    CORE + "Generator.random",
+    "paddle.base.framework:_current_expected_place_",
+    otherwise=lambda: int(paddle.randint(0, 2**31 - 1, [1])) << 1,
+)
+def _random_bits() -> int:
+    """On a plug-in device without the kernel, paddle.randint would draw from the CPU's generator."""
+    place = framework._current_expected_place_()
+    if isinstance(place, paddle.CUDAPlace):
+        return int(core.default_cuda_generator(place.get_device_id()).random())
+    if isinstance(place, paddle.XPUPlace):
+        return int(core.default_xpu_generator(place.get_device_id()).random())
+    if isinstance(place, paddle.CustomPlace):
+        return int(core.default_custom_device_generator(place).random())
+    return int(core.default_cpu_generator().random())
 
 
 def xpu_count() -> int:

@@ -88,6 +88,8 @@ def describe_call(op: Op, tensors: tuple[Any, ...], options: tuple[Any, ...]) ->
     call = call_of(op, specs, device, options)
     if op.find_outputs and device is not SYMBOLIC:
         call = replace(call, outputs=op.find_outputs(call, inputs))
+    if op.may_be_strided and device is not SYMBOLIC:
+        call = replace(call, strided=frozenset(name for name in op.may_be_strided if not inputs[name].is_contiguous()))
     return call, device
 
 

@@ -23,6 +23,8 @@ COMPOSED, HOST = "composed", "host"
 
 # Every op has these two features: preparing a function for each signature, and handing state to backward.
 PREPARE, STATE = "prepare", "state"
+# A kernel with this feature gets those inputs as they are that its op allows to be strided.
+STRIDED = "strided"
 
 hookimpl = pluggy.HookimplMarker(PROJECT)
 
@@ -50,6 +52,7 @@ class Call:
     outputs: Mapping[str, TensorSpec]
     options: Mapping[str, Any]
     features: frozenset[str]
+    strided: frozenset[str] = frozenset()  # A kernel that declares "strided" gets these inputs with strides.
 
     @property
     def dtype(self) -> str:

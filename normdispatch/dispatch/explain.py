@@ -67,7 +67,7 @@ def explain(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -
                     unfused.append(step)
                 return self.by_steps(self.named(tensors))
             steps.append(step)
-            if self.bypass or len(steps) == getattr(function, _STEPS, 1):
+            if self.bypass or self.op.steps or len(steps) == getattr(function, _STEPS, 1):
                 raise _Explained
             (spec,) = self.call.outputs.values()
             result = zeros(spec.shape, spec.dtype, self.device.place)

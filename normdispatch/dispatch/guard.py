@@ -32,7 +32,7 @@ class ChangedInputError(BadResultError):
 
 def readers(tensors: Tensors) -> dict[str, Reader]:
     return {
-        name: Reader(tuple(tensor.shape), tensor_dtype(tensor), functools.partial(read_elements, tensor))
+        name: Reader(tuple(tensor.shape), tensor_dtype(tensor), functools.partial(read_elements, contiguous(tensor)))
         for name, tensor in tensors.items()
     }
 
@@ -69,7 +69,7 @@ def leaving_unchanged(inputs: Tensors, watched: int, run: Callable[[], Result]) 
     """Watch so many values at both ends of each input, since a fallback would start from what the kernel left there."""
 
     def ends(tensor: Tensor) -> list[bytes]:
-        size = math.prod(tensor.shape)
+        size, tensor = math.prod(tensor.shape), contiguous(tensor)
         count = min(size, watched)
         return [read_elements(tensor, start, start + count).tobytes() for start in {0, size - count}]
 

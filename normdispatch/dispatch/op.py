@@ -62,7 +62,9 @@ class Op:
     masks: tuple[str, ...] = ()
     zeros_when_empty: bool = False
     other_forms: Mapping[str, tuple[Function, Function]] = field(default_factory=dict)
+    may_be_strided: tuple[str, ...] = ()
     steps: tuple[str, ...] = ()
+    dtype_of_steps: Callable[[Call], str] = lambda call: call.dtype
     examples: Callable[[], Any] | None = None
 
     def has_gradient(self, name: str, spec: TensorSpec) -> bool:

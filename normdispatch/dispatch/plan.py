@@ -24,7 +24,7 @@ from normdispatch.autograd.empty import zero_results
 from normdispatch.dispatch import health
 from normdispatch.dispatch.arguments import check_unchanged_since_forward, describe_call
 from normdispatch.dispatch.calling import BoundBackward, BoundForward, OwnGraph, specialised, with_zero_gradients
-from normdispatch.dispatch.contract import BACKWARD, COMPOSED, FORWARD, HOST, STATE, Call, Kernel
+from normdispatch.dispatch.contract import BACKWARD, COMPOSED, FORWARD, HOST, STATE, STRIDED, Call, Kernel
 from normdispatch.dispatch.guard import (
     BadResultError,
     ChangedInputError,
@@ -124,7 +124,7 @@ class Plan:
         self._in_graph = [name for name, spec in call.outputs.items() if op.has_gradient(name, spec)]
         # The class is a string because Python caches a string's hash, and it is looked up on every slow call.
         inputs = [(name, spec.dtype, spec.needs_grad) for name, spec in call.inputs.items()]
-        self._class = "" if self.bypass else f"{device} {inputs} {op.call_class(call)}"
+        self._class = "" if self.bypass else f"{device} {inputs} {sorted(call.strided)} {op.call_class(call)}"
 
     def forward(self, tensors: Arguments, failure: Failure | None = None) -> Any:
         """The op's result, which is one tensor or a tuple of them."""
@@ -157,20 +157,23 @@ class Plan:
         return call_isolated(self.device, is_grad_enabled(), composed.unchecked, inputs)
 
     def _forward(self, kernel: Kernel, inputs: Tensors) -> tuple[dict[str, Tensor], Any]:
-        is_plain = all(tensor.is_contiguous() for tensor in inputs.values())
-        bound = self._bound_forward(kernel)
-        outputs, state = call_isolated(self.device, self._keeps_paddles_graph, self._checked_forward, kernel, inputs)
-        needs_more = STATE in kernel.features or self._keeps_paddles_graph or (self.trainable and kernel.differentiable)
-        if is_plain and not needs_more and self._is_trusted(kernel, FORWARD):
-            function = bound.function
+        as_given = self.call.strided if STRIDED in kernel.features else ()
+        to_copy = [name for name, tensor in inputs.items() if not tensor.is_contiguous() and name not in as_given]
+        bound, has_state = self._bound_forward(kernel), STATE in kernel.features
+        arguments = kernel, inputs, to_copy
+        outputs, state = call_isolated(self.device, self._keeps_paddles_graph, self._checked_forward, *arguments)
+        needs_more = self._keeps_paddles_graph or (self.trainable and (has_state or kernel.differentiable))
+        if not to_copy and not needs_more and self._is_trusted(kernel, FORWARD):
+            function = functools.partial(_without_state, bound.function) if has_state else bound.function
             if HAS_ACCELERATOR or is_grad_enabled():
                 function = functools.partial(call_isolated, self.device, False, function)
             expected = fingerprint(as_result(outputs))
             self.trusted_forward = _TrustedForward(kernel, bound, function, expected, self.tally(kernel, FORWARD))
         return outputs, state
 
-    def _checked_forward(self, kernel: Kernel, inputs: Tensors) -> tuple[dict[str, Tensor], Any]:
-        bound, inputs = self._bound_forward(kernel), {name: make_contiguous(t) for name, t in inputs.items()}
+    def _checked_forward(self, kernel: Kernel, inputs: Tensors, to_copy: list[str]) -> tuple[dict[str, Tensor], Any]:
+        bound = self._bound_forward(kernel)
+        inputs = {**inputs, **{name: make_contiguous(inputs[name]) for name in to_copy}}
         if not self._is_check_due(kernel, FORWARD):
             return bound.run(inputs, bool(self.trainable))
 
@@ -401,6 +404,11 @@ class Plan:
     def _summary(self) -> str:
         shape = next(iter(self.call.inputs.values())).shape
         return f"{self.op.name} ({self.call.dtype} {list(shape)} on {self.device})"
+
+
+def _without_state(function: Function, *arguments: Any) -> Any:
+    result, _ = function(*arguments)
+    return result
 
 
 def _as_gradients(grads: Tensors) -> dict[str, Tensor]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import replace
 from typing import NamedTuple
 
 import paddle
@@ -73,10 +72,9 @@ def select(op: Op, call: Call, settings: Settings, scope: Backends) -> list[Cand
     candidates += [Candidate(name, None, f"its plugin was skipped: {cause}") for name, cause in known.broken_plugins]
     candidates += [Candidate(k.backend, None, cause) for k, cause in known.skipped_kernels if k.op == op.name]
     for kernel in sorted((kernel for kernel in known.kernels if kernel.op == op.name), key=lambda k: -k.priority):
-        refusal = _forbidden(kernel, settings, scope) or _undeclared(kernel, call) or _refused(kernel, call)
-        candidates.append(
-            Candidate(kernel.backend, kernel, refusal or _hides_a_step(op, kernel, call, settings, scope))
-        )
+        refusal = _forbidden(kernel, settings, scope) or _undeclared(kernel, call.device, call.dtype, call.features)
+        refusal = refusal or _refused(kernel, call) or _hides_a_step(op, kernel, call, settings, scope)
+        candidates.append(Candidate(kernel.backend, kernel, refusal))
     candidates += [Candidate(k.backend, k, _forbidden(k, settings, scope)) for k in fallback_kernels(op)]
     if allowed:
         present = {name for candidate in candidates for name in (candidate.backend, family(candidate.backend))}
@@ -96,7 +94,7 @@ def _hides_a_step(op: Op, fused: Kernel, call: Call, settings: Settings, scope: 
 
     for step in op.steps:
         for kernel in (*inventory().kernels, *fallback_kernels(OPS[step])):
-            if kernel.op != step or _undeclared(kernel, replace(call, features=frozenset())):
+            if kernel.op != step or _undeclared(kernel, call.device, op.dtype_of_steps(call), frozenset()):
                 continue
             forbidden = _forbidden(kernel, settings, scope)
             if kernel.backend == fused.backend and forbidden:
@@ -130,12 +128,12 @@ def _forbidden(kernel: Kernel, settings: Settings, scope: Backends) -> str | Non
     return None
 
 
-def _undeclared(kernel: Kernel, call: Call) -> str | None:
-    if call.device not in kernel.devices and ANY_DEVICE not in kernel.devices:
-        return f"runs on {', '.join(kernel.devices)}, not on {call.device}"
-    if call.dtype not in kernel.dtypes:
-        return f"takes {', '.join(kernel.dtypes)}, not {call.dtype}"
-    if missing := call.features.difference(kernel.features):
+def _undeclared(kernel: Kernel, device: str, dtype: str, features: frozenset[str]) -> str | None:
+    if device not in kernel.devices and ANY_DEVICE not in kernel.devices:
+        return f"runs on {', '.join(kernel.devices)}, not on {device}"
+    if dtype not in kernel.dtypes:
+        return f"takes {', '.join(kernel.dtypes)}, not {dtype}"
+    if missing := features.difference(kernel.features):
         return f"does not declare the feature {', '.join(sorted(missing))}"
     return None
 

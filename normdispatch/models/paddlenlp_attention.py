@@ -15,7 +15,7 @@ from normdispatch.dtypes import compute_dtype
 from normdispatch.models.attention import AttentionAdapter
 from normdispatch.models.rebinding import Forward, Proxy, is_defined_in, snapshot, with_globals
 from normdispatch.nn.class_swap import LayerClass
-from normdispatch.ops.attention import attention
+from normdispatch.ops.attention.op import attention
 from normdispatch.ops.primitives import cast, dtypes_of
 
 Attended: TypeAlias = Tensor | tuple[Tensor, Tensor]

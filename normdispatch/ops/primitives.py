@@ -93,6 +93,13 @@ def constant(value: float, like: Tensor) -> Tensor:
     return result
 
 
+def positions(count: Any, like: Tensor, start: Any = 0) -> Tensor:
+    """So many int64 values from `start` on, on the device of `like`."""
+    if is_symbolic(like):
+        return paddle.arange(count, dtype="int64") + start
+    return paddle.to_tensor(np.arange(start, start + count, dtype=np.int64), place=like.place)
+
+
 def expand(tensor: Tensor, shape: Sequence[Any]) -> Tensor:
     """This works at any rank. Paddle's stops short of the nine axes that a tensor may have."""
     if len(shape) <= _MOST_AXES_TO_EXPAND or is_symbolic(tensor):

@@ -42,13 +42,7 @@ class Case:
         random = np.random.default_rng(0)
         arrays = {"scores": round_values(self.spread * random.standard_normal(self.shape), self.dtype)}
         if self.mask is not None:
-            shape, dtype, hidden = self.mask
-            keep = _random_keep(random, shape)
-            if dtype not in FLOATS:
-                arrays["mask"] = keep
-            else:
-                values = random.standard_normal(shape) if hidden is None else np.where(keep, 0, hidden)
-                arrays["mask"] = round_values(values, dtype)
+            arrays["mask"] = mask_values(random, self.mask)
         if self.padding_mask is not None:
             arrays["padding_mask"] = _random_keep(random, self.padding_mask.shape)
         return arrays
@@ -101,6 +95,14 @@ def addend_and_keep(
     if causal:
         keep &= np.tri(shape[-2], shape[-1], shape[-1] - shape[-2], dtype=bool)
     return addend, keep
+
+
+def mask_values(random: np.random.Generator, mask: Mask) -> Array:
+    shape, dtype, hidden = mask
+    keep = _random_keep(random, shape)
+    if dtype not in FLOATS:
+        return keep
+    return round_values(random.standard_normal(shape) if hidden is None else np.where(keep, 0, hidden), dtype)
 
 
 def _random_keep(random: np.random.Generator, shape: tuple[int, ...]) -> Array:

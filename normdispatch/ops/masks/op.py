@@ -7,14 +7,13 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
 import paddle
 from paddle import Tensor
 
 from normdispatch._paddle.tensors import Tensors, tensor_dtype
 from normdispatch._paddle.tracing import hidden_from_tracers, not_rewritten
 from normdispatch.autograd.copies import distinct_copy
-from normdispatch.dispatch.arguments import check_tensor, is_symbolic
+from normdispatch.dispatch.arguments import check_tensor
 from normdispatch.dispatch.contract import Call, TensorSpec
 from normdispatch.dispatch.op import Backward, Description, size_bucket
 from normdispatch.dispatch.plan import dispatch
@@ -22,7 +21,17 @@ from normdispatch.dtypes import FLOATS, LARGEST, compute_dtype
 from normdispatch.ops.checks import broadcasts_to, check_floats, check_mask_dtype, finite_number, flag, same_shape
 from normdispatch.ops.define import define
 from normdispatch.ops.masks import reference
-from normdispatch.ops.primitives import blocked_sum, cast, constant, dtypes_of, non_zero, reshape, select, sizes
+from normdispatch.ops.primitives import (
+    blocked_sum,
+    cast,
+    constant,
+    dtypes_of,
+    non_zero,
+    positions,
+    reshape,
+    select,
+    sizes,
+)
 
 
 @not_rewritten
@@ -77,10 +86,7 @@ def _describe(inputs: Mapping[str, TensorSpec], causal: Any, *scale: Any) -> Des
     check_floats({"scores": scores})
     if len(scores.shape) < 2:
         raise ValueError(f"scores must end in the axes [queries, keys], but has shape {list(scores.shape)}")
-    if mask is not None:
-        _check_mask(mask, scores.shape)
-    if "padding_mask" in inputs:
-        _check_padding_mask(inputs["padding_mask"], scores.shape)
+    check_masks(inputs, scores.shape)
     options: dict[str, Any] = {"causal": flag(causal, "causal"), "mask_grad": mask is not None and mask.needs_grad}
     if scale:
         options["scale"] = finite_number(scale[0], "scale", dtype=compute_dtype(scores.dtype, mask and mask.dtype))
@@ -90,6 +96,13 @@ def _describe(inputs: Mapping[str, TensorSpec], causal: Any, *scale: Any) -> Des
         "mixed_dtypes": mask is not None and mask.dtype in FLOATS and mask.dtype != scores.dtype,
     }
     return Description({"y": TensorSpec(scores.shape, scores.dtype)}, options, features)
+
+
+def check_masks(inputs: Mapping[str, TensorSpec], scores: tuple[int, ...]) -> None:
+    if "mask" in inputs:
+        _check_mask(inputs["mask"], scores)
+    if "padding_mask" in inputs:
+        _check_padding_mask(inputs["padding_mask"], scores)
 
 
 def _check_mask(mask: TensorSpec, scores: tuple[int, ...]) -> None:
@@ -207,16 +220,10 @@ def _keep(
         conditions.append(non_zero(padding_mask).reshape([batch, *[1] * (scores.ndim - 2), keys]))
     if causal:
         queries, keys = sizes(scores)[-2:]
-        conditions.append(_positions(keys, scores) <= _positions(queries, scores).unsqueeze(-1) + (keys - queries))
+        conditions.append(positions(keys, scores) <= positions(queries, scores).unsqueeze(-1) + (keys - queries))
     if also is not None:
         conditions.append(also)
     return functools.reduce(paddle.logical_and, conditions) if conditions else None
-
-
-def _positions(count: int | Tensor, like: Tensor) -> Tensor:
-    if is_symbolic(like):
-        return paddle.arange(count, dtype="int64")
-    return paddle.to_tensor(np.arange(count, dtype=np.int64), place=like.place)
 
 
 def _mask_gradient(gradient: Tensor, mask: Tensor, dscores: Tensor) -> Tensor:

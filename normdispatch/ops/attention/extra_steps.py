@@ -1,0 +1,127 @@
+"""The small steps behind attention's options. They are ops so that they too are guarded, and fall back to the host."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import paddle
+from paddle import Tensor
+
+from normdispatch.dispatch.contract import COMPOSED, HOST, TensorSpec
+from normdispatch.dispatch.op import Description, Op
+from normdispatch.dispatch.plan import dispatch
+from normdispatch.dispatch.settings import scoped
+from normdispatch.ops.attention.reference import KEY_STEP, MULTIPLIERS, keep_factor, threshold
+from normdispatch.ops.define import define
+from normdispatch.ops.primitives import constant, expand, non_zero, positions, select, sizes
+
+Specs = Mapping[str, TensorSpec]
+
+
+def run(op: Op, tensors: tuple[Tensor | None, ...], *options: Any) -> Any:
+    """A user who allows only the backends of the products and the softmax does not mean to forbid these."""
+    with scoped(backends=(COMPOSED, HOST), make_plan=None):
+        return dispatch(op, tensors, options)
+
+
+def _like(spec: TensorSpec, more_keys: int = 0) -> TensorSpec:
+    return TensorSpec((*spec.shape[:-1], -1 if spec.shape[-1] == -1 else spec.shape[-1] + more_keys), spec.dtype)
+
+
+@define(
+    "attention.seen_keys",
+    masks=("mask", "padding_mask"),
+    without_gradient=("padding_mask",),
+    describe=lambda inputs: Description({"keys": _like(inputs["key"]), "values": _like(inputs["value"])}, {}),
+)
+def SEEN_KEYS(
+    key: Tensor, value: Tensor, mask: Tensor | None = None, padding_mask: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """A product would carry a NaN from an unfilled cache into every row, even under a weight of 0."""
+    conditions = []
+    if mask is not None:
+        batch, heads, _, keys = sizes(mask)
+        grouped = non_zero(mask).reshape([batch, 1 if mask.shape[1] == 1 else key.shape[1], -1, keys])
+        conditions.append(paddle.any(grouped, 2).reshape([batch, -1, keys, 1]))
+    if padding_mask is not None:
+        batch, keys = sizes(padding_mask)
+        conditions.append(non_zero(padding_mask).reshape([batch, 1, keys, 1]))
+    is_seen = functools.reduce(paddle.logical_and, conditions)
+    return select(is_seen, key, 0.0), select(is_seen, value, 0.0)
+
+
+def _describe_logits(inputs: Specs, scale: float, softcap: float | None, window: int | None) -> Description:
+    options = {"scale": scale, "softcap": softcap, "window": window}
+    return Description({"logits": _like(inputs["scores"], "sinks" in inputs)}, options)
+
+
+@define(
+    "attention.logits",
+    describe=_describe_logits,
+    independent_rows=("scores", "sinks", "rows", "columns", "lower_start", "lower_end", "upper_start", "upper_end"),
+)
+def LOGITS(
+    scores: Tensor,
+    sinks: Tensor | None = None,
+    rows: Tensor | None = None,
+    columns: Tensor | None = None,
+    lower_start: Tensor | None = None,
+    lower_end: Tensor | None = None,
+    upper_start: Tensor | None = None,
+    upper_end: Tensor | None = None,
+    *,
+    scale: float = 1.0,
+    softcap: float | None = None,
+    window: int | None = None,
+) -> Tensor:
+    """The scaled and capped scores, with -inf where a position hides them, and with the sink in a new first column.
+
+    `rows` holds each query's index, and `columns` the index of the query that is level with each key.
+    """
+    hidden = []
+    if window is not None and rows is not None:
+        hidden.append((rows - columns).abs() >= constant(min(window, 2**53), rows))
+    for start, end in (lower_start, lower_end), (upper_start, upper_end):
+        sides = [] if start is None else [start.astype("int64") <= rows]
+        sides += [] if end is None else [end.astype("int64") > rows]
+        hidden += [functools.reduce(paddle.logical_and, sides)] if sides else []
+    keep = paddle.logical_not(functools.reduce(paddle.logical_or, hidden)) if hidden else None
+    logits = scores * constant(scale, scores)
+    if softcap is not None:
+        logits = paddle.tanh(logits / constant(softcap, scores)) * constant(softcap, scores)
+    logits = select(keep, logits, -math.inf)
+    return logits if sinks is None else paddle.concat([expand(sinks, [*sizes(logits)[:-1], 1]), logits], -1)
+
+
+@define(
+    "attention.without_sink",
+    describe=lambda inputs: Description({"rest": _like(inputs["weights"], -1)}, {}),
+    independent_rows=("weights",),
+)
+def WITHOUT_SINK(weights: Tensor) -> Tensor:
+    """A slice would be strided, and some devices cannot differentiate one."""
+    return paddle.index_select(weights, positions(sizes(weights)[-1] - 1, weights, 1), -1)
+
+
+@define(
+    "attention.dropout",
+    describe=lambda inputs, rate: Description({"applied": _like(inputs["weights"])}, {"rate": rate}),
+    independent_rows=("weights", "row_keys"),
+)
+def DROPOUT(weights: Tensor, row_keys: Tensor, *, rate: float = 0.0) -> Tensor:
+    """This is the hash of `reference.kept`, in int64 because Paddle has no uint32. No product reaches 2**63."""
+
+    def wrapped(bits: Tensor) -> Tensor:
+        return paddle.bitwise_and(bits, constant(0xFFFFFFFF, bits))
+
+    def folded(bits: Tensor, shift: int) -> Tensor:
+        return paddle.bitwise_xor(bits, paddle.bitwise_right_shift(bits, constant(shift, bits)))
+
+    bits = wrapped(row_keys + positions(weights.shape[-1], weights) * constant(KEY_STEP, row_keys))
+    for shift, multiplier in zip((16, 15), MULTIPLIERS, strict=True):
+        bits = wrapped(folded(bits, shift) * constant(multiplier, bits))
+    is_kept = folded(bits, 15) >= constant(threshold(rate), bits)
+    return select(is_kept, weights * constant(keep_factor(rate), weights), 0.0)
