@@ -16,7 +16,7 @@ from normdispatch.models.rebinding import Forward, Proxy, is_defined_in, snapsho
 from normdispatch.models.rms_norm import Branch, Normalise, RMSNormSpec
 from normdispatch.models.summary import Skip
 from normdispatch.nn.class_swap import LayerClass
-from normdispatch.ops.attention import attention
+from normdispatch.ops.attention.op import attention
 
 _REGISTRY = "ALL_ATTENTION_FUNCTIONS"
 _EAGER_MODULE = "paddleformers.nn.attention.eager_attention"

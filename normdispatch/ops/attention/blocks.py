@@ -150,7 +150,7 @@ def _gradients_of(function: Function, grad: Tensor, tensors: Tensors, wanted: Se
 
 
 class _Sum:
-    """One tensor's gradient, from those of its blocks. They are joined if it has a row for each query, or else added."""
+    """One tensor's gradient. Those of its blocks are joined if it has a row for each query, or else added."""
 
     def __init__(self, like: Tensor, query_axis: int | None, key_axis: int | None) -> None:
         self._like, self._key_axis = like, key_axis

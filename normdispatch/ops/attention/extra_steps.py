@@ -43,7 +43,7 @@ def SEEN_KEYS(
     """A product would carry a NaN from an unfilled cache into every row, even under a weight of 0."""
     conditions = []
     if mask is not None:
-        batch, heads, _, keys = sizes(mask)
+        batch, _, _, keys = sizes(mask)
         grouped = non_zero(mask).reshape([batch, 1 if mask.shape[1] == 1 else key.shape[1], -1, keys])
         conditions.append(paddle.any(grouped, 2).reshape([batch, -1, keys, 1]))
     if padding_mask is not None:
