@@ -28,12 +28,15 @@ def cast(tensor: Tensor, dtype: str) -> Tensor:
     if source == dtype:
         return tensor
     if (
-        dtype != "float16"
+        "float16" not in (source, dtype)
         or is_symbolic(tensor)
         or not can_attach()
         or _rounds_to_float16(device := device_at(tensor.place))
     ):
         return tensor.astype(dtype)
+    if source == "float16":  # The gradient is what Paddle would round.
+        widened = functools.partial(Tensor.astype, dtype=dtype)
+        return linear_map(tensor, widened, functools.partial(cast, dtype=source), widened)
     if device.name != CPU:  # It borrows the CPU's cast anyway, and its own arithmetic is not guarded here.
         return transfer(cast(transfer(tensor, host_place()), dtype), device.place)
     tensor = cast(tensor, "float32")
