@@ -4,6 +4,7 @@ import normdispatch as nd
 from normdispatch.dispatch.health import forget_health
 from normdispatch.dispatch.notices import forget_warnings
 from normdispatch.dispatch.op import OPS
+from support.attention import PATHS, on_path
 
 
 @pytest.fixture(autouse=True)
@@ -23,6 +24,12 @@ def fresh_dispatcher():
 def backend(request):
     """Runs the test once on each backend, with no other to fall back to."""
     with nd.use_backends(request.param):
+        yield request.param
+
+
+@pytest.fixture(params=PATHS)
+def attention_path(request):
+    with on_path(request.param):
         yield request.param
 
 

@@ -13,7 +13,7 @@ from normdispatch.ops.masked_mean import cases as masked_mean
 from normdispatch.ops.masks import cases as masks
 from normdispatch.ops.rms_norm import cases as rms_norm
 from normdispatch.testing.run import run_case
-from support import attention
+from support.attention import EXTRA_STEPS, small_blocks
 from support.properties import STRATEGIES, check_properties, layouts, seeded, subsets
 from support.strides import fitted, laid_out, placement
 from support.tensors import assert_close, normal, tensor, values
@@ -33,7 +33,7 @@ def test_any_valid_call_matches_the_reference(backend, op, examples):
     served = check_properties(backend, op, examples=examples)
     if backend == "cpu":
         del served["batch_norm.running", "composed"]  # for half-precision statistics
-    assert {name for _, name in served} == {backend}
+    assert {name for step, name in served if step not in EXTRA_STEPS} == {backend}
 
 
 NINE_AXES = 2, 1, 2, 3, 1, 2, 2, 2, 3
@@ -58,64 +58,9 @@ def test_the_highest_rank_that_paddle_has(backend, case):
     assert {name for _, name in nd.stats().calls} == {"composed" if case.op in WITHOUT_CPU_KERNEL else backend}
 
 
-@st.composite
-def attention_shapes(draw):
-    batch, key_heads, group = (draw(st.integers(1, 3)) for _ in range(3))
-    queries, keys, dim, value_dim = (draw(st.integers(1, 12)) for _ in range(4))
-    return {
-        "query": (batch, queries, key_heads * group, dim),
-        "key": (batch, keys, key_heads, dim),
-        "value": (batch, keys, key_heads, value_dim),
-        "mask": (1, key_heads * group, queries, keys),
-        "padding_mask": (batch, keys),
-        "grad": (batch, queries, key_heads * group, value_dim),
-    }
-
-
-@pytest.mark.parametrize("backend", BACKENDS)
-@settings(seeded, max_examples=25)
-@given(
-    shapes=attention_shapes(),
-    layouts=layouts,
-    dtype=st.sampled_from(FLOATS),
-    frozen=subsets(["query", "key", "mask"]),
-    causal=st.booleans(),
-    scale=st.sampled_from([0.3, -0.5]),
-)
-def test_any_attention_matches_the_reference(backend, shapes, layouts, dtype, frozen, causal, scale):
-    arrays, tensors = {}, {}
-    for seed, ((name, shape), layout) in enumerate(zip(shapes.items(), layouts, strict=False)):
-        drawn = normal(*shape, seed=seed)
-        arrays[name] = fitted(round_values(1.0 * (drawn > -1) if name == "padding_mask" else drawn, dtype), layout)
-        tensors[name] = laid_out(arrays[name], dtype, layout)
-        tensors[name].stop_gradient = name in (*frozen, "padding_mask", "grad")
-    before = {name: placement(it) for name, it in tensors.items()}
-    *operands, padding, grad = tensors.values()
-    nd.reset_stats()
-    with nd.use_backends(*dict.fromkeys([backend, "composed"])):
-        output = nd.attention(*operands, padding_mask=padding, causal=causal, scale=scale)
-    output.backward(grad)
-
-    query, key, value, mask, padding, grad = arrays.values()
-    spelt_out = masks.addend_and_keep((len(query), *mask.shape[1:]), mask, True, padding, causal)
-    right, weights, gradients = attention.reference(query, key, value, *spelt_out, scale, grad)
-    # A softmax's gradient is a difference, which may cancel wholly: its error follows the size of the terms.
-    repeated = np.abs(value).repeat(query.shape[2] // key.shape[2], 2)
-    terms = np.einsum("bqhd,bkhd->bhqk", np.abs(grad), repeated) * weights
-    terms += weights * terms.sum(-1, keepdims=True)
-    per_key = np.einsum("bhqk,bqhd->bkhd", terms, np.abs(query)), np.einsum("bhqk,bqhd->bkhd", weights, np.abs(grad))
-    scales = {"query": terms.sum(-1).max() * np.abs(key).max(), "mask": terms.sum(0).max()}
-    scales |= {name: it.sum(2).max() for name, it in zip(("key", "value"), per_key, strict=True)}
-    assert_close(output, right, np.full(right.shape, np.abs(value).max()))
-    for name, gradient in gradients.items():
-        if name in frozen:
-            assert tensors[name].grad is None
-        else:
-            assert_close(tensors[name].grad, gradient, np.full(gradient.shape, scales[name]))
-    products = "composed" if backend == "cpu" else backend
-    assert nd.stats().calls == {("attention.matmul", products): 2, ("masked_softmax", backend): 1}
-    assert before == {name: placement(it) for name, it in tensors.items()}
-    assert all((values(tensors[name]) == array).all() for name, array in arrays.items())
+def test_any_attention_matches_the_reference_in_blocks():
+    with small_blocks(7):
+        check_properties("composed", "attention", examples=20)
 
 
 # For four sizes: the shapes of the arguments, and that of the result.
@@ -155,4 +100,4 @@ def test_any_zero_size_call_gives_zeros_and_runs_no_kernel(function, sizes, dtyp
     for it in trainable:
         assert (it.grad.shape, it.grad.dtype, values(it.grad).any()) == (it.shape, it.dtype, False)
     assert all((values(it) == 1).all() for it in inputs)
-    assert function is nd.attention or {name for _, name in nd.stats().calls} == {"composed"}
+    assert {name for _, name in nd.stats().calls} == {"composed"}

@@ -1,9 +1,34 @@
+import contextlib
+from unittest import mock
+
 import numpy as np
 
 import normdispatch as nd
 from normdispatch.dtypes import round_values
+from normdispatch.ops.attention import blocks
 from normdispatch.ops.masks.cases import addend_and_keep
 from support.tensors import assert_close, normal, tensor
+
+# These take no notice of `use_backends`.
+EXTRA_STEPS = {f"attention.{name}" for name in ("seen_keys", "logits", "without_sink", "dropout")}
+PATHS = "fused", "steps", "blocks"
+
+
+def small_blocks(queries=2):
+    """Every call of more queries than this is cut into blocks."""
+    return mock.patch.multiple(blocks, MOST_SCORES_AT_ONCE=0, SCORES_PER_BLOCK=0, LEAST_QUERIES_PER_BLOCK=queries)
+
+
+@contextlib.contextmanager
+def on_path(path):
+    """The calls within go to the CPU's fused kernel, to the steps, or to the steps on blocks of two queries."""
+    previous = nd.configure(strict=True, disable=[] if path == "fused" else ["cpu:attention"])
+    with small_blocks() if path == "blocks" else contextlib.nullcontext():
+        yield
+    nd.configure(previous)
+    served = nd.stats().calls
+    assert (("attention", "cpu") in served) == (path == "fused")
+    assert (("masked_softmax", "cpu") in served) or path == "fused"
 
 
 def reference(query, key, value, addend, keep, scale, grad):
@@ -28,7 +53,9 @@ def reference(query, key, value, addend, keep, scale, grad):
     return np.einsum("bhqk,bkhd->bqhd", weights, value), weights, gradients
 
 
-def check_attention(queries=5, keys=7, key_heads=2, dtype="float32", frozen=(), place=None, **options):
+def check_attention(
+    queries=5, keys=7, key_heads=2, dtype="float32", frozen=(), place=None, return_weights=False, **options
+):
     """Four query heads, a trained additive mask and left padding, in both directions against the reference."""
     shapes = {
         "query": (2, queries, 4, 8),
@@ -40,15 +67,30 @@ def check_attention(queries=5, keys=7, key_heads=2, dtype="float32", frozen=(), 
     inputs = {name: tensor(array, dtype, name not in frozen, place) for name, array in arrays.items()}
     padding = np.arange(keys) >= np.array([[0], [3]])
     padding_mask = tensor(padding, "int64", place=place)
-    output, weights = nd.attention(**inputs, padding_mask=padding_mask, return_weights=True, **options)
+    result = nd.attention(**inputs, padding_mask=padding_mask, return_weights=return_weights, **options)
+    output, *weights = result if return_weights else [result]
     grad = round_values(normal(2, queries, 4, 6, seed=9), dtype)
     output.backward(tensor(grad, dtype, place=place))
 
     masks = addend_and_keep((2, 4, queries, keys), arrays.pop("mask"), True, padding, options.get("causal"))
     *expected, gradients = reference(*arrays.values(), *masks, options.get("scale", 8**-0.5), grad)
-    results = [output, weights, *(inputs[name].grad for name in inputs if name not in frozen)]
-    expected += [gradients[name] for name in inputs if name not in frozen]
+    results = [output, *weights, *(inputs[name].grad for name in inputs if name not in frozen)]
+    expected = expected[: 1 + return_weights] + [gradients[name] for name in inputs if name not in frozen]
     for result, right in zip(results, expected, strict=True):
         assert (result.dtype, str(result.place)) == (inputs["query"].dtype, str(inputs["query"].place))
         assert_close(result, right)
     assert all(inputs[name].grad is None for name in frozen)
+
+
+def check_dropout_is_replayed(recompute=None, place=None):
+    """With the identity for the values, the output is the weights as applied, and so is each column of dvalue."""
+    query, key = (tensor(np.zeros((1, length, 1, 64)), place=place) for length in (3, 64))
+    value = tensor(np.eye(64)[None, :, None], trainable=True, place=place)
+
+    def attend(value):
+        return nd.attention(query, key, value, dropout=0.5)
+
+    y = recompute(attend, value) if recompute else attend(value)
+    y.backward(tensor(np.ones(y.shape), place=place))
+    assert set(values(y).ravel()) == {0, 1 / 32}
+    assert (values(value.grad)[0, :, 0].T == values(y).sum((0, 1, 2))).all()

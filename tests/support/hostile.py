@@ -60,6 +60,11 @@ CALLS = [
         {"query": (2, 3, 2, 4), "key": (2, 4, 1, 4), "value": (2, 4, 1, 4), **_MASKS},
         {"causal": False, "scale": None, "dropout": 0.0, "training": True, "return_weights": False},
     ),
+    (
+        nd.attention,
+        {"query": (2, 3, 2, 4), "key": (2, 4, 1, 4), "value": (2, 4, 1, 4), "sinks": (2,)},
+        {"window": 2, "softcap": 3.0, "startend_row_indices": None},
+    ),
     (nd.batch_norm, _STATISTICS, _BATCH),
     (nd.sync_batch_norm, _STATISTICS, {**_BATCH, "training": False, "group": None}),
     (

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 import normdispatch as nd
 from normdispatch.dispatch.contract import family
 from normdispatch.dtypes import FLOATS
+from normdispatch.ops.attention import cases as attention
 from normdispatch.ops.batch_norm import cases as batch_norm
 from normdispatch.ops.group_norm import cases as group_norm
 from normdispatch.ops.layer_norm import cases as layer_norm
@@ -28,7 +29,7 @@ seeded = settings(
 
 SELECTORS = ["bool", "uint8", "int8", "int32", "int64"]
 # Enough for the inputs and the incoming gradients of any op.
-layouts = st.lists(st.sampled_from(LAYOUTS), min_size=7, max_size=7)
+layouts = st.lists(st.sampled_from(LAYOUTS), min_size=10, max_size=10)
 # The dtypes that may meet in one call. The fast kernels take float64 only alone.
 _mixable = st.sampled_from([["float32", "float16", "bfloat16"]] * 3 + [["float64"]]).map(st.sampled_from)
 
@@ -123,6 +124,38 @@ def matmul_cases():
 
 
 @st.composite
+def attention_cases(draw):
+    dtype, causal = draw(_mixable), draw(st.booleans())
+    batch, key_heads, group = (draw(st.integers(1, 3)) for _ in range(3))
+    queries, keys, dim, value_dim = (draw(st.integers(1, most)) for most in (20, 40, 20, 20))
+    heads, mask_shape = key_heads * group, _broadcasting_to((batch, key_heads * group, queries, keys))
+    additive = st.builds(masks.Mask, mask_shape, dtype, st.sampled_from([None, -np.inf, -6e4]))
+    mask = draw(st.none() | additive | st.builds(masks.Mask, mask_shape, st.sampled_from(SELECTORS), st.none()))
+    padding = st.builds(masks.Mask, st.just((batch, keys)), st.sampled_from([*SELECTORS, *FLOATS]), st.none())
+    ranges = st.tuples(st.sampled_from([1, key_heads, heads]), st.sampled_from([1, 2] if causal else [2, 4]))
+    optional = {
+        "scale": st.sampled_from([0.3, -0.5]),
+        "window": st.integers(1, 25),
+        "softcap": st.sampled_from([0.5, 30.0]),
+        "dropout": st.sampled_from([0.1, 0.9]),
+    }
+    has_sinks = draw(st.booleans())
+    names = ["query", "key", "value", *["mask"] * bool(mask and mask.dtype in FLOATS), *["sinks"] * has_sinks]
+    frozen = draw(subsets(names))
+    return attention.Case(
+        "drawn",
+        draw(dtype),
+        *(batch, queries, keys, heads, key_heads, dim, value_dim, mask),
+        padding_mask=draw(st.none() | padding),
+        ranges=draw(st.none() | ranges),
+        has_sinks=has_sinks,
+        other_dtypes=draw(st.dictionaries(st.sampled_from(["key", "value"]), dtype, max_size=1)),
+        options={"causal": causal, **draw(st.fixed_dictionaries({}, optional=optional))},
+        trainable=tuple(name for name in names if name not in frozen),
+    )
+
+
+@st.composite
 def batch_norm_cases(draw):
     dtype = draw(st.sampled_from(FLOATS))
     return batch_norm.Case(
@@ -147,6 +180,7 @@ STRATEGIES = {
     "mask_add": mask_cases("mask_add"),
     "masked_softmax": mask_cases("masked_softmax"),
     "masked_mean": masked_mean_cases(),
+    "attention": attention_cases(),
     "attention.matmul": matmul_cases(),
     "batch_norm": batch_norm_cases(),
 }
