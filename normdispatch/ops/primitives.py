@@ -117,6 +117,7 @@ def select(keep: Tensor | None, values: Tensor, otherwise: float) -> Tensor:
     """`values` where `keep`, which broadcasts; None keeps all. Nothing leaks from a position that is not kept."""
     if keep is None:
         return values
+    keep.stop_gradient = True  # In a traced graph, a reshape to unknown sizes unsets this, and `expand` then raises.
     # paddle.where would broadcast by adding zeros, on the default device.
     shape = sizes(values)
     return paddle.where(expand(keep, shape), values, expand(constant(otherwise, values), shape))

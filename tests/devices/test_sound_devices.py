@@ -28,6 +28,20 @@ def test_an_empty_gradient_stays_on_its_device():
     run_on_device(PROGRAM, arguments=["empty_gradients"], name="sycl", opaque=True)
 
 
+def test_recompute_replays_dropout_on_a_device():
+    """https://github.com/allenai/OLMo-core/pull/828"""
+    run_on_device(PROGRAM, arguments=["dropout_under_recompute"], name="sycl", opaque=True)
+
+
+def test_attention_in_blocks_is_right_on_a_device():
+    run_on_device(PROGRAM, arguments=["attention_in_blocks"], name="sycl", opaque=True)
+
+
+@pytest.mark.large
+def test_attention_on_4096_tokens_takes_under_500_mb_on_a_device():
+    run_on_device(PROGRAM, arguments=["long_attention"], name="sycl", opaque=True)
+
+
 def test_the_host_backend_serves_every_op_and_warns_once_for_each():
     run_on_device(PROGRAM, arguments=["host_backend"], name="sycl", opaque=True)
 

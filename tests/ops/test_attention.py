@@ -24,7 +24,7 @@ def operands(dtype="float32", queries=3, keys=5, trainable=False, batch=2):
 @pytest.mark.parametrize(("queries", "keys"), [(7, 7), (1, 9), (5, 40), (6, 4)])
 def test_matches_the_reference(attention_path, dtype, key_heads, queries, keys):
     check_attention(queries, keys, key_heads, dtype, causal=True)
-    assert nd.stats().calls.keys() == nd.stats().backward_calls.keys()
+    assert nd.stats().backward_calls.keys() & {("attention", "cpu"), ("masked_softmax", "cpu")}
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

@@ -7,7 +7,7 @@ import normdispatch as nd
 from normdispatch.dtypes import round_values
 from normdispatch.ops.attention import blocks
 from normdispatch.ops.masks.cases import addend_and_keep
-from support.tensors import assert_close, normal, tensor
+from support.tensors import assert_close, normal, tensor, values
 
 # These take no notice of `use_backends`.
 EXTRA_STEPS = {f"attention.{name}" for name in ("seen_keys", "logits", "without_sink", "dropout")}

@@ -1,12 +1,18 @@
 """Checks on a device with no kernels of its own. The first argument names the function to run."""
 
+import functools
+import resource
 import sys
 
 import numpy as np
 import paddle
 import pytest
+from paddle.distributed.fleet.utils import recompute
 
 import normdispatch as nd
+from normdispatch.testing.run import run_case
+from normdispatch.testing.suites import CASES
+from support.attention import check_dropout_is_replayed, small_blocks
 from support.on_device import backends, card, check_every_op
 from support.rms_norm import DX, X, Y
 from support.tensors import assert_close, normal, tensor, values
@@ -81,6 +87,28 @@ def unusual_calls():
 
     assert_close(second_order(card(0)), values(second_order(paddle.CPUPlace())))
     assert not nd.stats().fallbacks
+
+
+def dropout_under_recompute():
+    for reentrant in (True, False):
+        check_dropout_is_replayed(functools.partial(recompute, use_reentrant=reentrant), card(0))
+    assert backends("attention.dropout") == {"composed"}
+
+
+def attention_in_blocks():
+    nd.configure(strict=True)
+    with small_blocks(8):
+        for name in ("plain", "causal_more_queries", "trained_bias_per_key", "everything"):
+            run_case(CASES[f"attention/{name}-float32"], card(1))
+    assert nd.stats().calls["masked_softmax", "composed"] > 16
+
+
+def long_attention():
+    inputs = [tensor(normal(1, 4096, 8, 32, seed=seed), trainable=True) for seed in range(3)]
+    nd.attention(*(it[:, :64] for it in inputs), causal=True).sum().backward()
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    nd.attention(*inputs).sum().backward()
+    assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before < 500_000
 
 
 def empty_gradients():

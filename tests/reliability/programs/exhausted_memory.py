@@ -36,8 +36,7 @@ calls = [
     lambda x: nd.mask_add(x, keep),
     lambda x: nd.masked_softmax(x, keep),
     lambda x: nd.masked_mean(x, keep),
-    # The scores fail first. Paddle's BLAS exits or hangs if it is the one to find no memory.
-    lambda x: nd.attention(x[:, :1].reshape([1, -1, 1, 1]), *[variance.reshape([1, -1, 1, 1])] * 2),
+    lambda x: nd.attention(x.reshape([1, -1, 1, 64]), *[variance[:128].reshape([1, 2, 1, 64])] * 2),
     lambda x: nd.batch_norm(x, mean, variance),
     lambda x: nd.batch_norm(x, mean, variance, training=True),
 ]
