@@ -32,6 +32,7 @@ llama: .venv/nlp/.ready
 
 bench: .venv/bench/.ready .venv/nlp/.ready
 	.venv/bench/bin/python benchmarks/run.py $(ARGS)
+	$(if $(ARGS),,.venv/nlp/bin/python benchmarks/decoder_layers.py)
 	$(if $(ARGS),,.venv/nlp/bin/python examples/llama.py)
 
 test:

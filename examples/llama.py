@@ -130,7 +130,7 @@ def print_speeds(title: str, tokens: int, stock: list[float], ours: list[float],
 
 def calls_off_the_cpu_backend(layers: int, passes: int) -> list[str]:
     failures = []
-    for op, calls in {"rms_norm": (2 * layers + 1) * passes, "masked_softmax": layers * passes}.items():
+    for op, calls in {"rms_norm": (2 * layers + 1) * passes, "attention": layers * passes}.items():
         on_cpu = nd.stats().calls.get((op, "cpu"), 0)
         if on_cpu != calls:
             failures.append(f"{on_cpu} of {calls} {op} calls ran on the cpu backend")

@@ -1,9 +1,11 @@
 """The tables and adapters for PaddleFormers 1.2.0, by module and class name. Subclasses need no entry."""
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from types import FrameType
 from typing import Any
 
 import paddle
@@ -21,6 +23,7 @@ from normdispatch.ops.attention.op import attention
 _REGISTRY = "ALL_ATTENTION_FUNCTIONS"
 _EAGER_MODULE = "paddleformers.nn.attention.eager_attention"
 _SWAP_HEADS_AND_SEQUENCE = [0, 2, 1, 3]
+_BETWEEN_LAYER_AND_CALLER = "normdispatch.", "paddle.nn.layer.layers"
 _SFT_MODULE = "paddleformers.nn.criterion.sft_loss"
 
 
@@ -103,13 +106,26 @@ class RegistryAdapter(AttentionAdapter):
         return "it has attention sinks" if layer._parameters.get("sinks") is not None else None
 
     def adapt(self, stock: Forward) -> Forward:
-        if not self.is_bound:
-            return _with_our_registry(stock)
+        names = list(inspect.signature(stock).parameters)[1:]
 
         def forward(layer: paddle.nn.Layer, *arguments: Any, **keywords: Any) -> Any:
-            return stock(snapshot(layer, attn_func=_with_our_registry(layer.attn_func)), *arguments, **keywords)
+            wants_weights = _wants_weights(layer, dict(zip(names, arguments, strict=False), **keywords))
+            if not self.is_bound:
+                return _with_our_registry(stock, wants_weights)(layer, *arguments, **keywords)
+            attend = _with_our_registry(layer.attn_func, wants_weights)
+            return stock(snapshot(layer, attn_func=attend), *arguments, **keywords)
 
         return forward
+
+
+def _wants_weights(layer: paddle.nn.Layer, arguments: Mapping[str, Any]) -> bool:
+    """Many layers always return their weights, which rules the fused kernel out, and PaddleFormers then drops them."""
+    if arguments.get("output_attentions") or vars(layer.config).get("output_attentions") or layer._forward_post_hooks:
+        return True
+    frame: FrameType | None = sys._getframe()
+    while frame and (module := frame.f_globals.get("__name__", "")).startswith(_BETWEEN_LAYER_AND_CALLER):
+        frame = frame.f_back
+    return not module.startswith("paddleformers.")
 
 
 def find_adapter(layer: paddle.nn.Layer, cls: LayerClass) -> AttentionAdapter | None:
@@ -125,8 +141,8 @@ def find_adapter(layer: paddle.nn.Layer, cls: LayerClass) -> AttentionAdapter | 
 
 
 @functools.cache
-def _with_our_registry(function: Forward) -> Forward:
-    return with_globals(function, **{_REGISTRY: _Registry(function.__globals__)})
+def _with_our_registry(function: Forward, wants_weights: bool) -> Forward:
+    return with_globals(function, **{_REGISTRY: _Registry(function.__globals__, wants_weights)})
 
 
 @dataclass(frozen=True)
@@ -134,14 +150,17 @@ class _Registry:
     """This reads the module's registry, but gives our function in place of the stock eager one."""
 
     module: Mapping[str, Any]
+    wants_weights: bool
 
     def __getitem__(self, name: str) -> Any:
         function = self.module[_REGISTRY][name]
-        return functools.partial(_eager, function) if is_defined_in(function, _EAGER_MODULE) else function
+        is_stock = is_defined_in(function, _EAGER_MODULE)
+        return functools.partial(_eager, function, self.wants_weights) if is_stock else function
 
 
 def _eager(
     stock: Callable[..., tuple[Tensor, Tensor]],
+    wants_weights: bool,
     /,
     module: paddle.nn.Layer,
     query: Tensor,
@@ -153,7 +172,7 @@ def _eager(
     scaling: float | None = None,
     is_causal: bool | None = None,
     **options: Any,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor | None]:
     """The inputs are [batch, heads, sequence, dim]. `is_causal` only says how to read a sparse mask."""
     if sink is not None:
         return stock(module, query, key, value, attention_mask, dropout, sink, scaling, is_causal, **options)
@@ -163,9 +182,10 @@ def _eager(
     if mask is not None and mask.shape[-1] > key.shape[2]:
         mask = mask[..., : key.shape[2]]
     query, key, value = (tensor.transpose(_SWAP_HEADS_AND_SEQUENCE) for tensor in (query, key, value))
-    output, weights = attention(
-        query, key, value, mask, scale=scaling, dropout=dropout, training=module.training, return_weights=True
+    result = attention(
+        query, key, value, mask, scale=scaling, dropout=dropout, training=module.training, return_weights=wants_weights
     )
+    output, weights = result if isinstance(result, tuple) else (result, None)
     return output.flatten(2), weights
 
 

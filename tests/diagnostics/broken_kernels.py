@@ -132,6 +132,23 @@ def _trains_channels_first(right, x, *arguments, channels_last=False):
     return y.reshape(x.shape), *statistics
 
 
+def _reads_key_heads_in_turn(right, query, key, value, scale):
+    return right(query, *(it.tile([1, 1, query.shape[2] // key.shape[2], 1]) for it in (key, value)), scale)
+
+
+def _reads_a_key_for_each_query(right, query, key, value, scale):
+    return right(query, *(it[:, : query.shape[1]].clone() for it in (key, value)), scale)
+
+
+def _adds_attentions_mask(right, *arguments, mask):
+    return right(*arguments, mask=mask.astype("float32"))
+
+
+def _ignores_strides(right, query, key, value, scale):
+    return right(query, *(it.as_strided(it.shape, query.strides) for it in (key, value)), scale)
+
+
+_ATTENTION_KEYWORDS = "mask", "padding_mask", "causal", "window", "softcap", "sinks", "startend_row_indices", "dropout"
 _MASK_FAULTS = {
     "no_mask": (_dereferences(1), "forward"),
     "select_mask": (_adds_any_mask, "forward"),
@@ -160,6 +177,17 @@ IGNORED_FEATURES = {
     "group_norm": {**_PARAMETERS, **_CHANNELS_LAST, "activation": (_drops("activation"), "forward")},
     "mask_add": _MASK_FAULTS,
     "masked_softmax": _MASK_FAULTS,
+    "attention": {
+        **{name: (_drops(name), "forward") for name in _ATTENTION_KEYWORDS},
+        **_MIXED_DTYPES,
+        "grouped_heads": (_reads_key_heads_in_turn, "forward"),
+        "unequal_lengths": (_reads_a_key_for_each_query, "forward"),
+        "value_dim": (lambda right, query, key, value, scale: right(query, key, key, scale), "forward"),
+        "select_mask": (_adds_attentions_mask, "forward"),
+        "mask_grad": (spoils(3, zeroes), "backward"),
+        "seed": (lambda right, *args, seed, dropout: right(*args, seed=seed + 1, dropout=dropout), "forward"),
+        "strided": (_ignores_strides, "forward"),
+    },
     "attention.matmul": {},
     "masked_mean": {"broadcast_mask": (_reads_the_mask_in_order, "forward")},
     "batch_norm.moments": _CHANNELS_LAST,
@@ -189,6 +217,7 @@ IGNORED_IN_BACKWARD = [
     ("layer_norm", "residual", _drops("total_grad")),
     ("layer_norm", "weight_offset", _drops("weight_offset")),
     ("group_norm", "activation", _drops("activation")),
+    *(("attention", name, _drops(name)) for name in ("causal", "window", "softcap", "dropout", "padding_mask")),
     ("mask_add", "causal", _drops("causal")),
     ("mask_add", "padding_mask", _drops("padding_mask")),
     ("masked_mean", "broadcast_mask", lambda right, grad, mask, shape: right(grad, _in_order(mask, shape), shape)),

@@ -22,9 +22,9 @@ from diagnostics.broken_kernels import (
     spoils,
 )
 from normdispatch.dispatch.contract import family
-from normdispatch.dispatch.op import OPS
 from normdispatch.testing import case_names, check_backend, check_case
 from support import kernels
+from support.attention import OPS_FOR_PLUGINS
 from support.processes import python_command, run_python
 
 BROKEN = {
@@ -79,6 +79,16 @@ SIGNS = {
     "broadcast_mask": "/broadcast",
     "channels_last": "_last",
     "global_stats": "/eval",
+    "padding_mask": "padding",
+    "startend_row_indices": "ranges",
+    "seed": "/dropout",
+    "strided": "/filled",
+}
+COMES_WITH = {
+    ("attention", "select_mask"): ["mask"],
+    ("attention", "mask_grad"): ["mask"],
+    ("attention", "dropout"): ["seed"],
+    ("attention", "seed"): ["dropout"],
 }
 
 
@@ -88,7 +98,11 @@ def small_calls(call):
 
 
 def small_calls_with(feature):
-    return lambda call: small_calls(call) if feature in call.features else nd.Refusal("too plain")
+    def supports(call):
+        is_used = call.strided if feature == "strided" else feature in call.features
+        return small_calls(call) if is_used else nd.Refusal("too plain")
+
+    return supports
 
 
 def failures_of_acme():
@@ -133,7 +147,8 @@ def test_a_kernel_that_is_wrong_in_few_calls_fails_in_those(register, name):
 
 
 def test_there_is_a_broken_kernel_for_every_feature():
-    assert {op: set(faults) for op, faults in IGNORED_FEATURES.items()} == {op: OPS[op].features for op in OPS}
+    features = {name: op.features for name, op in OPS_FOR_PLUGINS.items()}
+    assert {op: set(faults) for op, faults in IGNORED_FEATURES.items()} == features
 
 
 @pytest.mark.parametrize(
@@ -145,7 +160,7 @@ def test_there_is_a_broken_kernel_for_every_feature():
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_feature_passes_when_honoured_and_fails_when_ignored(register, op, feature, fault, phase):
-    fields = {"features": [feature], "supports": small_calls_with(feature)}
+    fields = {"features": [feature, *COMES_WITH.get((op, feature), ())], "supports": small_calls_with(feature)}
     register(**faulty(op, fault, phase, **fields))
     message = failures_of_acme()
     assert re.search(SIGNS.get(feature, feature), message)
@@ -154,7 +169,7 @@ def test_a_feature_passes_when_honoured_and_fails_when_ignored(register, op, fea
 
 
 @pytest.mark.parametrize(("feature", "cause"), [("prepare", "RAISES"), ("state", "declares state|returned 1 values")])
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", OPS_FOR_PLUGINS)
 def test_ignoring_a_feature_that_every_op_has_fails(register, op, feature, cause):
     register(**sound(op, features=[feature]))
     with pytest.raises(AssertionError, match=cause):
@@ -187,7 +202,7 @@ def test_a_backend_that_runs_no_case_fails_with_the_reason(register, fields, rea
     assert reason in str(caught.value)
 
 
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", OPS_FOR_PLUGINS)
 def test_a_sound_forward_alone_passes(register, op):
     calls = []
 

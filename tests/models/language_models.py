@@ -62,7 +62,7 @@ def decode(model):
     return logits
 
 
-def assert_patch_keeps(model, run, *, softmaxes):
+def assert_patch_keeps(model, run, *, fused=0, by_steps=0):
     """The named tensors of `run(model)` must stay as accurate, and our attention must have run this often."""
 
     def seeded(model):
@@ -76,7 +76,7 @@ def assert_patch_keeps(model, run, *, softmaxes):
     actual = seeded(model)
     patch.undo()
 
-    assert (calls_of("masked_softmax"), calls_of("attention.matmul")) == (softmaxes, 2 * softmaxes)
+    assert list(map(calls_of, ("attention", "masked_softmax", "attention.matmul"))) == [fused, by_steps, 2 * by_steps]
     assert not nd.stats().fallbacks
     stock.assert_matches(actual)
     return patch

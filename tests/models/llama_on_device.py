@@ -67,12 +67,16 @@ def patched_on(device):
     return model
 
 
+def attentions(backward=False):
+    return calls_of("attention", backward) + calls_of("attention.matmul", backward) / 2
+
+
 def assert_patched_matches_the_cpu(device):
     assert generate(llama_on("cpu")) == generate(patched_on(device))
-    assert calls_of("attention.matmul") == 2 * LAYERS * STEPS
+    assert attentions() == LAYERS * STEPS
     for frozen_norms in (False, True):
         stock, losses = training_on_the_cpu(frozen_norms), train(patched_on(device), frozen_norms)
-        assert calls_of("attention.matmul", backward=True) == 2 * LAYERS * STEPS
+        assert attentions(backward=True) == LAYERS * STEPS
         assert losses.numpy()[-1] < 0.9 * losses.numpy()[0]
         stock.assert_matches(losses)
     print("patched: the CPU's tokens and losses", nd.stats(), sep="\n")

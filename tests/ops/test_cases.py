@@ -5,6 +5,7 @@ import normdispatch as nd
 from normdispatch.ops.case import Expected, MismatchError, measure_error
 from normdispatch.testing.run import CaseRun, run_case
 from normdispatch.testing.suites import CASES, SUITES
+from support.attention import EXTRA_STEPS
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -14,8 +15,8 @@ def test_case(backend, name):
     with nd.use_backends(backend):
         run_case(case)
     stats = nd.stats()
-    assert {served for _, served in stats.calls} == {backend}
-    assert set(stats.calls.values()) == {1}
+    assert {served for op, served in stats.calls if op not in EXTRA_STEPS} == {backend}
+    assert set(stats.calls.values()) == ({1, 2} if case.op == "attention" else {1})  # It has two products.
     if case.op != "batch_norm":  # whose backward is made of further steps
         assert stats.backward_calls == (stats.calls if case.trainable else {})
 

@@ -13,7 +13,9 @@ from support.tensors import normal, tensor
 
 @seeded
 @given(
-    case=STRATEGIES["rms_norm"], exponents=st.lists(st.integers(-45, 38), min_size=5, max_size=5), special=st.floats(width=32)
+    case=STRATEGIES["rms_norm"],
+    exponents=st.lists(st.integers(-45, 38), min_size=5, max_size=5),
+    special=st.floats(width=32),
 )
 def test_the_guard_accuses_no_sound_kernel_whatever_the_values(backend, case, exponents, special):
     nd.configure(verify="always", strict=True)

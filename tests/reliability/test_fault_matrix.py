@@ -9,6 +9,7 @@ from normdispatch.dispatch.plan import Plan
 from normdispatch.dispatch.settings import scoped
 from normdispatch.testing.run import CaseRun, run_case
 from normdispatch.testing.suites import SUITES
+from support.attention import OPS_FOR_PLUGINS
 from support.kernels import FAULTS
 
 
@@ -24,6 +25,7 @@ MATRIX = {
     op.name: (suite.full, len(call.outputs), len(op.backward.returns(call)) if op.backward else 0)
     for suite in SUITES.values()
     for op, call in calls_of(suite.full)
+    if op.name == suite.kernel_op or op.name not in SUITES
 }
 SLOTS = [
     (op, phase, slot)
@@ -77,8 +79,8 @@ def assert_caught(op, phase):
 
 
 def test_the_matrix_has_every_op_and_direction():
-    assert set(MATRIX) == set(OPS)
-    assert set(DIFFERENTIABLE) == {name for name, op in OPS.items() if op.composed_backward}
+    assert set(MATRIX) == set(OPS_FOR_PLUGINS)
+    assert set(DIFFERENTIABLE) == {name for name, op in OPS_FOR_PLUGINS.items() if op.composed_backward}
 
 
 @pytest.mark.parametrize(("op", "phase"), DIRECTIONS)

@@ -8,15 +8,14 @@ from hypothesis import strategies as st
 import normdispatch as nd
 from normdispatch.dispatch.contract import family
 from normdispatch.dispatch.op import OPS
-from normdispatch.dtypes import FLOATS, round_values
+from normdispatch.dtypes import FLOATS
 from normdispatch.ops.masked_mean import cases as masked_mean
 from normdispatch.ops.masks import cases as masks
 from normdispatch.ops.rms_norm import cases as rms_norm
 from normdispatch.testing.run import run_case
 from support.attention import EXTRA_STEPS, small_blocks
-from support.properties import STRATEGIES, check_properties, layouts, seeded, subsets
-from support.strides import fitted, laid_out, placement
-from support.tensors import assert_close, normal, tensor, values
+from support.properties import STRATEGIES, check_properties, seeded, subsets
+from support.tensors import tensor, values
 
 BACKENDS = ["cpu", "composed", "host"]
 WITHOUT_CPU_KERNEL = "masked_mean", "attention.matmul"

@@ -4,13 +4,16 @@ from unittest import mock
 import numpy as np
 
 import normdispatch as nd
+import normdispatch._api
+from normdispatch.dispatch.op import OPS
 from normdispatch.dtypes import round_values
 from normdispatch.ops.attention import blocks
 from normdispatch.ops.masks.cases import addend_and_keep
 from support.tensors import assert_close, normal, tensor, values
 
-# These take no notice of `use_backends`.
+# These take no notice of `use_backends`, and no plugin can serve them.
 EXTRA_STEPS = {f"attention.{name}" for name in ("seen_keys", "logits", "without_sink", "dropout")}
+OPS_FOR_PLUGINS = {name: op for name, op in OPS.items() if name not in EXTRA_STEPS}
 PATHS = "fused", "steps", "blocks"
 
 
@@ -93,4 +96,4 @@ def check_dropout_is_replayed(recompute=None, place=None):
     y = recompute(attend, value) if recompute else attend(value)
     y.backward(tensor(np.ones(y.shape), place=place))
     assert set(values(y).ravel()) == {0, 1 / 32}
-    assert (values(value.grad)[0, :, 0].T == values(y).sum((0, 1, 2))).all()
+    assert (values(y).sum((0, 1, 2)) == values(value.grad)[0, :, 0].T).all()

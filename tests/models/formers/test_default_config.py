@@ -31,5 +31,5 @@ def test_the_default_config_runs_on_a_cpu_only_when_patched():
     assert len(nd.patch(model).patched) == 8  # five norms, two attention layers and the loss
     nd.reset_stats()
     StockRun(unfused, logits_and_gradients).assert_matches(logits_and_gradients(model))
-    expected = {("rms_norm", "cpu"): 5, ("masked_softmax", "cpu"): 2, ("attention.matmul", "composed"): 4}
+    expected = {("rms_norm", "cpu"): 5, ("attention", "cpu"): 2}
     assert nd.stats().calls == nd.stats().backward_calls == expected

@@ -60,8 +60,8 @@ def small_model(family, **options):
 
 @pytest.mark.parametrize("family", EXTRA_SIZES)
 def test_logits_and_gradients_with_left_padding(family):
-    assert_patch_keeps(small_model(family), padded, softmaxes=LAYERS)
-    assert calls_of("masked_softmax", backward=True) == LAYERS
+    assert_patch_keeps(small_model(family), padded, fused=LAYERS)
+    assert calls_of("attention", backward=True) == LAYERS
 
 
 # The stock DeepseekV3 misreads the length of its cache, and raises.
@@ -69,30 +69,63 @@ def test_logits_and_gradients_with_left_padding(family):
 def test_decoding_with_a_cache(family):
     model = small_model(family)
     model.eval()
-    assert_patch_keeps(model, decode, softmaxes=3 * LAYERS)
+    assert_patch_keeps(model, decode, fused=3 * LAYERS)
 
 
 def test_a_sparse_mask_of_packed_documents():
     ends = paddle.to_tensor([5] * 5 + [LENGTH] * (LENGTH - 5), "int32").tile([BATCH, 1, 1]).unsqueeze(-1)
     run = functools.partial(logits_and_gradients, attn_mask_startend_row_indices=ends)
-    assert_patch_keeps(small_model("Llama"), run, softmaxes=LAYERS)
+    assert_patch_keeps(small_model("Llama"), run, fused=LAYERS)
 
 
-def test_dropout_drops_the_same_weights():
-    assert_patch_keeps(small_model("Llama", attention_dropout=0.5), padded, softmaxes=LAYERS)
+def test_dropout_follows_the_seed_in_training_and_is_off_otherwise():
+    def logits(seed):
+        paddle.seed(seed)
+        return model(token_ids())[0].tolist()
+
+    model = small_model("Llama", attention_dropout=0.5)
+    model.eval()
+    assert_patch_keeps(model, padded, fused=LAYERS)
+    nd.patch(model)
+    model.train()
+    assert logits(1) == logits(1) != logits(2)
+
+
+def test_a_hook_or_a_direct_call_gets_the_weights():
+    def run(model):
+        layer, seen = model.model.layers[0].self_attn, {}
+        hooks = [
+            layer.register_forward_pre_hook(lambda _, *inputs: seen.update(inputs=inputs), with_kwargs=True),
+            layer.register_forward_post_hook(lambda _, inputs, outputs: seen.update(hooked=outputs[1])),
+        ]
+        model(token_ids())
+        for hook in hooks:
+            hook.remove()
+        arguments, keywords = seen["inputs"]
+        return {"hooked": seen["hooked"], "called": layer(*arguments, **keywords)[1]}
+
+    assert_patch_keeps(small_model("Llama"), run, fused=LAYERS - 1, by_steps=2)
+
+
+@pytest.mark.parametrize("family", ["Phi3", "Ernie4_5"])
+def test_output_attentions(family):
+    def run(model):
+        return dict(enumerate(model(token_ids(), output_attentions=True, return_dict=True).attentions))
+
+    assert_patch_keeps(small_model(family), run, by_steps=LAYERS)
 
 
 def test_recompute():
     model = small_model("Llama")
     model.config.recompute_granularity, model.config.recompute_method = "full", "uniform"
     model.config.recompute_num_layers = 1
-    assert_patch_keeps(model, padded, softmaxes=2 * LAYERS)
+    assert_patch_keeps(model, padded, fused=2 * LAYERS)
 
 
 def test_another_implementation_is_left_to_the_stock_code():
     model = small_model("Llama")
     model.config._attn_implementation = "sdpa"
-    assert "since its attention implementation is 'sdpa'" in str(assert_patch_keeps(model, padded, softmaxes=0))
+    assert "since its attention implementation is 'sdpa'" in str(assert_patch_keeps(model, padded))
 
 
 def test_attention_sinks_are_left_to_the_stock_code():
@@ -101,7 +134,7 @@ def test_attention_sinks_are_left_to_the_stock_code():
     patches = [nd.patch(layer.self_attn) for layer in model.model.layers]
     assert all("since it has attention sinks" in str(patch) for patch in patches)
     assert all(np.array_equal(actual.numpy(), expected[name].numpy()) for name, actual in padded(model).items())
-    assert calls_of("masked_softmax") == 0
+    assert calls_of("attention") == 0
 
 
 def test_an_eager_function_of_the_users_still_runs(monkeypatch):
@@ -111,7 +144,7 @@ def test_an_eager_function_of_the_users_still_runs(monkeypatch):
         return stock(module, 2 * query, **options)
 
     monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS._local_mapping, "eager", sharper)
-    assert_patch_keeps(small_model("Llama"), padded, softmaxes=0)
+    assert_patch_keeps(small_model("Llama"), padded)
 
 
 @pytest.mark.parametrize("norm", ["layers.0.input_layernorm", "layers.1.post_attention_layernorm", "norm"])
@@ -129,6 +162,6 @@ def test_a_copy_stays_patched_and_another_model_stays_stock():
     model, other = small_model("Llama"), small_model("Llama")
     nd.patch(model)
     stock = StockRun(other, lambda model: model(token_ids())[0])
-    assert calls_of("masked_softmax") == 0
+    assert calls_of("attention") == 0
     stock.assert_matches(copy.deepcopy(model)(token_ids())[0])
-    assert calls_of("masked_softmax") == LAYERS
+    assert calls_of("attention") == LAYERS

@@ -23,6 +23,7 @@ from models.language_models import (
 )
 from models.nlp_families import FAMILIES, small_model
 from normdispatch.models import attention, devices
+from support.tensors import assert_close
 
 every_family = pytest.mark.parametrize("family", FAMILIES)
 with_a_function = pytest.mark.parametrize("family", [it for it in FAMILIES if it != "Mistral"])
@@ -46,21 +47,21 @@ def call(layer, shape=(BATCH, LENGTH, 64), **inputs):
 
 @every_family
 def test_logits_and_gradients_with_left_padding(family):
-    assert_patch_keeps(small_model(family), padded, softmaxes=LAYERS)
-    assert calls_of("masked_softmax", backward=True) == LAYERS
+    assert_patch_keeps(small_model(family), padded, fused=LAYERS)
+    assert calls_of("attention", backward=True) == LAYERS
 
 
 @every_family
 def test_decoding_with_a_cache(family):
     model = small_model(family)
     model.eval()
-    assert_patch_keeps(model, decode, softmaxes=3 * LAYERS)
+    assert_patch_keeps(model, decode, fused=3 * LAYERS)
 
 
 @every_family
 @pytest.mark.parametrize("key_heads", [1, 4])
 def test_a_layer_without_a_mask_and_its_weights(family, key_heads):
-    assert_patch_keeps(attention_layer(family, num_key_value_heads=key_heads), call, softmaxes=1)
+    assert_patch_keeps(attention_layer(family, num_key_value_heads=key_heads), call, by_steps=1)
 
 
 @every_family
@@ -69,7 +70,7 @@ def test_a_cache_without_a_mask(family):
         past = random_tensor([BATCH, 2, 5, 16] if family == "Mistral" else [BATCH, 5, 2, 16])
         return call(layer, past_key_value=(past, past))
 
-    assert_patch_keeps(attention_layer(family), run, softmaxes=1)
+    assert_patch_keeps(attention_layer(family), run, by_steps=1)
 
 
 @with_a_function
@@ -79,11 +80,11 @@ def test_a_trainable_mask_in_any_shape_of_the_right_size(family):
         mask.stop_gradient = False
         return call(layer, attention_mask=mask) | {"mask": mask.grad}
 
-    assert_patch_keeps(attention_layer(family), run, softmaxes=1)
+    assert_patch_keeps(attention_layer(family), run, by_steps=1)
 
 
 def test_llama_with_alibi_and_left_padding():
-    assert_patch_keeps(small_model("Llama", alibi=True), padded, softmaxes=LAYERS)
+    assert_patch_keeps(small_model("Llama", alibi=True), padded, fused=LAYERS)
 
 
 @pytest.mark.parametrize("family", ["Llama", "Gemma"])
@@ -91,16 +92,20 @@ def test_alibi_without_a_mask(family):
     def run(layer):
         return call(layer, alibi=random_tensor([BATCH * 4, 1, LENGTH], seed=3))
 
-    assert_patch_keeps(attention_layer(family), run, softmaxes=1)
+    assert_patch_keeps(attention_layer(family), run, by_steps=1)
 
 
 @pytest.mark.parametrize("family", ["Gemma", "Mixtral", "Qwen2", "Qwen2Moe"])
-@pytest.mark.parametrize("training", [True, False])
-def test_dropout_drops_the_same_weights(family, training):
-    layer = attention_layer(family, attention_dropout=0.5)
-    layer.training = training
-    assert_patch_keeps(layer, call, softmaxes=1)
-    assert bool((call(layer)["weights"][:, :, -1] == 0).any()) == training
+def test_dropout_has_its_rate_in_training_and_is_off_otherwise(family):
+    layer = attention_layer(family, attention_dropout=0.25)
+    layer.eval()
+    assert_patch_keeps(layer, call, by_steps=1)
+    plain = call(layer)["weights"].numpy()
+    layer.train()
+    nd.patch(layer)
+    dropped = call(layer)["weights"].numpy()
+    assert 0.2 < (dropped[plain != 0] == 0).mean() < 0.3
+    assert_close(paddle.to_tensor(dropped), (dropped != 0) * plain / 0.75)
 
 
 @with_a_function
@@ -108,7 +113,7 @@ def test_sequence_parallel_flattens_the_tokens(family):
     layer = attention_layer(family)
     layer.sequence_parallel, layer.seq_length, layer.config.seq_length = True, LENGTH, LENGTH
     run = functools.partial(call, shape=(BATCH * LENGTH, 64))
-    assert_patch_keeps(layer, run, softmaxes=1)
+    assert_patch_keeps(layer, run, by_steps=1)
     assert run(layer)["output"].shape == [BATCH * LENGTH, 64]
 
 
@@ -117,7 +122,7 @@ def test_sequence_parallel_flattens_the_tokens(family):
 def test_recomputing_the_core_attention(family, reentrant):
     layer = attention_layer(family, recompute_granularity="core_attn", recompute_use_reentrant=reentrant)
     layer.enable_recompute = layer.layerwise_recompute = True
-    assert_patch_keeps(layer, call, softmaxes=2)
+    assert_patch_keeps(layer, call, by_steps=2)
 
 
 @every_family
@@ -171,7 +176,7 @@ class OneRankReshard(paddle.nn.Layer):
 def test_resharding_is_left_to_the_stock_code():
     layer = attention_layer("Llama")
     layer.reshard_layer, layer.seq_length, layer.config.sep_parallel_degree = OneRankReshard(), LENGTH, 1
-    assert "since it reshards" in str(assert_patch_keeps(layer, call, softmaxes=0))
+    assert "since it reshards" in str(assert_patch_keeps(layer, call))
 
 
 @pytest.mark.parametrize(("family", "name"), [("Llama", "attn_func"), ("Gemma", "scaled_dot_product_attention")])
@@ -180,7 +185,7 @@ def test_an_attention_function_of_the_users_still_runs(family, name, monkeypatch
     owner = layer if name == "attn_func" else sys.modules[type(layer).__module__]
     stock = getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda query, *arguments, **options: stock(2 * query, *arguments, **options))
-    assert "replaced its attention function" in str(assert_patch_keeps(layer, call, softmaxes=0))
+    assert "replaced its attention function" in str(assert_patch_keeps(layer, call))
 
 
 def test_a_device_where_stock_is_faster_is_left_alone(monkeypatch):

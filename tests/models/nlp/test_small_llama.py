@@ -52,11 +52,7 @@ def train(model, frozen_norms):
 
 
 def expected_calls(layers):
-    return {
-        ("rms_norm", "cpu"): STEPS * (2 * layers + 1),
-        ("masked_softmax", "cpu"): STEPS * layers,
-        ("attention.matmul", "composed"): STEPS * 2 * layers,
-    }
+    return {("rms_norm", "cpu"): STEPS * (2 * layers + 1), ("attention", "cpu"): STEPS * layers}
 
 
 @pytest.mark.parametrize("recompute", [None, "reentrant", "non-reentrant"])
