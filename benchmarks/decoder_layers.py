@@ -60,9 +60,8 @@ def main() -> None:
             (ours, our_memory), (stock, stock_memory) = (in_child(tokens, it, variables) for it in (True, False))
             ratios = [Ratio("stock", stock / ours, at_least=target)]
             if tokens == max(SPEED_UPS):
-                ratios.append(
-                    Ratio(f"{our_memory:.0f} of {stock_memory:.0f} MiB", our_memory / stock_memory, at_most=0.25)
-                )
+                label = f"{our_memory:.0f} of {stock_memory:.0f} MiB"
+                ratios.append(Ratio(label, our_memory / stock_memory, at_most=0.25))
             board.row(f"{tokens} tokens", {"patched": ours * 1e6, "stock": stock * 1e6}, ratios)
     print(board.summary())
 

@@ -23,6 +23,7 @@ from diagnostics.broken_kernels import (
 )
 from normdispatch.dispatch.contract import family
 from normdispatch.testing import case_names, check_backend, check_case
+from normdispatch.testing.suites import SUITES, case_name
 from support import kernels
 from support.attention import OPS_FOR_PLUGINS
 from support.processes import python_command, run_python
@@ -173,7 +174,7 @@ def test_a_feature_passes_when_honoured_and_fails_when_ignored(register, op, fea
 def test_ignoring_a_feature_that_every_op_has_fails(register, op, feature, cause):
     register(**sound(op, features=[feature]))
     with pytest.raises(AssertionError, match=cause):
-        check_case("acme", case_names(op if op == "attention.matmul" else family(op), "float32")[1])
+        check_case("acme", case_name(SUITES[op if op in SUITES else family(op)].cases[1]))
 
 
 def test_a_failure_in_batch_norm_names_the_step(register):

@@ -17,7 +17,9 @@ def test_case(backend, name):
     stats = nd.stats()
     assert {served for op, served in stats.calls if op not in EXTRA_STEPS} == {backend}
     assert set(stats.calls.values()) == ({1, 2} if case.op == "attention" else {1})  # It has two products.
-    if case.op != "batch_norm":  # whose backward is made of further steps
+    if case.op == "attention":  # A step before the first trainable input has no backward.
+        assert {served for op, served in stats.backward_calls if op not in EXTRA_STEPS} <= {backend}
+    elif case.op != "batch_norm":  # whose backward is made of further steps
         assert stats.backward_calls == (stats.calls if case.trainable else {})
 
 

@@ -102,7 +102,8 @@ IMPOSSIBLE = {("masked_mean", "forward", "last_row"), ("masked_mean", "forward",
 def test_a_faulty_result(spoil, op, phase, slot, fault):
     change, words = FAULTS[fault]
     spoil(op, phase, in_slot(slot, change))
-    assert words in assert_caught(op, phase)
+    reason = assert_caught(op, phase)
+    assert words in reason or (fault == "last_row" and "zeros" in reason)  # The guard may sample only that row.
 
 
 @pytest.mark.parametrize(("op", "phase"), DIRECTIONS)

@@ -103,7 +103,9 @@ class Case:
             all_rows = np.arange(self.batch * self.heads * self.queries).reshape(self.batch, self.heads, -1, 1)
             factors = kept(int(arrays["seed"][0]), all_rows, keys, self.options["dropout"])
         return Tile(
-            *(it.swapaxes(1, 2) for it in (arrays["query"], key, value)),
+            query=arrays["query"].swapaxes(1, 2),
+            key=key.swapaxes(1, 2),
+            value=value.swapaxes(1, 2),
             addend=addend if self.dtypes.get("mask") in FLOATS else None,
             keep=keep & visible(rows, keys, count - self.queries, self.options, ranges),
             kept=factors,
@@ -172,7 +174,8 @@ def _cases(dtype: str) -> list[Case]:
         case("unequal_lengths", keys=45),
         case("value_dim", value_dim=5),
         case("value_of_other_dtype", other_dtypes={"value": other}),
-        case("causal", **long, options=causal),
+        case("causal", options=causal),
+        case("causal_long", **long, options=causal),
         case("window", options={"window": 3}),
         case("softcap", spread=4.0, options={"softcap": 2.5}),
         case("sinks", has_sinks=True, trainable=(*_OPERANDS, "sinks")),

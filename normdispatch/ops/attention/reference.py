@@ -275,7 +275,8 @@ def sample_backward(call: Call, grads: Readers, saved: Readers, gradients: Reade
             head.formula.summed(head.formula.sink_gradient(found.tile, found.normaliser, found.row_sums), (0,))
             for head, _, found in over(range(call.inputs["query"].shape[0]), [last], None, [0])
         ]
-        yield Sample("the gradient of sinks", dsinks.read(last), *(it[0] for it in _total(terms)), dsinks.dtype)
+        value, scale = _total(terms)
+        yield Sample("the gradient of sinks", dsinks.read(last), value[0], scale[0], dsinks.dtype)
 
 
 def _over_rows(
@@ -329,5 +330,5 @@ def _sample_mask(call: Call, over: Any, dmask: Reader) -> Sample:
         head.formula.summed(found.dlogits, (0, 1) if picked is None else (0,))
         for head, _, found in over(batches, indices, None if dmask.shape[2] == 1 else [queries - 1], picked)
     ]
-    actual = dmask.read(dmask.size - width)[picked or [0]]
-    return Sample("the gradient of mask", actual, *(it[0] for it in _total(terms)), dmask.dtype)
+    actual, (value, scale) = dmask.read(dmask.size - width)[picked or [0]], _total(terms)
+    return Sample("the gradient of mask", actual, value[0], scale[0], dmask.dtype)
