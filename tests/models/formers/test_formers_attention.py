@@ -107,7 +107,7 @@ def test_a_hook_or_a_direct_call_gets_the_weights():
     assert_patch_keeps(small_model("Llama"), run, fused=LAYERS - 1, by_steps=2)
 
 
-@pytest.mark.parametrize("family", ["Phi3", "Ernie4_5"])
+@pytest.mark.parametrize("family", ["Gemma3", "Ernie4_5"])
 def test_output_attentions(family):
     def run(model):
         return dict(enumerate(model(token_ids(), output_attentions=True, return_dict=True).attentions))

@@ -104,7 +104,7 @@ def test_dropout_has_its_rate_in_training_and_is_off_otherwise(family):
     layer.train()
     nd.patch(layer)
     dropped = call(layer)["weights"].numpy()
-    assert 0.2 < (dropped[plain != 0] == 0).mean() < 0.3
+    assert 0.2 < (dropped[plain > 1e-12] == 0).mean() < 0.3
     assert_close(paddle.to_tensor(dropped), (dropped != 0) * plain / 0.75)
 
 
@@ -220,4 +220,4 @@ def test_to_static(family, full_graph):
     stock = StockRun(model, run)
     nd.patch(model)
     stock.assert_matches(run(paddle.jit.to_static(model, full_graph=full_graph)))
-    assert calls_of("masked_softmax") == (0 if full_graph else 1)
+    assert calls_of("attention") == (0 if full_graph else 1)
