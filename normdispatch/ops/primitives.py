@@ -28,12 +28,15 @@ def cast(tensor: Tensor, dtype: str) -> Tensor:
     if source == dtype:
         return tensor
     if (
-        dtype != "float16"
+        "float16" not in (source, dtype)
         or is_symbolic(tensor)
         or not can_attach()
         or _rounds_to_float16(device := device_at(tensor.place))
     ):
         return tensor.astype(dtype)
+    if source == "float16":  # The gradient is what Paddle would round.
+        widened = functools.partial(Tensor.astype, dtype=dtype)
+        return linear_map(tensor, widened, functools.partial(cast, dtype=source), widened)
     if device.name != CPU:  # It borrows the CPU's cast anyway, and its own arithmetic is not guarded here.
         return transfer(cast(transfer(tensor, host_place()), dtype), device.place)
     tensor = cast(tensor, "float32")
@@ -93,6 +96,13 @@ def constant(value: float, like: Tensor) -> Tensor:
     return result
 
 
+def positions(count: Any, like: Tensor, start: Any = 0) -> Tensor:
+    """So many int64 values from `start` on, on the device of `like`."""
+    if is_symbolic(like):
+        return paddle.arange(count, dtype="int64") + start
+    return paddle.to_tensor(np.arange(start, start + count, dtype=np.int64), place=like.place)
+
+
 def expand(tensor: Tensor, shape: Sequence[Any]) -> Tensor:
     """This works at any rank. Paddle's stops short of the nine axes that a tensor may have."""
     if len(shape) <= _MOST_AXES_TO_EXPAND or is_symbolic(tensor):
@@ -107,6 +117,7 @@ def select(keep: Tensor | None, values: Tensor, otherwise: float) -> Tensor:
     """`values` where `keep`, which broadcasts; None keeps all. Nothing leaks from a position that is not kept."""
     if keep is None:
         return values
+    keep.stop_gradient = True  # In a traced graph, a reshape to unknown sizes unsets this, and `expand` then raises.
     # paddle.where would broadcast by adding zeros, on the default device.
     shape = sizes(values)
     return paddle.where(expand(keep, shape), values, expand(constant(otherwise, values), shape))
