@@ -11,6 +11,7 @@ import paddle
 import torch
 
 import batch_norm
+import group_norm
 import layer_norm
 import masks
 import normdispatch as nd
@@ -28,6 +29,8 @@ PER_THREAD_COUNT = {
     "rms_norm_training": rms_norm.training,
     "layer_norm": layer_norm.forward,
     "layer_norm_training": layer_norm.training,
+    "group_norm": group_norm.forward,
+    "group_norm_training": group_norm.training,
     "masked_softmax": masks.softmax,
     "mask_add": masks.add,
     "batch_norm_training": batch_norm.training,

@@ -11,6 +11,7 @@ import pytest
 import normdispatch_cpu
 from native.remote import send_plans_to
 from normdispatch.ops.batch_norm.cases import Case as BatchNormCase
+from normdispatch.ops.group_norm.cases import Case as GroupNormCase
 from normdispatch.ops.rms_norm.cases import Case as RmsNormCase
 from normdispatch.testing import check_backend
 from normdispatch.testing.run import run_case
@@ -32,6 +33,9 @@ KINDS = {
 LARGE = [
     RmsNormCase("", (900, 4096), {"x": "float32", "weight": "float32"}),
     *(BatchNormCase("", (4, 167, 80, 80), "float32", channels_last) for channels_last in (False, True)),
+    # Threads share a group, or take whole ones.
+    *(GroupNormCase("", (1, 4, 301, 301), 1, "float32", channels_last, "silu") for channels_last in (False, True)),
+    GroupNormCase("", (3, 32, 70, 70), 8, "bfloat16", activation="silu"),
 ]
 
 

@@ -32,7 +32,7 @@ private:
 template <class C>
 class ChannelMap {
 public:
-    enum Coefficient { centre, slope, shift, scale, kinds };
+    enum Coefficient { centre, slope, shift, scale, weight, bias, kinds };
 
     ChannelMap(const KernelTable& kernels, const ChannelLayout& layout)
         : kernels_(kernels),
@@ -58,7 +58,7 @@ public:
         if (paired_) kernels_.pair_lanes(reinterpret_cast<float*>(entries), period_);
     }
 
-    // `scale` is needed only with `grad`.
+    // Batch norm's formulas. `scale` is needed only with `grad`.
     void run(const void* x, const void* grad, void* target, int max_threads, bool is_training) const {
         const Index item = size_of(layout_.dtype), stride = layout_.stride();
         const Index tensor_bytes = layout_.outer * stride * item, bytes = tensor_bytes * (grad ? 3 : 2);
@@ -66,14 +66,25 @@ public:
         // In training x, y and both their gradients compete for the cache.
         const bool stream = worth_streaming(is_training ? 4 * tensor_bytes : bytes) &&
                             can_stream(target, is_block ? stride * item : kCacheLine);
-        ChannelMapArgs args{x, grad, target, layout_.dtype, row(centre), row(slope), row(shift), row(scale),
-                            run_, period_, 1, 0, kPrefetchBytes / item, stream, paired_};
+        ChannelMapArgs args = arguments(grad ? ChannelFormula::gradient : ChannelFormula::affine, x, grad, target);
+        args.stream = stream;
         if (is_block) {
             // This block is in the cache, so fetching the next one keeps memory busy in both directions.
             args.rows = layout_.outer, args.stride = stride, args.ahead = layout_.next_block * layout_.inner;
             return kernels_.map_channels(args, 0, layout_.width());
         }
-        const Index elements = layout_.elements();
+        run(args, max_threads);
+    }
+
+    // They prefetch within the tensor, and do not stream.
+    ChannelMapArgs arguments(ChannelFormula formula, const void* x, const void* grad, void* target) const {
+        return {x, grad, target, layout_.dtype, formula, row(centre), row(slope), row(shift), row(scale), row(weight),
+                row(bias), run_, period_, 1, 0, kPrefetchBytes / size_of(layout_.dtype), false, paired_};
+    }
+
+    // For a layout without other channels.
+    void run(const ChannelMapArgs& args, int max_threads) const {
+        const Index elements = layout_.elements(), bytes = layout_.bytes() * (args.grad ? 3 : 2);
         const int threads = useful_threads(bytes, max_threads);
         const RowChunks chunks{elements, whole_packs(balanced_chunks(elements, bytes, threads).rows_per_chunk)};
         parallel_for(chunks.count(), threads,

@@ -3,28 +3,21 @@
 #include <algorithm>
 #include <cmath>
 
-#include "buffer_pool.h"
-
 namespace nd {
 namespace {
 
-// Uninitialised rows that share no cache line.
+// Null stays null.
 template <class T>
-class Rows {
-public:
-    Rows(Index rows, Index width) : stride_(padded(width * sizeof(T))), buffer_(rows * stride_) {}
-    T* operator[](Index row) const { return reinterpret_cast<T*>(buffer_.data() + row * stride_); }
-
-private:
-    Index stride_;
-    Buffer buffer_;
-};
+T* shifted(T* start, Index count) {
+    return start ? start + count : nullptr;
+}
 
 // Finds the two centred sums of every tile, and keeps them by part and channel.
 template <class C>
 class TileSums {
 public:
-    TileSums(const KernelTable& kernels, const ChannelLayout& layout, int max_threads, const void* x, const void* grad)
+    TileSums(const KernelTable& kernels, const ChannelLayout& layout, int max_threads, const void* x, const void* grad,
+             const ThroughSilu<C>& silu = {})
         : kernels_(kernels),
           layout_(layout),
           by_planes_(layout.by_planes(kernels)),
@@ -32,8 +25,9 @@ public:
           threads_(int(std::min<Index>(useful_threads(layout.bytes() * (grad ? 2 : 1), max_threads), tiles_.count()))),
           x_(static_cast<const char*>(x)),
           grad_(static_cast<const char*>(grad)),
+          silu_(silu),
           columns_(by_planes_ ? 0 : whole_packs(tiles_.most_columns())),
-          narrow_scratch_(threads_, 3 * columns_),
+          narrow_scratch_(threads_, (silu.slopes ? 5 : 3) * columns_),
           wide_scratch_(threads_, 2 * columns_),
           results_(2 * parts(), layout.channels) {}
 
@@ -77,10 +71,12 @@ private:
     // Takes the tile's rows, after folding, `spacing` apart.
     void sum_spaced(const ChannelTile& tile, Index spacing, const C* centres, int slot) const {
         const Index offset = tile.offset * size_of(layout_.dtype);
-        const CentredSumsArgs args{x_ + offset, grad_ ? grad_ + offset : nullptr, layout_.dtype,
+        const Index first = tile.first_channel;
+        const CentredSumsArgs args{x_ + offset, shifted(grad_, offset), layout_.dtype,
                                    tile.rows, spacing * layout_.stride(), tile.channels, layout_.inner, tile.length,
-                                   centres, sums(tile.part) + tile.first_channel,
-                                   products(tile.part) + tile.first_channel};
+                                   centres, sums(tile.part) + first, products(tile.part) + first,
+                                   shifted(silu_.slopes, first), shifted(silu_.shifts, first),
+                                   shifted(static_cast<char*>(silu_.kept), offset)};
         std::fill_n(args.sums, args.groups, 0.0);
         std::fill_n(args.products, args.groups, 0.0);
         if (by_planes_) return kernels_.sum_planes(args);
@@ -91,25 +87,32 @@ private:
     // For channels that have several columns each.
     void sum_through_columns(const CentredSumsArgs& channels, int slot) const {
         const Index fold = tiles_.fold(), inner = layout_.inner, width = channels.groups * inner;
-        C* centres = narrow_scratch_[slot];
-        for (Index channel = 0; channel < channels.groups; ++channel) {
-            std::fill_n(centres + channel * inner, inner, static_cast<const C*>(channels.centres)[channel]);
-        }
-        for (Index i = width; i < fold * width; ++i) centres[i] = centres[i - width];
+        C* recent = narrow_scratch_[slot];
+        const auto by_column = [&](const void* values, Index scratch_row) -> const C* {
+            if (!values) return nullptr;
+            C* columns = recent + scratch_row * columns_;
+            for (Index channel = 0; channel < channels.groups; ++channel) {
+                std::fill_n(columns + channel * inner, inner, static_cast<const C*>(values)[channel]);
+            }
+            for (Index i = width; i < fold * width; ++i) columns[i] = columns[i - width];
+            return columns;
+        };
         double* sums = wide_scratch_[slot];
         double* products = sums + columns_;
         std::fill_n(sums, 2 * columns_, 0.0);
 
         CentredSumsArgs args{channels.x, channels.grad, channels.dtype, channels.rows / fold, channels.stride * fold,
-                             fold * width, 1, 1, centres, sums, products};
-        kernels_.sum_columns(args, centres + columns_);
+                             fold * width, 1, 1, by_column(channels.centres, 2), sums, products,
+                             by_column(channels.slopes, 3), by_column(channels.shifts, 4), channels.kept};
+        kernels_.sum_columns(args, recent);
         if (const Index rest = channels.rows % fold) {
             const Index offset = args.rows * args.stride * size_of(args.dtype);
             args.x = static_cast<const char*>(args.x) + offset;
-            if (args.grad) args.grad = static_cast<const char*>(args.grad) + offset;
+            args.grad = shifted(static_cast<const char*>(args.grad), offset);
+            args.kept = shifted(static_cast<char*>(args.kept), offset);
             args.rows = 1;
             args.groups = rest * width;
-            kernels_.sum_columns(args, centres + columns_);
+            kernels_.sum_columns(args, recent);
         }
 
         for (Index first = 0; first < fold * width; first += width) {
@@ -128,6 +131,7 @@ private:
     ChannelTiles tiles_;
     int threads_;
     const char *x_, *grad_;
+    ThroughSilu<C> silu_;
     Index columns_;
     Rows<C> narrow_scratch_;
     Rows<double> wide_scratch_, results_;
@@ -154,9 +158,9 @@ void sum_about_means(const TileSums<C>& tiles, const ChannelTile& tile, C* centr
 
 }  // namespace
 
-template <class C>
-void channel_moments(const KernelTable& kernels, const ChannelLayout& layout, int max_threads, const void* x, C* mean,
-                     C* variance) {
+template <class C, class R>
+void channel_moments(const KernelTable& kernels, const ChannelLayout& layout, int max_threads, const void* x, R* mean,
+                     R* variance) {
     const TileSums<C> tiles(kernels, layout, max_threads, x, nullptr);
     const Rows<C> centres(tiles.parts(), layout.channels);
     const Rows<double> counts(1, tiles.parts()), totals(3, layout.channels);
@@ -186,15 +190,16 @@ void channel_moments(const KernelTable& kernels, const ChannelLayout& layout, in
     }
     for (Index i = 0; i < channels; ++i) {
         const double excess = sums[i] * share, spread = squares[i] * share - excess * excess;
-        mean[i] = C(common[i] + excess);
-        variance[i] = C(spread < 0 ? 0 : spread);
+        mean[i] = R(common[i] + excess);
+        variance[i] = R(spread < 0 ? 0 : spread);
     }
 }
 
-template <class C>
+template <class C, class R>
 void channel_gradient_sums(const KernelTable& kernels, const ChannelLayout& layout, int max_threads, const void* x,
-                           const void* grad, const C* mean, const double* factor, C* sums, C* products) {
-    const TileSums<C> tiles(kernels, layout, max_threads, x, grad);
+                           const void* grad, const C* mean, const double* factor, R* sums, R* products,
+                           const ThroughSilu<C>& silu) {
+    const TileSums<C> tiles(kernels, layout, max_threads, x, grad, silu);
     tiles.for_each_tile([&](const ChannelTile& tile, int slot) { tiles.sum(tile, mean + tile.first_channel, slot); });
 
     const Index channels = layout.channels;
@@ -204,16 +209,17 @@ void channel_gradient_sums(const KernelTable& kernels, const ChannelLayout& layo
         for (Index i = 0; i < channels; ++i) all_products[i] += tiles.products(part)[i];
     }
     for (Index i = 0; i < channels; ++i) {
-        sums[i] = C(all_sums[i]);
-        products[i] = C(all_products[i] * factor[i]);
+        sums[i] = R(all_sums[i]);
+        products[i] = R(all_products[i] * factor[i]);
     }
 }
 
-template void channel_moments(const KernelTable&, const ChannelLayout&, int, const void*, float*, float*);
-template void channel_moments(const KernelTable&, const ChannelLayout&, int, const void*, double*, double*);
-template void channel_gradient_sums(const KernelTable&, const ChannelLayout&, int, const void*, const void*,
-                                    const float*, const double*, float*, float*);
-template void channel_gradient_sums(const KernelTable&, const ChannelLayout&, int, const void*, const void*,
-                                    const double*, const double*, double*, double*);
+#define ND_INSTANTIATE(C, R)                                                                                     \
+    template void channel_moments<C>(const KernelTable&, const ChannelLayout&, int, const void*, R*, R*);        \
+    template void channel_gradient_sums(const KernelTable&, const ChannelLayout&, int, const void*, const void*, \
+                                        const C*, const double*, R*, R*, const ThroughSilu<C>&);
+ND_INSTANTIATE(float, float)
+ND_INSTANTIATE(float, double)
+ND_INSTANTIATE(double, double)
 
 }  // namespace nd

@@ -55,18 +55,31 @@ struct CentredSumsArgs {
     Index rows, stride, groups, group_stride, length;
     const void* centres;      // per group, in the compute dtype
     double *sums, *products;  // per group; added to
+    // Per group, like the centres. Unless they are null, g is grad * silu'((x - centre) * slope + shift).
+    const void *slopes, *shifts;
+    void* kept;  // null, or where to store that g; the dtype is then the compute dtype
+};
+
+// What `map_channels` stores. With d = x - centre and z = d * slope + shift:
+enum class ChannelFormula {
+    affine,             // z
+    silu,               // silu(z)
+    gradient,           // (z + grad) * scale
+    weighted_gradient,  // (z + grad * weight) * scale
+    silu_gradient,      // the same for grad * silu'(d * scale * weight + bias); for half types only
 };
 
 // Coefficients of the compute dtype. Element i of a tensor takes entry i / run % period.
 struct ChannelMapArgs {
     const void* x;
     const void* grad;
-    void* target;  // (x - centre) * slope + shift, or with `grad`, (that + grad) * scale
+    void* target;  // may be `grad`
     Dtype dtype;
-    const void *centre, *slope, *shift, *scale;  // each goes on cyclically for kMaxPackSize more entries
-    Index run, period;                           // `run` is at least a pack, or it is 1 and `period` is
-    Index rows, stride;                          // unless `run` is 1, the range is repeated for these rows
-    Index ahead;                                 // how many elements on to prefetch
+    ChannelFormula formula;
+    const void *centre, *slope, *shift, *scale, *weight, *bias;  // each goes on cyclically for kMaxPackSize entries
+    Index run, period;   // `run` is at least a pack, or it is 1 and `period` is
+    Index rows, stride;  // unless `run` is 1, the range is repeated for these rows
+    Index ahead;         // how many elements on to prefetch
     bool stream;
     bool paired;  // `run` is 1, the dtype is bfloat16, and the coefficients have been through `pair_lanes`
 };

@@ -47,7 +47,7 @@ void BatchNormPlan::validate() const {
 void BatchNormPlan::moments(const void* x, void* mean, void* variance) const {
     with_compute_type(layout.dtype, [&](auto compute) {
         using C = decltype(compute);
-        channel_moments(active_kernels(), layout, max_threads, x, static_cast<C*>(mean), static_cast<C*>(variance));
+        channel_moments<C>(active_kernels(), layout, max_threads, x, static_cast<C*>(mean), static_cast<C*>(variance));
     });
 }
 
