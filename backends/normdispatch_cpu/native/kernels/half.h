@@ -85,6 +85,26 @@ ND_INLINE Halves encode(Pack<float> pack, PairedBFloat16) {
                                       _mm256_blend_epi16(_mm256_srli_epi32(even, 16), odd, 0xaa));
 }
 
+#elif defined(ND_ISA_avx512)
+
+// Sorts the lower and the upper halves of a pack's values into a vector each, and rounds them all at once.
+ND_INLINE Halves encode(Pack<float> pack, PairedBFloat16) {
+    constexpr __mmask64 even_halves = 0x3333333333333333;
+    const __m512i swap = _mm512_set4_epi32(0x0d0c0f0e, 0x09080b0a, 0x05040706, 0x01000302);
+    const __m512i even = (__m512i)pack.low, odd = (__m512i)pack.high, one = _mm512_set1_epi16(1);
+    const __m512i lower = _mm512_mask_shuffle_epi8(even, ~even_halves, odd, swap);
+    const __m512i upper = _mm512_mask_shuffle_epi8(odd, even_halves, even, swap);
+    const __mmask32 carries = _mm512_cmpgt_epu16_mask(lower | (upper & one), _mm512_set1_epi16(-0x8000));
+    // The carry must not wrap a NaN to zero: saturation stops 0xffff, and the signed maximum 0x7fff.
+    return (Halves)_mm512_max_epi16(_mm512_mask_adds_epu16(upper, carries, upper, one), upper);
+}
+
+ND_INLINE Halves encode(Pack<float> pack, BFloat16) {
+    const Halves order = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30,
+                          1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31};
+    return (Halves)_mm512_permutexvar_epi16((__m512i)order, (__m512i)encode(pack, PairedBFloat16{}));
+}
+
 #else
 
 ND_INLINE Words round_upper_halves(Floats values) {
