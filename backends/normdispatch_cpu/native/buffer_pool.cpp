@@ -18,6 +18,19 @@ constexpr std::size_t kHugePageBytes = 2 << 20;
 // On an AMD Zen 3 with 32 MiB of L3 cache, ordinary stores win below this.
 constexpr Index kMinStreamingBytes = 24 << 20;
 
+// A core of a Skylake server copies about 15% faster with ordinary stores at any size. That was measured on two
+// threads at most. With many, the memory bus becomes the limit, and streaming spares it a third of the traffic.
+constexpr int kMinSkylakeStreamingThreads = 4;
+
+bool is_skylake_server() {
+#if defined(__x86_64__)
+    __builtin_cpu_init();
+    return __builtin_cpu_is("skylake-avx512");
+#else
+    return false;
+#endif
+}
+
 // Four sizes per doubling, so that changing shapes share blocks and waste at most a quarter.
 std::size_t size_class(std::size_t bytes) {
     std::size_t step = kMinPooledBytes / 4;
@@ -149,7 +162,10 @@ void empty_pool() {
     pool.shrink_to(0);
 }
 
-bool worth_streaming(Index bytes) { return bytes >= kMinStreamingBytes; }
+bool worth_streaming(Index bytes, int max_threads) {
+    static const int min_threads = is_skylake_server() ? kMinSkylakeStreamingThreads : 1;
+    return bytes >= kMinStreamingBytes && max_threads >= min_threads;
+}
 
 bool can_stream(const void* output, Index row_bytes) {
     return reinterpret_cast<std::uintptr_t>(output) % kCacheLine == 0 && row_bytes % kCacheLine == 0;

@@ -33,7 +33,7 @@ void set_pool_limit(std::size_t idle_bytes);
 void empty_pool();
 
 // Whether outputs should bypass the cache, given how many bytes their job reads and writes.
-bool worth_streaming(Index bytes);
+bool worth_streaming(Index bytes, int max_threads);
 bool can_stream(const void* output, Index row_bytes);
 
 // Rounded up to whole cache lines, so that threads do not share one.

@@ -64,7 +64,7 @@ public:
         const Index tensor_bytes = layout_.outer * stride * item, bytes = tensor_bytes * (grad ? 3 : 2);
         const bool is_block = layout_.other_channels > 0;
         // In training x, y and both their gradients compete for the cache.
-        const bool stream = worth_streaming(is_training ? 4 * tensor_bytes : bytes) &&
+        const bool stream = worth_streaming(is_training ? 4 * tensor_bytes : bytes, max_threads) &&
                             can_stream(target, is_block ? stride * item : kCacheLine);
         ChannelMapArgs args = arguments(grad ? ChannelFormula::gradient : ChannelFormula::affine, x, grad, target);
         args.stream = stream;
@@ -94,7 +94,6 @@ public:
 private:
     // Both lane orders give the same bits. Reordering the coefficients pays only over enough rows.
     static constexpr Index kMinRowsToPair = 16;
-    static constexpr Index kPrefetchBytes = 2048;
 
     C* row(Coefficient kind) const { return reinterpret_cast<C*>(table_.data()) + kind * stride_; }
 

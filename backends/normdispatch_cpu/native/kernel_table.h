@@ -21,6 +21,9 @@ constexpr Index kMaxTileRows = 16;
 
 constexpr Index kPairedWidthMultiple = 32;
 
+// How far ahead of a loop to fetch, so that memory has answered by the time that the loop gets there.
+constexpr Index kPrefetchBytes = 2048;
+
 // As much of a mask's dtype as it takes to tell zero from the rest.
 struct MaskType {
     int bytes;

@@ -45,7 +45,7 @@ void RowPlan::normalise(const void* x, const void* weight, const void* bias, con
     const Index residual_bytes = residual_dtype ? size_of(*residual_dtype) + size_of(h_dtype) : 0;
     const Index gate_bytes = gate_dtype ? size_of(*gate_dtype) : 0;
     const Index bytes = rows * width * (size_of(x_dtype) + size_of(y_dtype) + residual_bytes + gate_bytes);
-    const bool stream = worth_streaming(bytes) && can_stream(y, width * size_of(y_dtype)) &&
+    const bool stream = worth_streaming(bytes, max_threads) && can_stream(y, width * size_of(y_dtype)) &&
                         (!residual || can_stream(total, width * size_of(h_dtype)));
     const RowForwardArgs args{x, residual, gate, scale.data(), shift.data(), total, y,
                               x_dtype, residual_dtype.value_or(x_dtype), gate_dtype.value_or(x_dtype), h_dtype, y_dtype,
@@ -71,7 +71,7 @@ void RowPlan::differentiate(const void* grad, const void* x, const void* weight,
     const Index row_bytes = width * size_of(h_dtype), gate_row_bytes = gate_dtype ? width * size_of(*gate_dtype) : 0;
     const Index bytes = rows * (width * size_of(y_dtype) + row_bytes * (1 + bool(dx) + bool(total_grad)) +
                                 gate_row_bytes * (1 + bool(dgate)));
-    const bool stream = worth_streaming(bytes) && (!dx || can_stream(dx, row_bytes)) &&
+    const bool stream = worth_streaming(bytes, max_threads) && (!dx || can_stream(dx, row_bytes)) &&
                         (!dgate || can_stream(dgate, gate_row_bytes));
     const RowBackwardArgs args{grad, x, total_grad, gate, scale.data(), shift.data(), dx, dgate,
                                h_dtype, y_dtype, gate_dtype.value_or(x_dtype), round_to.value_or(compute),

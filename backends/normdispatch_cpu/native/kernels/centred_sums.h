@@ -57,16 +57,16 @@ struct Terms {
     }
 
     // `Element` is T, or AnyOrder<T> if all lanes are of one group.
-    template <class Element, class Count>
+    template <class Element, Cache Into, class Count>
     ND_INLINE Pair at(Index i, Count count, Index ahead) const {
-        prefetch(x + i, ahead);
-        if (Kind != Summed::moments) prefetch(grad + i, ahead);
+        prefetch<Into>(x + i, ahead);
+        if (Kind != Summed::moments) prefetch<Into>(grad + i, ahead);
         const Pack<C> d = load(reinterpret_cast<const Element*>(x + i), count) - centre;
         if constexpr (Kind == Summed::moments) return {d, d};
         Pack<C> g = load(reinterpret_cast<const Element*>(grad + i), count);
         if constexpr (Kind == Summed::silu_grad) {
             g = g * silu(multiply_add(d, slope, shift)).slope;
-            if (std::is_same_v<T, C> && kept) store(kept + i, g, count);
+            if (std::is_same_v<T, C> && kept) store_output(kept + i, g, count, false);
         }
         return {g, d};
     }
@@ -76,16 +76,16 @@ struct Terms {
 template <class T, Summed Kind, class C = Compute<T>>
 ND_INLINE CentredSums<C> sum_runs(const Terms<T, Kind>& terms, Index first, Index rows, Index stride, Index length) {
     constexpr Index step = Pack<C>::size;
-    const Index tail = length % step, ahead = rows > 1 ? rows * stride : Index(2048 / sizeof(T));
+    const Index tail = length % step, ahead = rows > 1 ? rows * stride : kPrefetchBytes / Index(sizeof(T));
     const Pack<C> zero = broadcast(C(0));
     CentredSums<C> lanes;
     for (Index row = 0; row < rows; ++row, first += stride) {
         for (Index i = first; i < first + length - tail; i += step) {
-            const auto pair = terms.template at<AnyOrder<T>>(i, Whole{}, ahead);
+            const auto pair = terms.template at<AnyOrder<T>, Cache::first_level>(i, Whole{}, ahead);
             lanes.add(pair.g, pair.d);
         }
         if (tail == 0) continue;
-        const auto pair = terms.template at<T>(first + length - step, Whole{}, ahead);
+        const auto pair = terms.template at<T, Cache::first_level>(first + length - step, Whole{}, ahead);
         lanes.add(splice(zero, pair.g, step - tail), splice(zero, pair.d, step - tail));
     }
     return lanes;
@@ -117,7 +117,7 @@ ND_INLINE void add_rows(const CentredSumsArgs args, Index first_row, Index rows,
         const Terms<T, Kind> terms(args, [=](const C* all) ND_INLINE_LAMBDA { return load(all + column, count); });
         CentredSums<C> lanes;
         for (Index row = 0, i = first_row * stride + column; row < rows; ++row, i += stride) {
-            const auto pair = terms.template at<T>(i, count, ahead);
+            const auto pair = terms.template at<T, Cache::second_level>(i, count, ahead);
             lanes.add(pair.g, pair.d);
         }
         store(sums + column, load(sums + column, Whole{}) + lanes.sums, Whole{});

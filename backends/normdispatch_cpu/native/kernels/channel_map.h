@@ -40,13 +40,13 @@ struct ChannelMap {
         if constexpr (Formula == ChannelFormula::silu) result = silu(result).value;
         if constexpr (has_grad) {
             const Element* grad = static_cast<const Element*>(args.grad) + i;
-            prefetch(grad, args.ahead);
+            if (args.grad != args.target) prefetch(grad, args.ahead);
             Pack<C> g = load(grad, count);
             if constexpr (has_bias) g = g * silu(multiply_add(d, with.scale * with.weight, with.bias)).slope;
             if constexpr (has_weight) g = g * with.weight;
             result = (result + g) * with.scale;
         }
-        store(static_cast<Element*>(args.target) + i, result, count, args.stream);
+        store_output(static_cast<Element*>(args.target) + i, result, count, args.stream);
     }
 };
 

@@ -60,7 +60,7 @@ void differentiate_tile(const RowBackwardArgs& args, BackwardTile<Norm>& tile) {
             if (dx) {
                 auto result = differentiated(n, g * load(scale + column, count));
                 if (total_grad) result = result + load(total_grad + i, count);
-                store(dx + i, result, count, stream);
+                store_output(dx + i, result, count, stream);
             }
             if (dweight) {
                 const auto rounded = round_normalised(n, Rounding{});

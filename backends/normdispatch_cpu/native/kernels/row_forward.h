@@ -63,7 +63,7 @@ void add_and_measure_tile(const RowForwardArgs& args, ForwardTile<Norm>& tile) {
         return [=](Index column, auto count) ND_INLINE_LAMBDA {
             const Index i = row * width + column;
             store(h + i, load(x + i, count) + load(residual + i, count), count);
-            if (stream) stream_copy(total + i, h + i, count);
+            stream ? stream_copy(total + i, h + i, count) : prefetch_soon(total + i);
             return load(h + i, count);
         };
     });
@@ -83,7 +83,7 @@ void normalise_tile(const RowForwardArgs& args, ForwardTile<Norm>& tile) {
                 prefetch(upcoming + i, tile_size);
                 const auto n = round_normalised(normalised(load(h + i, count)), Rounding{});
                 const auto factor = load(scale + i, count);
-                store(y + i, bias ? multiply_add(n, factor, load(bias + i, count)) : n * factor, count, stream);
+                store_output(y + i, bias ? multiply_add(n, factor, load(bias + i, count)) : n * factor, count, stream);
             });
         }
     };
@@ -98,7 +98,6 @@ void normalise_tile(const RowForwardArgs& args, ForwardTile<Norm>& tile) {
 // It gives the same bits as the two stages, and is built only for plain calls.
 template <class Norm, class H, class Rounding, bool Stream, class C = Compute<H>>
 void normalise_and_measure_next(const RowForwardArgs& args, ForwardTile<Norm>& tile) {
-    constexpr Index prefetch_distance = 1024 / sizeof(H);
     const Index width = args.width;
     const C* scale = static_cast<const C*>(args.scale);
     const C* bias = static_cast<const C*>(args.bias);
@@ -108,12 +107,12 @@ void normalise_and_measure_next(const RowForwardArgs& args, ForwardTile<Norm>& t
     tile.norm.measure(tile.rows, width, args.epsilon, [=, &tile](Index row) ND_INLINE_LAMBDA {
         return [=, normalised = tile.norm.normaliser(row)](Index column, auto count) ND_INLINE_LAMBDA {
             const Index i = row * width + column;
-            prefetch(next + i, prefetch_distance);
+            prefetch_soon(next + i);
             const auto upcoming = load(next + i, count);
             const auto n = round_normalised(normalised(load(h + i, count)), Rounding{});
             const auto factor = load(scale + column, count);
             const auto result = Norm::usually_biased ? multiply_add(n, factor, load(bias + column, count)) : n * factor;
-            store(y + i, result, count, Stream);
+            store_output(y + i, result, count, Stream);
             return upcoming;
         };
     });

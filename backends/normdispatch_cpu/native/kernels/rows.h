@@ -99,13 +99,31 @@ ND_INLINE void stream_copy(T* target, const T* source, Index count) {
     copy_short<kPackSize<T> * sizeof(T) / 2>(target, source, count * sizeof(T));
 }
 
+// The values are those of __builtin_prefetch.
+enum class Cache { first_level = 3, second_level = 2 };
+
 // Asks for the pack `distance` elements on, which may lie beyond the tensor.
-template <class T>
+template <Cache Into = Cache::second_level, class T>
 ND_INLINE void prefetch(const T* source, Index distance) {
     const std::uintptr_t address = reinterpret_cast<std::uintptr_t>(source) + distance * sizeof(T);
     for (std::uintptr_t byte = 0; byte < kPackSize<T> * sizeof(T); byte += kCacheLine) {
-        __builtin_prefetch(reinterpret_cast<const void*>(address + byte), 0, 2);
+        __builtin_prefetch(reinterpret_cast<const void*>(address + byte), 0, int(Into));
     }
+}
+
+// For a loop that walks a tensor in order. Where the tensor is in the second-level cache already, asking for it there
+// again only takes time.
+template <class T>
+ND_INLINE void prefetch_soon(const T* source) {
+    prefetch<Cache::first_level>(source, kPrefetchBytes / sizeof(T));
+}
+
+// Stores a pack of an output that is written in order. An ordinary store has to read its cache line first, and the
+// processor's own prefetcher starts that too late to keep memory busy.
+template <class T, class Count>
+ND_INLINE void store_output(T* target, Pack<Compute<T>> pack, Count count, bool stream) {
+    if (!stream) prefetch_soon(target);
+    store(target, pack, count, stream);
 }
 
 // Calls body(column, count) for each pack of a row.

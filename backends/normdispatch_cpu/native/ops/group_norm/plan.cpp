@@ -20,7 +20,7 @@ public:
         : plan_(plan),
           kernels_(active_kernels()),
           blocks_(plan, kernels_, tensors),
-          streams_(worth_streaming(tensors * plan.elements() * size_of(plan.dtype))),
+          streams_(worth_streaming(tensors * plan.elements() * size_of(plan.dtype), plan.max_threads)),
           parameters_(2, blocks_.most_samples() * plan.channels),
           narrow_(blocks_.slots() * Scratch::narrow_rows, blocks_.most_channels()),
           wide_(blocks_.slots() * Scratch::wide_rows, blocks_.most_channels()) {

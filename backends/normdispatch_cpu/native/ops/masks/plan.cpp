@@ -83,7 +83,7 @@ MaskPlan::Job MaskPlan::job(MaskKernel MaskKernels::*kernel, const void* source,
     const KernelTable& kernels = active_kernels();
     const Index row_bytes = geometry.keys * size_of(geometry.dtype);
     const Index bytes = geometry.rows * row_bytes * (1 + bool(y) + bool(target));
-    const bool stream = target && worth_streaming(bytes) && can_stream(target, row_bytes);
+    const bool stream = target && worth_streaming(bytes, max_threads) && can_stream(target, row_bytes);
     const MaskArgs args{source, y, target, geometry.dtype, geometry.keys, scale, stream};
     return {kernels, mask_kernels(kernels.isa).*kernel, args, masks, bytes};
 }

@@ -80,7 +80,7 @@ void gate_tile(const RowForwardArgs& args, Index offset, Index size, const C* z)
     Y* y = static_cast<Y*>(args.y) + offset;
     for_each_pack<C>(size, [&](Index i, auto count) ND_INLINE_LAMBDA {
         prefetch(gate + i, size);
-        store(y + i, load(z + i, count) * silu(load(gate + i, count)).value, count, stream);
+        store_output(y + i, load(z + i, count) * silu(load(gate + i, count)).value, count, stream);
     });
 }
 
@@ -110,7 +110,7 @@ void differentiate_gate(const RowBackwardArgs& args, Index offset, Index size, C
         prefetch(grad + i, size);
         const auto [value, slope] = silu(load(gate + i, count));
         const Pack<C> g = load(grad + i, count);
-        if (dgate) store(dgate + offset + i, g * load(z + i, count) * slope, count, stream);
+        if (dgate) store_output(dgate + offset + i, g * load(z + i, count) * slope, count, stream);
         store(z + i, g * value, count);
     });
 }
