@@ -47,15 +47,15 @@ public:
           call_(call),
           y_rows_(scratch.take<C>(kTileRows<C> * packed_stride<C>(call.value.width))) {}
 
-    void start(const RowRange& range, Index index, BackwardTile<C>& tile) const {
+    void start(BackwardTile<C>& tile) const {
         const Index width = call_.value.width, stride = packed_stride<C>(width);
-        start_tile(call_, range, index, tile, tile.query_rows);
+        load_queries(call_, tile, tile.query_rows);
         pack_tile<C>(tile, call_.grad, 1, tile.grad_rows);
         pack_tile<C>(tile, call_.y, 1, y_rows_);
         fill(tile.means, kTileRows<C>, C(0));
         Vector<C> zero_if_finite{};
         tile.for_each_row([&](Index lane, Index head, Index query) ND_INLINE_LAMBDA {
-            const C* statistics = statistics_of<C>(call_, range.batch, head, query);
+            const C* statistics = statistics_of<C>(call_, tile.region.batch, head, query);
             const C inverse = inverse_of_sum(statistics[1]), factor = inverse * C(call_.dropout.factor);
             C* grad = tile.grad_rows + lane * stride;
             tile.largest[lane] = statistics[0];
@@ -70,6 +70,7 @@ public:
     }
 
     void move_to(const RowRange& range, Span block) {
+        prefetch_next_block(call_, range, block, prefetcher);
         keys.move_to(range.batch, range.first_head / call_.group, block);
         values.move_to(range.batch, range.first_head / call_.group, block);
     }
@@ -80,9 +81,9 @@ public:
         const Visible visible = visible_in(call_, tile.region, block);
         const Span seen = visible.keys;
         if (is_empty(seen) || (visible.faint() && has_no_weight(call_, tile, visible, keys))) return {};
-        find_logits(call_, tile, visible, keys, weights, slopes);
+        find_logits(call_, tile, visible, keys, weights, slopes, prefetcher);
         if (needs_gradients) {
-            multiply<C>({values.from(seen.first), values.stride, 1, tile.grads, stride, gradients, stride, length(seen),
+            multiply<C>(prefetcher, {values.from(seen.first), values.stride, 1, tile.grads, stride, gradients, stride, length(seen),
                          call_.value.width, tile.vectors});
         } else {
             fill(gradients, length(seen) * stride, C(0));
@@ -91,6 +92,7 @@ public:
         return seen;
     }
 
+    Prefetcher prefetcher;
     Block<C> keys, values;
     C *const weights, *const gradients, *const slopes;
 
@@ -144,7 +146,7 @@ public:
         BackwardTile<C>* tiles = scratch.take<BackwardTile<C>>(count);
         for (Index i = 0; i < count; ++i) {
             tiles[i].take_arrays(call_, scratch);
-            logits_.start(range, i, tiles[i]);
+            place_tile(range, i, tiles[i]);
             fill(tiles[i].dqueries, round_up(call_.query.width, kLanes<C>) * kTileRows<C>, C(0));
         }
         const Region region = region_of(range);
@@ -168,6 +170,8 @@ private:
         const Index size = length(block) * layout_.stride;
         bool any = false;
         for (Index i = 0; i < count; ++i) {
+            if (!tiles[i].loaded) logits_.start(tiles[i]);
+            prefetch_rows(tiles[i], i + 1 < count ? tiles + i + 1 : nullptr, block);
             const Span keys = logits_.find(tiles[i], block, call_.dquery.data || call_.dkey.data);
             if (is_empty(keys)) continue;
             if (!any) fill(block_sums_, size, C(0));
@@ -176,6 +180,15 @@ private:
             add_products(tiles[i], keys, block_sums_ + (keys.first - block.first) * layout_.stride);
         }
         if (any) add_to(key_sums, block_sums_, size);
+    }
+
+    void prefetch_rows(const Tile<C>& tile, const Tile<C>* next, Span block) {
+        Prefetcher& prefetcher = logits_.prefetcher;
+        if (call_.dquery.data && is_last_block(call_, tile, block)) prefetch_tile(tile, call_.dquery, prefetcher);
+        if (!next || next->loaded) return;
+        prefetch_tile(*next, call_.y, prefetcher);
+        prefetch_tile(*next, call_.grad, prefetcher);
+        prefetch_tile(*next, call_.query, prefetcher);
     }
 
     void apply_slopes(const Tile<C>& tile, Index keys) const {
@@ -190,7 +203,7 @@ private:
     void add_products(const BackwardTile<C>& tile, Span keys, C* sums) {
         constexpr Index stride = kTileRows<C>;
         const auto sum_over_rows = [&](const C* weights, const C* rows, Index width, bool finite, C* target) {
-            multiply<C>({weights, stride, 1, rows, packed_stride<C>(width), target, layout_.stride, length(keys), tile.rows,
+            multiply<C>(logits_.prefetcher, {weights, stride, 1, rows, packed_stride<C>(width), target, layout_.stride, length(keys), tile.rows,
                          divide_up(width, kLanes<C>), true, nullptr, finite ? Zeros::multiply : Zeros::skip_in_a});
         };
         if (call_.dvalue.data) {
@@ -201,7 +214,7 @@ private:
         }
         if (call_.dquery.data) {
             Block<C>& block = logits_.keys;
-            multiply<C>({block.from(keys.first), 1, block.stride, logits_.gradients, stride, tile.dqueries, stride,
+            multiply<C>(logits_.prefetcher, {block.from(keys.first), 1, block.stride, logits_.gradients, stride, tile.dqueries, stride,
                          call_.query.width, length(keys), tile.vectors, true, nullptr,
                          is_finite(block.bound()) ? Zeros::multiply : Zeros::skip_in_b});
         }

@@ -36,7 +36,8 @@ public:
 private:
     void add_head(const RowRange& range, Span keys) {
         for (Index index = 0; index * kTileRows<C> < length(range.rows); ++index) {
-            logits_.start(range, index, tile_);
+            place_tile(range, index, tile_);
+            logits_.start(tile_);
             for (Index first = keys.first; first < keys.end; first += kBlockKeys) {
                 logits_.move_to(range, block_at(call_, first));
                 const Span seen = logits_.find(tile_, block_at(call_, first), true);

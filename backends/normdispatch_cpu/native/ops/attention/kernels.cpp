@@ -29,6 +29,7 @@ AttentionSizes sizes(const Attention& call) {
         kTileRows<C>,
         tile_bytes<ForwardTile<C>>(call),
         tile_bytes<BackwardTile<C>>(call),
+        Index(ForwardTile<C>::settled_size(call) * sizeof(double)),
         task_bytes<Prefill<C>>(call),
         task_bytes<Backward<C>>(call),
         task_bytes<MaskGradient<C>>(call),

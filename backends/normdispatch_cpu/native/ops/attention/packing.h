@@ -35,9 +35,14 @@ ND_INLINE char* row_at(const HeadRows& tensor, Index batch, Index position, Inde
     return tensor.data + batch * tensor.batch_stride + position * tensor.position_stride + head * tensor.head_stride;
 }
 
-ND_INLINE void prefetch_row(const char* row, Index bytes) {
-    for (Index byte = 0; byte < bytes; byte += kCacheLine) __builtin_prefetch(row + byte, 0, 2);
-    __builtin_prefetch(row + bytes - 1, 0, 2);
+// Calls body(column, count) for packs that cover a row. A last pack that overlaps the one before is cheaper than a
+// short one, which goes through a copy.
+template <class C, class Body>
+ND_INLINE void cover_with_packs(Index width, Body body) {
+    const Index last = width - Pack<C>::size;
+    if (last < 0) return body(0, width);
+    for (Index column = 0; column < last; column += Pack<C>::size) body(column, Whole{});
+    body(last, Whole{});
 }
 
 // Rows that lie anywhere, with their elements `step` bytes apart.
@@ -69,7 +74,8 @@ C pack_typed_rows(const SourceRows source, C factor, C* target, Index stride) {
     for (Index row = 0; row < source.count; ++row, target += stride) {
         const char* from = source.rows[row];
         if (source.step == sizeof(T)) {
-            for_each_pack<C>(source.width, [&](Index i, auto count) ND_INLINE_LAMBDA {
+            if (source.width % Pack<C>::size) keep(target + source.width / Pack<C>::size * Pack<C>::size, Pack<C>{});
+            cover_with_packs<C>(source.width, [&](Index i, auto count) ND_INLINE_LAMBDA {
                 keep(target + i, load(reinterpret_cast<const T*>(from) + i, count));
             });
             continue;
@@ -108,7 +114,7 @@ ND_INLINE bool is_finite(C value) {
 template <class C>
 void store_row(const C* source, C factor, Index width, Dtype dtype, char* target) {
     with_type<C>(dtype, [&](auto element) {
-        for_each_pack<C>(width, [&](Index i, auto count) ND_INLINE_LAMBDA {
+        cover_with_packs<C>(width, [&](Index i, auto count) ND_INLINE_LAMBDA {
             store(reinterpret_cast<decltype(element)*>(target) + i, load(source + i, Whole{}) * broadcast(factor), count);
         });
     });

@@ -64,7 +64,7 @@ public:
         const int threads = threads_for_scores();
         const Index tiles = divide_up(head_rows_, sizes_.tile_rows);
         const Index wanted = threads == 1 ? 1 : divide_up(kTasksPerThread * threads, key_heads_);
-        const Index task_tiles = tiles_per_task(tiles, sizes_.forward_tile_bytes, wanted);
+        const Index task_tiles = tiles_per_task(tiles, sizes_.forward_tile_bytes - sizes_.settled_bytes, wanted);
         const Index chunks = divide_up(tiles, task_tiles);
         const Index scratch_bytes = sizes_.forward_block_bytes + task_tiles * sizes_.forward_tile_bytes;
         // The last rows see the most keys under `causal`, so they go first, and the short tasks fill the gaps.

@@ -19,8 +19,11 @@ struct ForwardTile : Tile<C> {
     void take_arrays(const Attention& call, Scratch& scratch) {
         this->queries = take_lanes<C>(scratch, call.query.width);
         sums = take_lanes<C>(scratch, call.value.width + 1);
-        const bool settles = call.keys > (kBlocksPerSettling - 1) * kBlockKeys;
-        settled = scratch.take<double>(settles ? (call.value.width + 1) * kTileRows<C> : 0);
+        settled = scratch.take<double>(settled_size(call));
+    }
+
+    static Index settled_size(const Attention& call) {
+        return call.keys > (kBlocksPerSettling - 1) * kBlockKeys ? (call.value.width + 1) * kTileRows<C> : 0;
     }
 };
 
@@ -47,8 +50,9 @@ void update_softmax(Tile<C>& tile, Index keys, C* logits, C* totals, C* factors)
             return put(entry, weight), weight;
         };
         Vector<C> sum{};
-        for (Index key = 0; key + 2 <= keys; key += 2) sum += weigh(key) + weigh(key + 1);
-        if (keys % 2) sum += weigh(keys - 1);
+        Index key = 0;
+        for (; key + 4 <= keys; key += 4) sum += (weigh(key) + weigh(key + 1)) + (weigh(key + 2) + weigh(key + 3));
+        for (; key < keys; ++key) sum += weigh(key);
         const Vector<C> factor = weight_of(before - largest);
         put(tile.largest + lane, largest);
         put(factors + lane, factor);
@@ -71,18 +75,21 @@ public:
         ForwardTile<C>* tiles = scratch.take<ForwardTile<C>>(count);
         for (Index i = 0; i < count; ++i) {
             tiles[i].take_arrays(call_, scratch);
-            start(range, i, tiles[i]);
+            place_tile(range, i, tiles[i]);
         }
         // Faint blocks wait until each row has a maximum to compare them with.
         if (add_blocks(range, tiles, count, false)) add_blocks(range, tiles, count, true);
-        for (Index i = 0; i < count; ++i) finish(tiles[i]);
+        for (Index i = 0; i < count; ++i) {
+            if (!tiles[i].loaded) start(tiles[i]);
+            finish(tiles[i]);
+        }
     }
 
 private:
     C* totals(const ForwardTile<C>& tile) const { return tile.sums + call_.value.width * kTileRows<C>; }
 
-    void start(const RowRange& range, Index index, ForwardTile<C>& tile) {
-        start_tile(call_, range, index, tile, rows_);
+    void start(ForwardTile<C>& tile) {
+        load_queries(call_, tile, rows_);
         fill(tile.sums, round_up(call_.value.width + 1, kLanes<C>) * kTileRows<C>, C(0));
         fill(tile.largest, tile.rows, kLowest<C>);
         tile.blocks = 0;
@@ -105,14 +112,19 @@ private:
             if (is_empty(visible_in(call_, region, block).keys)) continue;
             keys_.move_to(range.batch, key_head, block);
             values_.move_to(range.batch, key_head, block);
+            prefetch_next_block(call_, range, block, prefetcher_);
             for (Index i = 0; i < count; ++i) {
                 const Visible visible = visible_in(call_, tiles[i].region, block);
                 if (is_empty(visible.keys)) continue;
                 if (visible.faint() != faint) {
                     passed_over = true;
-                } else if (!faint || !has_no_weight(call_, tiles[i], visible, keys_)) {
-                    add_block(tiles[i], visible);
+                    continue;
                 }
+                if (!tiles[i].loaded) start(tiles[i]);
+                if (faint && has_no_weight(call_, tiles[i], visible, keys_)) continue;
+                if (is_last_block(call_, tiles[i], block)) prefetch_tile(tiles[i], call_.y, prefetcher_);
+                if (i + 1 < count && !tiles[i + 1].loaded) prefetch_tile(tiles[i + 1], call_.query, prefetcher_);
+                add_block(tiles[i], visible);
             }
         }
         return passed_over;
@@ -123,12 +135,12 @@ private:
         const Span keys = visible.keys;
         C factors[stride];
         C* const weights = weights_;
-        find_logits<C>(call_, tile, visible, keys_, weights, nullptr);
+        find_logits<C>(call_, tile, visible, keys_, weights, nullptr, prefetcher_);
         update_softmax(tile, length(keys), weights, totals(tile), factors);
         if (call_.dropout.drops) {
             for_each_draw(call_, tile, keys, [=](Index i, auto kept) ND_INLINE_LAMBDA { clear_dropped(weights + i, kept); });
         }
-        multiply<C>({values_.from(keys.first), 1, values_.stride, weights, stride, tile.sums, stride, call_.value.width,
+        multiply<C>(prefetcher_, {values_.from(keys.first), 1, values_.stride, weights, stride, tile.sums, stride, call_.value.width,
                      length(keys), tile.vectors, true, factors,
                      is_finite(values_.bound()) ? Zeros::multiply : Zeros::skip_in_b});
         if (++tile.blocks % kBlocksPerSettling == 0) settle(tile);
@@ -169,6 +181,7 @@ private:
     }
 
     const Attention& call_;
+    Prefetcher prefetcher_;
     Block<C> keys_, values_;
     C* const weights_;
     C* const rows_;

@@ -5,7 +5,7 @@
 // Elements of `a` are broadcast, so it may lie either way round. `b` and `c` have whole vectors along their rows.
 #pragma once
 
-#include "vectors.h"
+#include "prefetcher.h"
 
 namespace nd::ND_ISA {
 namespace {
@@ -61,9 +61,10 @@ ND_INLINE void store_sums(const Product<C>& p, Vector<C> (&sums)[Rows][Vectors],
 
 // Takes the rows from `row` on. The sums start from zero, so that a long sum is made of short ones.
 template <class C, int Rows, int Vectors, Zeros Skipped = Zeros::multiply>
-__attribute__((noinline)) void multiply_strip(const Product<C>& p, Index row, Index column) {
+__attribute__((noinline)) void multiply_strip(const Product<C>& p, Index row, Index column, Prefetcher& prefetcher) {
     const Index row_stride = p.a_row_stride, depth_stride = p.a_depth_stride, b_stride = p.b_stride;
     for (; row + Rows <= p.rows; row += Rows) {
+        prefetcher.step();
         Vector<C> sums[Rows][Vectors] = {};
         const C *a = p.a + row * row_stride, *b = p.b + column;
         Index left = p.depth;
@@ -88,29 +89,29 @@ __attribute__((noinline)) void multiply_strip(const Product<C>& p, Index row, In
         store_sums<C, Rows, Vectors>(p, sums, row, column);
     }
     if constexpr (Rows > 1) {
-        if (row < p.rows) multiply_strip<C, Rows / 2, Vectors, Skipped>(p, row, column);
+        if (row < p.rows) multiply_strip<C, Rows / 2, Vectors, Skipped>(p, row, column, prefetcher);
     }
 }
 
 template <class C, int Vectors = kTileVectors>
-ND_INLINE void multiply_columns(const Product<C>& p, Index vectors, Index column) {
-    if (vectors == Vectors) return multiply_strip<C, kProductRows, Vectors>(p, 0, column);
-    if constexpr (Vectors > 1) multiply_columns<C, Vectors - 1>(p, vectors, column);
+ND_INLINE void multiply_columns(const Product<C>& p, Index vectors, Index column, Prefetcher& prefetcher) {
+    if (vectors == Vectors) return multiply_strip<C, kProductRows, Vectors>(p, 0, column, prefetcher);
+    if constexpr (Vectors > 1) multiply_columns<C, Vectors - 1>(p, vectors, column, prefetcher);
 }
 
 // The depth is at least 1.
 template <class C>
-void multiply(const Product<C>& p) {
+void multiply(Prefetcher& prefetcher, const Product<C>& p) {
     for (Index done = 0, vectors = 1; done < p.vectors; done += vectors) {
         const Index column = done * kLanes<C>, left = p.vectors - done;
         if (p.zeros == Zeros::skip_in_a) {
-            multiply_strip<C, 4, 1, Zeros::skip_in_a>(p, 0, column);
+            multiply_strip<C, 4, 1, Zeros::skip_in_a>(p, 0, column, prefetcher);
         } else if (p.zeros == Zeros::skip_in_b) {
-            multiply_strip<C, 4, 1, Zeros::skip_in_b>(p, 0, column);
+            multiply_strip<C, 4, 1, Zeros::skip_in_b>(p, 0, column, prefetcher);
         } else {
             // A strip of one vector loads as often as it multiplies, so two narrower strips are faster.
             vectors = left == kTileVectors + 1 ? (left + 1) / 2 : smaller(left, kTileVectors);
-            multiply_columns(p, vectors, column);
+            multiply_columns(p, vectors, column, prefetcher);
         }
     }
 }

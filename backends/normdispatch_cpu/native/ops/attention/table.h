@@ -89,6 +89,7 @@ struct RowRange {
 struct AttentionSizes {
     Index tile_rows;
     Index forward_tile_bytes, backward_tile_bytes;    // scratch for each tile of a task
+    Index settled_bytes;                              // the part of a forward tile that is too seldom used to be cached
     Index forward_block_bytes, backward_block_bytes;  // scratch for a task itself
     Index mask_gradient_bytes, sink_gradient_bytes;   // scratch for a task
     Index decode_bytes, decode_row_bytes;             // scratch for a task, and for each of its rows

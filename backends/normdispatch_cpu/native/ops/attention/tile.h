@@ -29,6 +29,7 @@ template <class C>
 struct Tile {
     Region region;
     Index first_row, rows, vectors;
+    bool loaded;    // whether what follows has been filled in
     C* queries;     // times the scale
     C query_bound;  // their largest magnitude
     C largest[kTileRows<C>];
@@ -59,22 +60,56 @@ C pack_tile(const Tile<C>& tile, const HeadRows& tensor, C factor, C* target) {
     return pack_rows<C>({rows, tile.rows, tensor.width, tensor.column_stride, tensor.dtype}, factor, target, stride);
 }
 
-// Makes `tile` the tile of `range` with this index. Leaves the scaled queries in `rows` too.
+// Makes `tile` the tile of `range` with this index.
 template <class C>
-void start_tile(const Attention& call, RowRange range, Index index, Tile<C>& tile, C* rows) {
+void place_tile(RowRange range, Index index, Tile<C>& tile) {
     range.rows.first += index * kTileRows<C>;
     range.rows.end = smaller(range.rows.end, range.rows.first + kTileRows<C>);
     tile.region = region_of(range);
     tile.first_row = range.rows.first;
     tile.rows = length(range.rows);
     tile.vectors = divide_up(tile.rows, kLanes<C>);
+    tile.loaded = false;
+}
+
+template <class C>
+ND_INLINE bool is_last_block(const Attention& call, const Tile<C>& tile, Span block) {
+    return contains(block, band_of(call, tile.region.queries).end - 1);
+}
+
+template <class C>
+void prefetch_tile(const Tile<C>& tile, const HeadRows tensor, Prefetcher& prefetcher) {
+    const Index batch = tile.region.batch, bytes = bytes_to_prefetch(tensor);
+    tile.for_each_row([&](Index, Index head, Index query) ND_INLINE_LAMBDA {
+        prefetcher.add(row_at(tensor, batch, query, head), bytes);
+    });
+}
+
+// Replaces what is left to fetch by the keys and values that follow `block`.
+inline void prefetch_next_block(const Attention& call, const RowRange& range, Span block, Prefetcher& prefetcher) {
+    const Span next = overlap(block_at(call, block.end), band_of(call, region_of(range).queries));
+    prefetcher.clear();
+    if (is_empty(next)) return;
+    const auto add_rows = [&](const HeadRows& tensor) {
+        const char* first = row_at(tensor, range.batch, next.first, range.first_head / call.group);
+        const Index stride = tensor.position_stride, bytes = bytes_to_prefetch(tensor);
+        for (Index i = length(next) - 1; i >= 0; --i) prefetcher.add(first + i * stride, bytes);
+    };
+    add_rows(call.value);
+    add_rows(call.key);
+}
+
+// Leaves the scaled queries in `rows` too.
+template <class C>
+void load_queries(const Attention& call, Tile<C>& tile, C* rows) {
+    tile.loaded = true;
     tile.query_bound = pack_tile(tile, call.query, C(call.scale), rows);
     transpose(rows, packed_stride<C>(call.query.width), tile.rows, call.query.width, tile.queries, kTileRows<C>);
     fill(tile.largest, kTileRows<C>, C(0));
     fill(tile.dropout_keys, kTileRows<C>, 0u);
     if (!call.dropout.drops) return;
     tile.for_each_row([&](Index lane, Index head, Index query) ND_INLINE_LAMBDA {
-        tile.dropout_keys[lane] = dropout_key(call, range.batch, head, query);
+        tile.dropout_keys[lane] = dropout_key(call, tile.region.batch, head, query);
     });
 }
 
@@ -189,10 +224,10 @@ void apply_mask(const DenseMask& mask, const Tile<C>& tile, Span keys, C* logits
 // Writes the logits of the visible keys, and with a soft cap its derivatives, unless `slopes` is null.
 template <class C>
 void find_logits(const Attention& call, const Tile<C>& tile, const Visible& visible, Block<C>& block, C* logits,
-                 C* slopes) {
+                 C* slopes, Prefetcher& prefetcher) {
     constexpr Index stride = kTileRows<C>;
     const Span keys = visible.keys, queries = tile.region.queries;
-    multiply<C>({block.from(keys.first), block.stride, 1, tile.queries, stride, logits, stride, length(keys),
+    multiply<C>(prefetcher, {block.from(keys.first), block.stride, 1, tile.queries, stride, logits, stride, length(keys),
                  call.query.width, tile.vectors});
     for (Index lane = 0; call.softcap && lane < tile.lanes(); lane += kLanes<C>) {
         cap_scores(logits + lane, length(keys), stride, C(call.softcap), slopes ? slopes + lane : nullptr);

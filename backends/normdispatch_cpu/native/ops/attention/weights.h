@@ -31,10 +31,10 @@ ND_INLINE SplitExponential<C> split_exponential(Vector<C> x) {
     return {power_of_two<C>(rounded), exponential_series<C, 1>({r, r}).low * r};
 }
 
-ND_INLINE Floats polynomial(Floats x, const float (&coefficients)[6]) {
-    Floats sum = splat(coefficients[5]);
+ND_INLINE Floats polynomial(Floats x, const float (&coefficients)[6], float factor = 1) {
+    Floats sum = splat(coefficients[5] * factor);
     ND_UNROLL
-    for (int i = 4; i >= 0; --i) sum = multiply_add(sum, x, splat(coefficients[i]));
+    for (int i = 4; i >= 0; --i) sum = multiply_add(sum, x, splat(coefficients[i] * factor));
     return sum;
 }
 
@@ -49,12 +49,13 @@ ND_INLINE Floats weight_of(Floats x) {
     return _mm512_maskz_scalef_ps(kept, polynomial(fraction, from_zero_to_one), exponent);
 #else
     constexpr float about_zero[] = {1, 0.693147004f, 0.240222424f, 0.0555073395f, 0.00967151765f, 0.00132647355f};
-    const Floats rounded = multiply_add(x, log2e, splat(kRounder<float>));
-    const Floats fraction = multiply_add(x, log2e, kRounder<float> - rounded);
-    // Clearing the power first keeps slow subnormals out of the product.
-    const Words dropped = (Words)(x < cutoff);
-    const Floats power = (Floats)(~dropped & (Words)power_of_two<float>(rounded));
-    return (Floats)(~dropped & (Words)(polynomial(fraction, about_zero) * power));
+    // The power is too small by 2^26, so that its exponent field is 0 at the cutoff. The polynomial makes up for that.
+    constexpr float rounder = kRounder<float> - 26;
+    static_assert(int(Exponential<float>::cutoff * kLog2E - 0.5) == 26 - Exponential<float>::bias);
+    x = larger_lanes(cutoff, x);
+    const Floats rounded = multiply_add(x, log2e, splat(rounder));
+    const Floats fraction = multiply_add(x, log2e, rounder - rounded);
+    return polynomial(fraction, about_zero, 0x1p26f) * power_of_two<float>(rounded);
 #endif
 }
 

@@ -1,0 +1,54 @@
+"""The memory that causal attention takes with its backward, and how that grows with the length."""
+
+from __future__ import annotations
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import paddle
+
+import normdispatch as nd
+from timing import Ratio, Scoreboard
+
+_TOKENS, _HEADS, _DIM = 4096, 8, 64
+_LIMIT_MB = 150
+
+
+def _status_megabytes(field: str) -> float:
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(f"{field}:")) * 1024 / 1e6
+
+
+def _train(tokens: int) -> None:
+    random, shape = np.random.default_rng(0), (1, tokens, _HEADS, _DIM)
+    inputs = [paddle.to_tensor(random.standard_normal(shape, np.float32), stop_gradient=False) for _ in range(3)]
+    grad = paddle.to_tensor(random.standard_normal(shape, np.float32))
+    with nd.use_backends("cpu"):
+        paddle.grad(nd.attention(*inputs, causal=True), inputs, grad)
+
+
+def _own_peak_megabytes(tokens: int) -> float:
+    """This counts the inputs, the results, the scratch memory and the guard's check of a first call."""
+    _train(8)  # The first call of any size loads libraries.
+    before = _status_megabytes("VmRSS")
+    Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
+    _train(tokens)
+    return _status_megabytes("VmHWM") - before
+
+
+def _peak_megabytes(tokens: int) -> float:
+    """A new process has no freed memory that the call could reuse unseen."""
+    return float(subprocess.run([sys.executable, __file__, str(tokens)], stdout=subprocess.PIPE, check=True).stdout)
+
+
+def memory(board: Scoreboard) -> None:
+    board.section(f"peak memory of causal attention ({_HEADS}, {_DIM}) with backward, inputs included")
+    usual, long = _peak_megabytes(_TOKENS), _peak_megabytes(10 * _TOKENS)
+    board.row(f"{_TOKENS:,} tokens: {usual:.0f} MB", {}, [Ratio(f"over {_LIMIT_MB} MB", usual / _LIMIT_MB, at_most=1)])
+    board.row(f"{10 * _TOKENS:,} tokens: {long:.0f} MB", {}, [Ratio("growth over ten", long / usual / 10, at_most=1.3)])
+
+
+if __name__ == "__main__":
+    print(_own_peak_megabytes(int(sys.argv[1])))
