@@ -4,13 +4,16 @@ from unittest import mock
 import numpy as np
 
 import normdispatch as nd
+import normdispatch._api
+from normdispatch.dispatch.op import OPS
 from normdispatch.dtypes import round_values
 from normdispatch.ops.attention import blocks
 from normdispatch.ops.masks.cases import addend_and_keep
 from support.tensors import assert_close, normal, tensor, values
 
-# These take no notice of `use_backends`.
+# These take no notice of `use_backends`, and no plugin can serve them.
 EXTRA_STEPS = {f"attention.{name}" for name in ("seen_keys", "logits", "without_sink", "dropout")}
+OPS_FOR_PLUGINS = {name: op for name, op in OPS.items() if name not in EXTRA_STEPS}
 PATHS = "fused", "steps", "blocks"
 
 
@@ -73,12 +76,19 @@ def check_attention(
     output.backward(tensor(grad, dtype, place=place))
 
     masks = addend_and_keep((2, 4, queries, keys), arrays.pop("mask"), True, padding, options.get("causal"))
-    *expected, gradients = reference(*arrays.values(), *masks, options.get("scale", 8**-0.5), grad)
-    results = [output, *weights, *(inputs[name].grad for name in inputs if name not in frozen)]
-    expected = expected[: 1 + return_weights] + [gradients[name] for name in inputs if name not in frozen]
-    for result, right in zip(results, expected, strict=True):
+    scale = options.get("scale", 8**-0.5)
+    y, probabilities, gradients = reference(*arrays.values(), *masks, scale, grad)
+    scales = {}
+    if ("attention", "cpu") in nd.stats().backward_calls and "16" in dtype:
+        # A fused backward starts from the rounded output, so grad * y is among the terms of these gradients.
+        terms = probabilities * np.abs(grad * y).sum(-1).swapaxes(1, 2)[..., None]
+        sizes = {"query": np.abs(arrays["key"]).mean() * abs(scale), "key": np.abs(arrays["query"]).mean() * abs(scale)}
+        scales = {name: terms.max() * sizes.get(name, 1) for name in ("query", "key", "mask")}
+    checks = [(output, y, 0), *((it, probabilities, 0) for it in weights)]
+    checks += [(inputs[name].grad, gradients[name], scales.get(name, 0)) for name in inputs if name not in frozen]
+    for result, right, least_scale in checks:
         assert (result.dtype, str(result.place)) == (inputs["query"].dtype, str(inputs["query"].place))
-        assert_close(result, right)
+        assert_close(result, right, np.full(right.shape, max(least_scale, np.abs(right).max())))
     assert all(inputs[name].grad is None for name in frozen)
 
 
@@ -93,4 +103,4 @@ def check_dropout_is_replayed(recompute=None, place=None):
     y = recompute(attend, value) if recompute else attend(value)
     y.backward(tensor(np.ones(y.shape), place=place))
     assert set(values(y).ravel()) == {0, 1 / 32}
-    assert (values(value.grad)[0, :, 0].T == values(y).sum((0, 1, 2))).all()
+    assert (values(y).sum((0, 1, 2)) == values(value.grad)[0, :, 0].T).all()
