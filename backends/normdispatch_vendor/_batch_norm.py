@@ -135,13 +135,19 @@ def _normalise(
     return _native(x, [mean, variance, *_parameters(x, weight, bias, channels_last)], epsilon, channels_last)[0]
 
 
+def _inverse_spread(variance: Tensor, epsilon: float) -> Tensor:
+    """It comes from the kernel, as the normalised value of 1, so that the steps do not need a sound rsqrt as well."""
+    ones = paddle.ones_like(variance).reshape([1, -1])
+    return _normalise(ones, _per_channel(ones, False, 0.0), variance, None, None, epsilon).reshape([-1])
+
+
 def _sums(x: Tensor, grad: Tensor, mean: Tensor, variance: Tensor, epsilon: float, channels_last: bool = False) -> Any:
     """The parameters' gradients under global statistics are just these sums.
 
     Autograd is avoided because a nested paddle.grad crashes the user's own, and any nested backward runs the final
     hooks of the outer one early, such as AMP's master gradients.
     """
-    saved = mean, paddle.rsqrt(variance + epsilon), None  # as by a forward, in case a kernel reads these instead
+    saved = mean, _inverse_spread(variance, epsilon), None  # as by a forward, in case a kernel reads these instead
     tensors = x, *_parameters(x, None, None, channels_last), mean, variance, *saved, grad
     return _native_gradients(tensors, epsilon, channels_last, training=False)[1:]
 
@@ -163,7 +169,7 @@ def _input_gradient(
     dx = _normalise(grad, centre, variance, weight, None, epsilon, channels_last)
     if dweight is None:
         return dx
-    slope = dweight * (-1 / count) * paddle.rsqrt(variance + epsilon)
+    slope = dweight * (-1 / count) * _inverse_spread(variance, epsilon)
     return dx + _normalise(x, mean, variance, slope if weight is None else slope * weight, None, epsilon, channels_last)
 
 
@@ -175,7 +181,7 @@ def batch_norm(
     backward_limits: Sequence[Limit] = (),
     has_sums: bool = False,
 ) -> list[Entry]:
-    """Return the entries of the steps. Pass `has_sums` if the backward is known to be right under global statistics."""
+    """The entries of the steps. Leave `has_sums` off if the backward is known to go wrong under global statistics."""
     common = [*limits, overflows_32_bits("offsets"), needs_kernel(lambda: "batch_norm")]
     one_value = Limit("with one value a channel it returns x", lambda call, system: values_per_channel(call) == 1)
     has_backward = needs_kernel(lambda: "batch_norm", in_backward=True)

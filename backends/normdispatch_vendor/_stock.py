@@ -85,6 +85,7 @@ _ROW_AND_GROUP_NORMS = [
         features=[*_OPTIONAL, "residual"],
         limits=[
             *_limits("layer_norm"),
+            Limit("it raises for an epsilon above 0.001", lambda call, system: call.options["epsilon"] > 1e-3),
             _on("npu", "it rounds float32 weights to float16", lambda call: call.dtype == FLOAT32),
             _on("cpu", "its sums drift on rows of over 1,024", lambda call: first_input(call).shape[-1] > 1024),
             _on(
@@ -111,7 +112,7 @@ def stock_kernels(device: str, system: System) -> Iterator[nd.Kernel]:
         del entries[1]  # Its variance cancels under a large mean, as does that of the CPU's batch norm.
     elif not any(entry.name == "batch_norm" for vendor in vendors_of(device, system) for entry in vendor.entries):
         # A known vendor's batch norm is this same kernel, which must not escape that vendor's limits here.
-        entries += batch_norm(NARROW)
+        entries += batch_norm(NARROW, has_sums=True)
     for entry in entries:
         if dtypes := [dtype for dtype in entry.dtypes if system.has_kernel(entry.name, device, dtype)]:
             yield entry.kernel(

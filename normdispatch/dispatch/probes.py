@@ -5,6 +5,7 @@ from __future__ import annotations
 import zlib
 
 import numpy as np
+from numpy.random import default_rng  # NumPy would otherwise load it in a call, where a failure blames the kernel.
 from paddle import Tensor
 
 from normdispatch._paddle.devices import CPU, Device
@@ -76,14 +77,14 @@ def _has_even_row(tensor: Reader, spread: float, least_size: float) -> bool:
 
 def _input(op: Op, name: str, spec: TensorSpec, device: Device) -> Tensor:
     """Values from 0.1 to 0.9 differ from both neutral ones, and suit a variance, a logarithm or a probability."""
-    random = np.random.default_rng(zlib.crc32(name.encode()))
+    random = default_rng(zlib.crc32(name.encode()))
     if name in op.masks or "float" not in spec.dtype:
         return _repeated(np.arange(_PATTERN_LENGTH) % 3 != 1, spec, device)
     return _repeated(random.uniform(0.1, 0.9, min(spec.size, _PATTERN_LENGTH)), spec, device)
 
 
 def _gradient(name: str, spec: TensorSpec, device: Device) -> Tensor:
-    random = np.random.default_rng(zlib.crc32(name.encode()))
+    random = default_rng(zlib.crc32(name.encode()))
     return _repeated(random.standard_normal(min(spec.size, _PATTERN_LENGTH)), spec, device)
 
 

@@ -58,4 +58,5 @@ def broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
 
 def same_shape(first: Sequence[int], second: Sequence[int]) -> bool:
     """While a graph is traced, -1 stands for a dimension that is not known yet."""
-    return len(first) == len(second) and all(a == b or -1 in (a, b) for a, b in zip(first, second, strict=True))
+    # to_static may rewrite this function, and its `zip` takes no keywords.
+    return len(first) == len(second) and all(it in (-1, second[i]) or second[i] == -1 for i, it in enumerate(first))

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from normdispatch.dtypes import FLOATS
 from support.devices import run_on_device
 
 PROGRAM = Path(__file__).with_name("programs") / "sound_devices.py"
@@ -16,12 +17,19 @@ def test_an_opaque_device_really_kills_whoever_reads_its_pointer():
     assert run_on_device(source, name="sycl", opaque=True, check=False).returncode == -signal.SIGSEGV
 
 
-@pytest.mark.parametrize("stride_kernels", ["1", "0"])
-def test_every_op_is_right_on_the_second_card_of_an_opaque_device(stride_kernels):
+@pytest.mark.parametrize(
+    ("stride_kernels", "calls"),
+    [
+        ("1", ["every case", "float16"]),
+        ("0", ["the report's cases", "float64", "bfloat16"]),
+        *(pytest.param(flag, ["every case", dtype], marks=pytest.mark.large) for flag in "01" for dtype in FLOATS),
+    ],
+    ids=str,
+)
+def test_every_op_is_right_on_the_second_card_of_an_opaque_device(stride_kernels, calls):
     """https://github.com/PaddlePaddle/PaddleNLP/issues/9403 and https://github.com/NVIDIA/apex/issues/1736"""
-    run_on_device(
-        PROGRAM, arguments=["second_device"], name="sycl", opaque=True, FLAGS_use_stride_kernel=stride_kernels
-    )
+    arguments = ["second_device", *calls]
+    run_on_device(PROGRAM, arguments=arguments, name="sycl", opaque=True, FLAGS_use_stride_kernel=stride_kernels)
 
 
 def test_an_empty_gradient_stays_on_its_device():

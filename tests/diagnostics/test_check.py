@@ -264,9 +264,9 @@ def test_the_printed_lines_reproduce_a_crash(fatal):
 
 
 def test_the_cpu_backend_passes():
-    result = run_check("cpu", "--dtype", "float32", "--json")
+    ops = ["add_rms_norm", "add_layer_norm", "instance_norm", "mask_add", "batch_norm"]
+    result = run_check("cpu", "--op", ",".join(ops), "--dtype", "float32", "--json")
     assert result.returncode == 0, result.stdout + result.stderr
-    ops = ["rms_norm", "add_rms_norm", "mask_add", "masked_softmax", "batch_norm"]
     assert json.loads(result.stdout)["cases_run"] == len(case_names(ops, "float32"))
 
 

@@ -13,7 +13,7 @@ from support.tensors import assert_close, normal, tensor, values
 SHAPE = 2, 6, 4, 5
 PAIRS = {
     "layer": (nd.nn.LayerNorm, paddle.nn.LayerNorm, (5,), {}),
-    "layer over two axes": (nd.nn.LayerNorm, paddle.nn.LayerNorm, ([4, 5], 0.25), {"bias_attr": False}),
+    "layer over two axes": (nd.nn.LayerNorm, paddle.nn.LayerNorm, ([4, 5], 2**-10), {"bias_attr": False}),
     "group": (nd.nn.GroupNorm, paddle.nn.GroupNorm, (3, 6), {}),
     "group last": (nd.nn.GroupNorm, paddle.nn.GroupNorm, (1, 5, 0.25), {"data_format": "NHWC"}),
     "instance": (nd.nn.InstanceNorm, paddle.nn.InstanceNorm2D, (6, 0.25), {}),

@@ -164,7 +164,7 @@ def _arguments(shapes, options, change):
 
 def _names_the_cause(message, arguments, changed):
     """Where two shapes clash, the message may name the tensor on either side. Otherwise it must name what changed."""
-    clashes = re.search("to fit|does not broadcast|must end in the axes", message)
+    clashes = re.search("to fit|channels of x|does not broadcast|must end in the axes", message)
     tensors = {name for name, value in arguments.items() if isinstance(value, paddle.Tensor)}
     suspects = changed | tensors if clashes else changed
     return bool(suspects.intersection(re.findall(r"\w+", message)))

@@ -63,7 +63,7 @@ def instance_norm(
 def checked_groups(num_groups: object, channels: int) -> int:
     groups = integer(num_groups, "num_groups")
     if groups < 1 or (channels != -1 and channels % groups):
-        raise ValueError(f"num_groups must be positive and divide the {channels} channels, but is {groups}")
+        raise ValueError(f"num_groups must be positive and divide the {channels} channels of x, but is {groups}")
     return groups
 
 

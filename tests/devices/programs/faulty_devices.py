@@ -10,7 +10,7 @@ import normdispatch as nd
 from normdispatch.dtypes import FLOATS
 from normdispatch.testing.run import run_case
 from normdispatch.testing.suites import CASES
-from support.attention import check_attention
+from support.attention import EXTRA_STEPS, check_attention
 from support.batch_norm import STEPS
 from support.on_device import backends, card, check_every_op, reasons
 from support.rms_norm import X, Y
@@ -28,8 +28,9 @@ def sound_kernels():
 def every_kernel_faulty():
     check_every_op(card(1), ["float32"])
     check_attention(dtype="float16", place=card(1))
-    assert len({op for op, _ in nd.stats().calls}) == 12
-    for op, _ in nd.stats().calls:
+    ops = {op for op, _ in nd.stats().calls} - EXTRA_STEPS
+    assert len(ops) == 12
+    for op in ops:
         assert "host" in backends(op), op
         assert "composed forward" in reasons(op), op
     assert backends("attention.matmul") == {"host"}

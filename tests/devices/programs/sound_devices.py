@@ -12,14 +12,14 @@ from paddle.distributed.fleet.utils import recompute
 import normdispatch as nd
 from normdispatch.testing.run import run_case
 from normdispatch.testing.suites import CASES
-from support.attention import check_dropout_is_replayed, small_blocks
+from support.attention import EXTRA_STEPS, check_dropout_is_replayed, small_blocks
 from support.on_device import backends, card, check_every_op
 from support.rms_norm import DX, X, Y
 from support.tensors import assert_close, normal, tensor, values
 
 
-def second_device():
-    check_every_op(card(1), ("float32", "float64", "float16", "bfloat16"), every_case=True)
+def second_device(extent, *dtypes):
+    check_every_op(card(1), dtypes, every_case=extent == "every case")
     assert {backend for _, backend in nd.stats().calls} == {"composed"}
     assert not nd.stats().fallbacks
     assert paddle.get_device() == "sycl:0"
@@ -32,13 +32,15 @@ def second_device():
 def host_backend():
     with nd.use_backends("host"), pytest.warns(nd.DispatchWarning, match="copied back, which is slow") as caught:
         check_every_op(card(1))
-    assert len([w for w in caught if w.category is nd.DispatchWarning]) == len(nd.stats().calls) == 10
+    backends_by_op = [key for key in nd.stats().calls if key[0] not in EXTRA_STEPS]
+    assert len([w for w in caught if w.category is nd.DispatchWarning]) == len(backends_by_op) == 12
 
 
 def host_memory():
-    for index in (0, 1):
-        check_every_op(card(index))
-    assert backends("rms_norm") == backends("mask_add") == backends("masked_softmax") == {"cpu"}
+    for index, dtype in enumerate(("float32", "bfloat16")):
+        check_every_op(card(index), [dtype])
+    for op in ("rms_norm", "layer_norm", "group_norm", "mask_add", "masked_softmax", "attention"):
+        assert backends(op) == {"cpu"}
     assert not nd.stats().fallbacks
 
 
