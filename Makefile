@@ -4,6 +4,8 @@ CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(
 PIP_INSTALL = pip install --quiet --no-compile
 # Without cached bytecode, each of the tests' many processes would spend three seconds compiling Paddle.
 unexport PYTHONDONTWRITEBYTECODE
+# Two test runs share the cores, and NumPy's waiting threads would take much of their time.
+test%: export OPENBLAS_NUM_THREADS = 1
 IN_PARALLEL = --jobs=2 $(if $(filter output-sync,$(.FEATURES)),--output-sync)
 files_in = $(shell find $(1) -name __pycache__ -prune -o -print)
 SOURCES := pyproject.toml CMakeLists.txt $(call files_in,normdispatch backends)

@@ -1,8 +1,9 @@
-"""The shared cases of the ops that have no steps, on each instruction set that the machine has."""
+"""The shared cases of the ops with a CPU kernel, on each instruction set that the machine has."""
 
 import pytest
 
 import normdispatch as nd
+import normdispatch_cpu as cpu
 from normdispatch.dispatch.registry import inventory
 from normdispatch.dtypes import FLOATS
 from normdispatch.testing.run import run_case
@@ -20,6 +21,8 @@ def mixes_float64(case):
 
 @pytest.mark.parametrize("case", [case for case in CASES if not mixes_float64(case)], ids=case_name)
 def test_case(isa, case):
+    if isa != cpu.instruction_sets()[0]:  # The guard's check would take as long again as the case's.
+        nd.configure(verify="off")
     run_case(case)
 
 

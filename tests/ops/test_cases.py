@@ -8,8 +8,15 @@ from normdispatch.testing.suites import CASES, SUITES
 from support.attention import EXTRA_STEPS
 
 
-@pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize("backend", ["composed", "host"])
+# On the CPU, `host` differs from `composed` only by its copies, which one dtype shows.
+@pytest.mark.parametrize(
+    ("backend", "name"),
+    [
+        pytest.param(backend, name, marks=[pytest.mark.large] * (backend == "host" and case.dtype != "bfloat16"))
+        for backend in ("composed", "host")
+        for name, case in CASES.items()
+    ],
+)
 def test_case(backend, name):
     case = CASES[name]
     with nd.use_backends(backend):
