@@ -131,7 +131,7 @@ def test_a_constant_group_gives_exactly_the_bias(isa, dtype, layout):
 @either_layout
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("activation", [None, "silu"])
-def test_a_frozen_input_changes_no_other_gradient(dtype, layout, activation):
+def test_a_frozen_input_changes_no_other_gradient(isa, dtype, layout, activation):
     tensors = operands(data(3, 6, 45), dtype, layout)
     everything = dict(zip(INPUTS, as_bytes(results(tensors, 2, layout, activation)[1:]), strict=True))
     for trained in (*itertools.combinations(INPUTS, 1), *itertools.combinations(INPUTS, 2)):
@@ -148,19 +148,29 @@ def test_nan_and_infinity_stay_in_their_groups(isa, layout, positions):
     for before, after in zip(clean, spoilt, strict=True):
         expected, actual = (swapped(values(it), layout) for it in (before, after))
         expected[0, 2:4] = expected[1, 4:] = np.nan
-        np.testing.assert_array_equal(np.isnan(actual), np.isnan(expected))
-        assert_close(tensor(np.nan_to_num(actual)), np.nan_to_num(expected))
+        np.testing.assert_array_equal(actual, expected)
 
 
 @either_layout
 @pytest.mark.parametrize(("shape", "groups"), [((1, 3, 150_001), 1), ((3, 64, 2500), 32), ((3001, 12, 13), 3)], ids=str)
-def test_the_thread_count_changes_no_bit(layout, shape, groups):
+def test_the_thread_count_changes_no_bit(isa, layout, shape, groups):
     for dtype in ("float32", "bfloat16"):
         tensors, runs = operands(data(*shape), dtype, layout), []
         for num_threads in (1, 2, 5):
             nd.configure(num_threads=num_threads)
             runs.append(as_bytes(results(tensors, groups, layout, "silu")))
         assert runs[0] == runs[1] == runs[2]
+
+
+@either_layout
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("positions", [3, 45, 700])
+def test_a_sample_does_not_depend_on_the_other_samples(isa, dtype, layout, positions):
+    x, weight, bias, grad = tensors = operands(data(37, 6, positions), dtype, layout)
+    together = results(tensors, 2, layout, "silu", ["x"])
+    for sample in (slice(0, 1), slice(17, 18), slice(36, 37)):
+        alone = results([x[sample].clone(), weight, bias, grad[sample].clone()], 2, layout, "silu", ["x"])
+        assert as_bytes(alone) == [it.numpy()[sample].tobytes() for it in together]
 
 
 @either_layout
@@ -179,7 +189,8 @@ def test_threads_share_a_group_only_if_there_are_too_few(layout):
 
 @either_layout
 @pytest.mark.parametrize("activation", [None, "silu"])
-def test_outputs_beyond_the_cache_match_small_ones(layout, activation):
+def test_outputs_beyond_the_cache_match_small_ones(isa, layout, activation):
+    nd.configure(num_threads=4)  # with fewer, some processors never write past the cache
     x, weight, bias, grad = tensors = operands(data(1, 16, 4096), "float32", layout)
     copies = 52
     large = results([x.tile([copies, 1, 1]), weight, bias, grad.tile([copies, 1, 1])], 2, layout, activation, ["x"])

@@ -187,6 +187,7 @@ def test_a_row_does_not_depend_on_the_other_rows(isa, dtype, width):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_outputs_beyond_the_cache_match_small_ones(isa, dtype):
+    nd.configure(num_threads=4)  # with fewer, some processors never write past the cache
     *data, weight, bias = operands(37, 96, dtype)
     copies = (13 << 20) // data[0].numpy().nbytes
     small = results(*data, weight, bias)[:-4]

@@ -143,17 +143,21 @@ template <class C>
 void sum_about_means(const TileSums<C>& tiles, const ChannelTile& tile, C* centres, int slot) {
     const double* sums = tiles.sums(tile.part) + tile.first_channel;
     const double* squares = tiles.products(tile.part) + tile.first_channel;
-    const auto recentre_and_sum = [&](Index summed) {
-        const double share = 1.0 / summed;
-        for (Index i = 0; i < tile.channels; ++i) centres[i] = C(centres[i] + sums[i] * share);
-        tiles.sum(tile, centres, slot);
-    };
     std::fill_n(centres, tile.channels, C(0));
-    recentre_and_sum(tiles.sum_sample(tile, centres, slot));
+    const double share = 1.0 / tiles.sum_sample(tile, centres, slot);
+    for (Index i = 0; i < tile.channels; ++i) centres[i] = C(sums[i] * share);
+    tiles.sum(tile, centres, slot);
+
+    // Only the centres that were off are moved, so that a channel's bits do not depend on its neighbours.
     const Index count = tile.rows * tile.length;
+    bool moved = false;
     for (Index i = 0; i < tile.channels; ++i) {
-        if (2 * sums[i] * sums[i] > squares[i] * count || std::isinf(squares[i])) return recentre_and_sum(count);
+        if (2 * sums[i] * sums[i] > squares[i] * count || std::isinf(squares[i])) {
+            centres[i] = C(centres[i] + sums[i] / count);
+            moved = true;
+        }
     }
+    if (moved) tiles.sum(tile, centres, slot);
 }
 
 }  // namespace
