@@ -34,5 +34,5 @@ def cpu_kernel(
         priority=50,
         supports=supports,
         features=["prepare", *features],
-        tested_on="x86-64 hardware with AVX2; NEON under emulation only; AVX-512 not at all",
+        tested_on="x86-64 hardware with AVX2 and with AVX-512; NEON under emulation only",
     )
