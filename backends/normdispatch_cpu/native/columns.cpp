@@ -28,7 +28,7 @@ Parameter::Parameter(const KernelTable& kernels, const void* values, Dtype dtype
 
 RowChunks ColumnReduction::chunks(Index rows, Index width) {
     // A chunk's sums cost as much as a few rows to clear and merge, so it should have many more.
-    constexpr Index min_rows = 32, min_elements = 16 << 10, max_chunks = 128, max_sums = 2 << 20;
+    constexpr Index min_rows = 32, min_elements = 16 << 10, max_chunks = 64, max_sums = 2 << 20;
     const Index most = std::min({rows / min_rows, rows * width / min_elements, max_sums / width, max_chunks});
     const Index count = std::max<Index>(most, 1);
     return {rows, (rows + count - 1) / count};
