@@ -12,6 +12,7 @@ import normdispatch_cpu
 from native.remote import send_plans_to
 from normdispatch.ops.batch_norm.cases import Case as BatchNormCase
 from normdispatch.ops.group_norm.cases import Case as GroupNormCase
+from normdispatch.ops.layer_norm.cases import Case as LayerNormCase
 from normdispatch.ops.rms_norm.cases import Case as RmsNormCase
 from normdispatch.testing import check_backend
 from normdispatch.testing.run import run_case
@@ -21,7 +22,8 @@ from support.processes import TESTS
 HERE = Path(__file__).parent
 SOURCES = TESTS.parent / "backends" / "normdispatch_cpu" / "native"
 FLAGS = ["-std=c++17", "-g1", "-O1", "-ffp-contract=off", "-fno-math-errno", "-pthread", f"-I{SOURCES}"]
-X86 = {"baseline": [], "avx2": ["-mavx2", "-mfma", "-mf16c"]}
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+X86 = {"baseline": [], "avx2": AVX2, "avx512": [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]}
 MEMORY = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 # The compiler, its flags, and what runs the program. The thread sanitizer cannot cope with all address layouts.
 KINDS = {
@@ -32,10 +34,13 @@ KINDS = {
 # Large enough for every worker, for stores past the cache, and for blocks of channels.
 LARGE = [
     RmsNormCase("", (900, 4096), {"x": "float32", "weight": "float32"}),
+    RmsNormCase("", (600, 4096), dict.fromkeys(("x", "weight", "gate"), "float32")),
+    LayerNormCase("", (900, 4096), dict.fromkeys(("x", "weight", "bias"), "float32")),
     *(BatchNormCase("", (4, 167, 80, 80), "float32", channels_last) for channels_last in (False, True)),
     # Threads share a group, or take whole ones.
     *(GroupNormCase("", (1, 4, 301, 301), 1, "float32", channels_last, "silu") for channels_last in (False, True)),
     GroupNormCase("", (3, 32, 70, 70), 8, "bfloat16", activation="silu"),
+    GroupNormCase("", (3, 160, 83, 80), 32, "float32"),
 ]
 
 
@@ -61,7 +66,7 @@ def build(compiler, flags, instruction_set):
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the builds are those of an x86-64 host")
 @pytest.mark.parametrize(
-    ("kind", "instruction_set"), [("arm", "neon"), ("memory", "avx2"), ("memory", "baseline"), ("threads", "baseline")]
+    ("kind", "instruction_set"), [("arm", "neon"), *(("memory", name) for name in X86), ("threads", "baseline")]
 )
 def test_every_case(kind, instruction_set, monkeypatch):
     compiler, flags, runner = KINDS[kind]
