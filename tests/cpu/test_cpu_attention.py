@@ -57,7 +57,7 @@ def test_lengths_at_the_edges_of_tiles_and_blocks(isa, dtype, causal):
 def test_any_head_size_and_value_size(isa, dtype):
     sizes = 1, 3, 8, 15, 16, 33, 40, 64, 72, 80, 130
     for dim, value_dim in zip(sizes, (*sizes[4:], *sizes[:4]), strict=True):
-        check(dtype, queries=20, keys=70, dim=dim, value_dim=value_dim)
+        check(dtype, queries=53, keys=70, heads=1, dim=dim, value_dim=value_dim)
         check(dtype, queries=1, keys=70, heads=6, key_heads=2, dim=dim, value_dim=value_dim, trainable=())
 
 
@@ -176,6 +176,17 @@ def test_a_finite_mask_does_not_hide_a_key_that_is_nan(isa, queries):
     key[0, 150, 0, 7] = np.nan
     y = nd.attention(tensor(normal(1, queries, 1, 8)), tensor(key), tensor(normal(1, 200, 1, 8)), tensor(mask))
     assert np.isnan(values(y)).all()
+
+
+@pytest.mark.parametrize("poisoned", ["query", "grad"])
+def test_a_nan_row_gives_no_gradient_to_the_keys_that_it_does_not_see(isa, poisoned):
+    arrays = {name: normal(1, 100, 1, 8, seed=seed) for seed, name in enumerate((*OPERANDS, "grad"))}
+    arrays[poisoned][0, 70] = np.nan
+    query, key, value, grad = (tensor(array, trainable=name != "grad") for name, array in arrays.items())
+    nd.attention(query, key, value, causal=True).backward(grad)
+    positions = np.arange(100)
+    for operand, spoilt in (query, positions == 70), (key, positions <= 70), (value, positions <= 70):
+        np.testing.assert_array_equal(np.isnan(values(operand.grad)).any((0, 2, 3)), spoilt)
 
 
 @pytest.mark.parametrize("rate", [2.0**-40, 0.5, 1.0])

@@ -39,8 +39,8 @@ template <class C>
 class LogitGradients {
 public:
     LogitGradients(const Attention& call, Scratch& scratch)
-        : keys(call.key, scratch),
-          values(call.value, scratch),
+        : keys(call.key, false, scratch),
+          values(call.value, false, scratch),
           weights(take_lanes<C>(scratch, kBlockKeys)),
           gradients(take_lanes<C>(scratch, kBlockKeys)),
           slopes(take_lanes<C>(scratch, kBlockKeys)),
@@ -49,7 +49,7 @@ public:
 
     void start(BackwardTile<C>& tile) const {
         const Index width = call_.value.width, stride = packed_stride<C>(width);
-        load_queries(call_, tile, tile.query_rows);
+        load_queries(call_, tile, tile.query_rows, true);
         pack_tile<C>(tile, call_.grad, 1, tile.grad_rows);
         pack_tile<C>(tile, call_.y, 1, y_rows_);
         fill(tile.means, kTileRows<C>, C(0));
@@ -83,8 +83,8 @@ public:
         if (is_empty(seen) || (visible.faint() && has_no_weight(call_, tile, visible, keys))) return {};
         find_logits(call_, tile, visible, keys, weights, slopes, prefetcher);
         if (needs_gradients) {
-            multiply<C>(prefetcher, {values.from(seen.first), values.stride, 1, tile.grads, stride, gradients, stride, length(seen),
-                         call_.value.width, tile.vectors});
+            multiply<C>(prefetcher, {values.from(seen.first), values.stride, 1, tile.grads, stride, gradients, stride,
+                                     length(seen), call_.value.width, tile.vectors});
         } else {
             fill(gradients, length(seen) * stride, C(0));
         }
@@ -139,7 +139,10 @@ template <class C>
 class Backward {
 public:
     Backward(const Attention& call, Scratch& scratch)
-        : call_(call), logits_(call, scratch), layout_(call), block_sums_(scratch.take<C>(kBlockKeys * layout_.stride)) {}
+        : call_(call),
+          logits_(call, scratch),
+          layout_(call),
+          block_sums_(scratch.take<C>(kBlockKeys * layout_.stride)) {}
 
     void run(const RowRange& range, C* key_sums, Scratch& scratch) {
         const Index count = divide_up(length(range.rows), kTileRows<C>);
@@ -203,8 +206,9 @@ private:
     void add_products(const BackwardTile<C>& tile, Span keys, C* sums) {
         constexpr Index stride = kTileRows<C>;
         const auto sum_over_rows = [&](const C* weights, const C* rows, Index width, bool finite, C* target) {
-            multiply<C>(logits_.prefetcher, {weights, stride, 1, rows, packed_stride<C>(width), target, layout_.stride, length(keys), tile.rows,
-                         divide_up(width, kLanes<C>), true, nullptr, finite ? Zeros::multiply : Zeros::skip_in_a});
+            multiply<C>(logits_.prefetcher, {weights, stride, 1, rows, packed_stride<C>(width), target, layout_.stride,
+                                             length(keys), tile.rows, divide_up(width, kLanes<C>), true, nullptr,
+                                             finite ? Zeros::multiply : Zeros::skip_in_a});
         };
         if (call_.dvalue.data) {
             sum_over_rows(logits_.weights, tile.grad_rows, call_.value.width, tile.finite_grads, sums + layout_.dvalue);
@@ -214,9 +218,9 @@ private:
         }
         if (call_.dquery.data) {
             Block<C>& block = logits_.keys;
-            multiply<C>(logits_.prefetcher, {block.from(keys.first), 1, block.stride, logits_.gradients, stride, tile.dqueries, stride,
-                         call_.query.width, length(keys), tile.vectors, true, nullptr,
-                         is_finite(block.bound()) ? Zeros::multiply : Zeros::skip_in_b});
+            multiply<C>(logits_.prefetcher, {block.from(keys.first), 1, block.stride, logits_.gradients, stride,
+                                             tile.dqueries, stride, call_.query.width, length(keys), tile.vectors, true,
+                                             nullptr, is_finite(block.bound()) ? Zeros::multiply : Zeros::skip_in_b});
         }
     }
 

@@ -11,7 +11,10 @@ template <class C>
 class MaskGradient {
 public:
     MaskGradient(const Attention& call, Scratch& scratch)
-        : call_(call), mask_(call.mask), logits_(call, scratch), sums_(scratch.take<double>(kSplitKeys * kTileRows<C>)) {
+        : call_(call),
+          mask_(call.mask),
+          logits_(call, scratch),
+          sums_(scratch.take<double>(kSplitKeys * kTileRows<C>)) {
         tile_.take_arrays(call, scratch);
     }
 
@@ -93,7 +96,9 @@ void sink_gradient(const Attention& call, Index head, char* memory) {
                 C* grad = grads + i * stride;
                 const C* y = ys + i * stride;
                 // A row that sees no key has a y of zeros, and gives no gradient even if its grad is NaN.
-                for (Index j = 0; j < width; j += kLanes<C>) put(grad + j, get(y + j) != 0 ? get(grad + j) : Vector<C>{});
+                for (Index j = 0; j < width; j += kLanes<C>) {
+                    put(grad + j, get(y + j) != 0 ? get(grad + j) : Vector<C>{});
+                }
                 if (weight != 0) sum -= double(weight) / statistics[1] * dot(grad, y, width);
             }
         }

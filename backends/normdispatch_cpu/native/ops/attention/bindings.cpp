@@ -47,9 +47,11 @@ MaskType type_of(const MaskSpec& spec) { return {std::get<1>(*spec), std::get<2>
 
 DenseMask dense_mask(const MaskSpec& spec) {
     if (!spec) return {};
-    const Axis query = axis_of(spec, 2), key = axis_of(spec, 3);
-    return {nullptr, type_of(spec), std::get<2>(*spec).value_or(Dtype::float32), axis_of(spec, 0), axis_of(spec, 1), query, key,
-            (query.size + kSummaryQueries - 1) / kSummaryQueries, (key.size + kBlockKeys - 1) / kBlockKeys, nullptr};
+    const Axis batch = axis_of(spec, 0), head = axis_of(spec, 1), query = axis_of(spec, 2), key = axis_of(spec, 3);
+    const Dtype dtype = std::get<2>(*spec).value_or(Dtype::float32);
+    const Index query_groups = (query.size + kSummaryQueries - 1) / kSummaryQueries;
+    const Index key_blocks = (key.size + kBlockKeys - 1) / kBlockKeys;
+    return {nullptr, type_of(spec), dtype, batch, head, query, key, query_groups, key_blocks, nullptr};
 }
 
 Dropout dropout_of(double rate) {
@@ -64,7 +66,8 @@ AttentionPlan make_plan(TensorSpec query, TensorSpec key, TensorSpec value, Mask
     std::tie(call.batch, call.queries, call.heads, std::ignore) = std::get<Four>(query);
     std::tie(std::ignore, call.keys, call.key_heads, std::ignore) = std::get<Four>(key);
     call.group = call.heads / call.key_heads;
-    const Index own = call.keys - call.queries, reach = window.value_or(call.keys + call.queries) - 1;
+    const Index own = call.keys - call.queries, widest = call.keys + call.queries;
+    const Index reach = std::min(window.value_or(widest), widest) - 1;
     call.lowest = own - reach;
     call.highest = own + (causal ? 0 : reach);
     call.scale = scale;
@@ -97,8 +100,8 @@ Attention call_with(const AttentionPlan& plan, In query, In key, In value, In y,
     return call;
 }
 
-void forward(const AttentionPlan& plan, In query, In key, In value, Out y, Out statistics, In mask, In padding, In sinks,
-             In ranges, In seed, Strides strides) {
+void forward(const AttentionPlan& plan, In query, In key, In value, Out y, Out statistics, In mask, In padding,
+             In sinks, In ranges, In seed, Strides strides) {
     Attention call = call_with(plan, query, key, value, y, statistics, mask, padding, sinks, ranges, seed);
     if (!strides.empty()) {
         set_strides(call.query, strides.at(0));

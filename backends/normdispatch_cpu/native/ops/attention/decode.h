@@ -95,9 +95,9 @@ private:
     CacheRows cache_rows(const HeadRows& tensor, Index key_head, Span step) const {
         const Index vectors = divide_up(tensor.width, kLanes<C>);
         if (tensor.column_stride == size_of(tensor.dtype) && tensor.width % kLanes<C> == 0) {
-            const bool last = key_head + 1 == key_heads_.end;
-            const Index ahead = last ? kStepKeys * tensor.position_stride - (length(key_heads_) - 1) * tensor.head_stride
-                                     : tensor.head_stride;
+            // What is read next is the next head's rows, or else the first head's in the next step.
+            const Index next_step = kStepKeys * tensor.position_stride - (length(key_heads_) - 1) * tensor.head_stride;
+            const Index ahead = key_head + 1 < key_heads_.end ? tensor.head_stride : next_step;
             const char* first = row_at(tensor, batch_, step.first, key_head);
             return {first, tensor.position_stride, length(step), vectors, tensor.dtype, ahead};
         }
@@ -138,7 +138,9 @@ private:
             pack_mask(call_.mask, &source, 1, count, mask);
             const bool adds = call_.mask.type.floating;
             Index i = 0;
-            for (; i + kLanes<C> <= count; i += kLanes<C>) put(scores + i, masked(get(scores + i), get(mask + i), adds));
+            for (; i + kLanes<C> <= count; i += kLanes<C>) {
+                put(scores + i, masked(get(scores + i), get(mask + i), adds));
+            }
             for (; i < count; ++i) scores[i] = masked(scores[i], mask[i], adds);
         }
         for (Index i = 0; visible.padded && i < count; ++i) {
@@ -230,7 +232,9 @@ void merge_row(const Attention& call, const C* row, Index splits, Index stride, 
     const C* statistics = row + decoded_statistics<C>(call);
     C largest = sink > kLowest<C> ? sink : kLowest<C>;
     for (Index i = 0; i < splits; ++i) largest = statistics[i * stride] > largest ? statistics[i * stride] : largest;
-    const auto factor_of = [&](Index i) ND_INLINE_LAMBDA { return double(weight_of_one(statistics[i * stride] - largest)); };
+    const auto factor_of = [&](Index i) ND_INLINE_LAMBDA {
+        return double(weight_of_one(statistics[i * stride] - largest));
+    };
     double total = weight_of_one(sink - largest);
     for (Index i = 0; i < splits; ++i) total += factor_of(i) * statistics[i * stride + 1];
     const double inverse = inverse_of_sum(total) * call.dropout.factor;
@@ -244,7 +248,8 @@ void merge_row(const Attention& call, const C* row, Index splits, Index stride, 
         }
         C result[piece];
         for (Index j = 0; j < piece; ++j) result[j] = C(sums[j] * inverse);
-        store_row<C>(result, 1, smaller(piece, call.y.width - column), call.y.dtype, target + column * call.y.column_stride);
+        store_row<C>(result, 1, smaller(piece, call.y.width - column), call.y.dtype,
+                     target + column * call.y.column_stride);
     }
 }
 

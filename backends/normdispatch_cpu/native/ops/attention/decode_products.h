@@ -20,7 +20,7 @@ struct CacheRows {
 template <class T>
 ND_INLINE Vector<Compute<T>> get_cached(const char* row, Index vector, Index ahead) {
     const T* source = reinterpret_cast<const T*>(row) + vector * kLanes<Compute<T>>;
-    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(source) + ahead), 0, 2);
+    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(source) + ahead));
     if constexpr (sizeof(T) == 2) {
         return decode(source);
     } else {
@@ -102,10 +102,12 @@ ND_INLINE void add_value_strip(const CacheRows& values, const WeightedRows<C>& r
 // sums[row] += weights[row] * values. With `SkipsZeros`, a NaN or an infinity under a weight of 0 takes no part.
 template <class T, bool SkipsZeros, int Rows = SkipsZeros ? 1 : kDecodeRows, class C = Compute<T>>
 void add_values(const CacheRows values, WeightedRows<C> rows, Index count) {
-    for (; count >= Rows; count -= Rows, rows.weights += Rows * rows.weight_stride, rows.sums += Rows * rows.sum_stride) {
+    for (; count >= Rows; count -= Rows) {
         Index v = 0;
         for (; v + 4 <= values.vectors; v += 4) add_value_strip<T, Rows, 4, SkipsZeros>(values, rows, v);
         for (; v < values.vectors; ++v) add_value_strip<T, Rows, 1, SkipsZeros>(values, rows, v);
+        rows.weights += Rows * rows.weight_stride;
+        rows.sums += Rows * rows.sum_stride;
     }
     if constexpr (Rows > 1) {
         if (count) add_values<T, SkipsZeros, Rows - 1>(values, rows, count);

@@ -35,6 +35,12 @@ ND_INLINE char* row_at(const HeadRows& tensor, Index batch, Index position, Inde
     return tensor.data + batch * tensor.batch_stride + position * tensor.position_stride + head * tensor.head_stride;
 }
 
+// Whether a tensor's rows are arrays of the compute dtype, which need no packing.
+template <class C>
+ND_INLINE bool is_plain(const HeadRows& tensor) {
+    return size_of(tensor.dtype) == sizeof(C) && tensor.column_stride == sizeof(C);
+}
+
 // Calls body(column, count) for packs that cover a row. A last pack that overlaps the one before is cheaper than a
 // short one, which goes through a copy.
 template <class C, class Body>
@@ -59,17 +65,32 @@ __attribute__((noinline)) Pack<Compute<T>> gather(const char* source, Index step
     return load(elements, Whole{});
 }
 
+// The largest magnitude among some vectors, or NaN if there is one.
+template <class C>
+class Bound {
+public:
+    ND_INLINE Vector<C> include(Vector<C> values) {
+        largest_ = larger_lanes(largest_, (Vector<Magnitude>)values & ~(Vector<Magnitude>)splat(C(-0.0)));
+        return values;
+    }
+
+    ND_INLINE C value() const {
+        const Magnitude bits = largest_lane<Magnitude>(largest_);
+        return read<C>(&bits);
+    }
+
+private:
+    // As integers, the magnitudes of NaNs are above infinity's.
+    using Magnitude = std::make_signed_t<Bits<C>>;
+    Vector<Magnitude> largest_{};
+};
+
 template <class T, class C>
 C pack_typed_rows(const SourceRows source, C factor, C* target, Index stride) {
-    // As integers, the magnitudes of NaNs are above infinity's.
-    using Magnitudes = Vector<std::make_signed_t<Bits<C>>>;
-    Magnitudes largest{};
+    Bound<C> bound;
     const auto keep = [&](C* to, Pack<C> values) ND_INLINE_LAMBDA {
-        const Vector<C> low = values.low * factor, high = values.high * factor;
-        const Magnitudes sign = (Magnitudes)splat(C(-0.0));
-        largest = larger_lanes(largest, larger_lanes((Magnitudes)low & ~sign, (Magnitudes)high & ~sign));
-        put(to, low);
-        put(to + kLanes<C>, high);
+        put(to, bound.include(values.low * factor));
+        put(to + kLanes<C>, bound.include(values.high * factor));
     };
     for (Index row = 0; row < source.count; ++row, target += stride) {
         const char* from = source.rows[row];
@@ -84,8 +105,7 @@ C pack_typed_rows(const SourceRows source, C factor, C* target, Index stride) {
             keep(target + i, gather<T>(from + i * source.step, source.step, smaller(source.width - i, Pack<C>::size)));
         }
     }
-    const auto bits = largest_lane<std::make_signed_t<Bits<C>>>(largest);
-    return read<C>(&bits);
+    return bound.value();
 }
 
 // Writes the rows times `factor`, in whole packs. Returns the largest magnitude written, or NaN if there is one.
@@ -114,8 +134,9 @@ ND_INLINE bool is_finite(C value) {
 template <class C>
 void store_row(const C* source, C factor, Index width, Dtype dtype, char* target) {
     with_type<C>(dtype, [&](auto element) {
+        auto* row = reinterpret_cast<decltype(element)*>(target);
         cover_with_packs<C>(width, [&](Index i, auto count) ND_INLINE_LAMBDA {
-            store(reinterpret_cast<decltype(element)*>(target) + i, load(source + i, Whole{}) * broadcast(factor), count);
+            store(row + i, load(source + i, Whole{}) * broadcast(factor), count);
         });
     });
 }

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <atomic>
 #include <cstring>
-#include <new>
 
 #include "buffer_pool.h"
 #include "isa.h"
@@ -98,8 +97,10 @@ public:
     void input_gradients() const {
         const int threads = threads_for_scores();
         const Index tiles = divide_up(head_rows_, sizes_.tile_rows), sums_bytes = sizes_.key_sums_bytes;
-        const Index task_tiles = tiles_per_task(tiles, sizes_.backward_tile_bytes, 1), chunks = divide_up(tiles, task_tiles);
-        const Index parts = sums_bytes ? std::min({divide_up(kBackwardTasks, key_heads_), kMaxBackwardParts, chunks}) : chunks;
+        const Index task_tiles = tiles_per_task(tiles, sizes_.backward_tile_bytes, 1);
+        const Index chunks = divide_up(tiles, task_tiles);
+        const Index parts =
+            sums_bytes ? std::min({divide_up(kBackwardTasks, key_heads_), kMaxBackwardParts, chunks}) : chunks;
         const Index own_bytes = sizes_.backward_block_bytes + task_tiles * sizes_.backward_tile_bytes;
         const auto add_part = [&](Index key_head, Index part, char* sums, char* scratch) {
             if (sums_bytes) std::memset(sums, 0, sums_bytes);
@@ -173,7 +174,8 @@ private:
     int threads_for_scores() const {
         const Index keys = std::min(call_.keys, call_.highest - call_.lowest + call_.queries);
         const Index bytes_per_column = size_of(call_.key.dtype) + head_rows_ / 4;
-        return useful_threads(product({key_heads_, keys, call_.key.width + call_.value.width, bytes_per_column}), max_threads_);
+        return useful_threads(product({key_heads_, keys, call_.key.width + call_.value.width, bytes_per_column}),
+                              max_threads_);
     }
 
     static Index tiles_per_task(Index tiles, Index tile_bytes, Index fewest_tasks) {

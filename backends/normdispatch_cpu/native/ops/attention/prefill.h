@@ -65,8 +65,8 @@ class Prefill {
 public:
     Prefill(const Attention& call, Scratch& scratch)
         : call_(call),
-          keys_(call.key, scratch),
-          values_(call.value, scratch),
+          keys_(call.key, reads_keys_in_place(call), scratch),
+          values_(call.value, false, scratch),
           weights_(take_lanes<C>(scratch, kBlockKeys)),
           rows_(scratch.take<C>(kTileRows<C> * packed_stride<C>(greater(call.query.width, call.value.width)))) {}
 
@@ -79,18 +79,21 @@ public:
         }
         // Faint blocks wait until each row has a maximum to compare them with.
         if (add_blocks(range, tiles, count, false)) add_blocks(range, tiles, count, true);
-        for (Index i = 0; i < count; ++i) {
-            if (!tiles[i].loaded) start(tiles[i]);
-            finish(tiles[i]);
-        }
+        for (Index i = 0; i < count; ++i) finish(tiles[i]);
     }
 
 private:
+    // The scores read a few keys at a time along their rows, which is fast unless all fall into one set of the cache.
+    static bool reads_keys_in_place(const Attention& call) {
+        return is_plain<C>(call.key) && call.key.position_stride % 4096 != 0;
+    }
+
     C* totals(const ForwardTile<C>& tile) const { return tile.sums + call_.value.width * kTileRows<C>; }
 
     void start(ForwardTile<C>& tile) {
-        load_queries(call_, tile, rows_);
-        fill(tile.sums, round_up(call_.value.width + 1, kLanes<C>) * kTileRows<C>, C(0));
+        load_queries(call_, tile, rows_, false);
+        // The first block writes the values' sums. Only the totals, and the padding of a last square, need zeros.
+        fill(totals(tile), greater(-call_.value.width & (kLanes<C> - 1), 1) * kTileRows<C>, C(0));
         fill(tile.largest, tile.rows, kLowest<C>);
         tile.blocks = 0;
         if (!call_.sinks) return;
@@ -138,33 +141,36 @@ private:
         find_logits<C>(call_, tile, visible, keys_, weights, nullptr, prefetcher_);
         update_softmax(tile, length(keys), weights, totals(tile), factors);
         if (call_.dropout.drops) {
-            for_each_draw(call_, tile, keys, [=](Index i, auto kept) ND_INLINE_LAMBDA { clear_dropped(weights + i, kept); });
+            for_each_draw(call_, tile, keys,
+                          [=](Index i, auto kept) ND_INLINE_LAMBDA { clear_dropped(weights + i, kept); });
         }
-        multiply<C>(prefetcher_, {values_.from(keys.first), 1, values_.stride, weights, stride, tile.sums, stride, call_.value.width,
-                     length(keys), tile.vectors, true, factors,
-                     is_finite(values_.bound()) ? Zeros::multiply : Zeros::skip_in_b});
+        multiply<C>(prefetcher_, {values_.from(keys.first), 1, values_.stride, weights, stride, tile.sums, stride,
+                                  call_.value.width, length(keys), tile.vectors, tile.blocks > 0, factors,
+                                  is_finite(values_.bound()) ? Zeros::multiply : Zeros::skip_in_b});
         if (++tile.blocks % kBlocksPerSettling == 0) settle(tile);
     }
 
     void settle(ForwardTile<C>& tile) {
         constexpr Index stride = kTileRows<C>;
-        const Index size = (call_.value.width + 1) * stride;
+        const Index size = (call_.value.width + 1) * stride, lanes = tile.lanes();
         const bool first = tile.blocks <= kBlocksPerSettling;
         if (first) fill(tile.settled, size, 0.0);
         double factors[stride];
-        for (Index lane = 0; lane < stride; ++lane) {
+        for (Index lane = 0; lane < lanes; ++lane) {
             factors[lane] = first ? 0 : weight_of_one(tile.settled_largest[lane] - tile.largest[lane]);
             tile.settled_largest[lane] = tile.largest[lane];
         }
         for (Index i = 0; i < size; i += stride) {
             double* __restrict settled = tile.settled + i;
             const C* __restrict sums = tile.sums + i;
-            for (Index lane = 0; lane < stride; ++lane) settled[lane] = settled[lane] * factors[lane] + sums[lane];
+            for (Index lane = 0; lane < lanes; ++lane) settled[lane] = settled[lane] * factors[lane] + sums[lane];
         }
         fill(tile.sums, size, C(0));
     }
 
     void finish(ForwardTile<C>& tile) {
+        if (!tile.loaded) start(tile);
+        if (!tile.blocks) fill(tile.sums, call_.value.width * kTileRows<C>, C(0));
         if (tile.blocks >= kBlocksPerSettling) {
             if (tile.blocks % kBlocksPerSettling) settle(tile);
             for (Index i = 0; i < (call_.value.width + 1) * kTileRows<C>; ++i) tile.sums[i] = C(tile.settled[i]);

@@ -99,12 +99,47 @@ inline void prefetch_next_block(const Attention& call, const RowRange& range, Sp
     add_rows(call.key);
 }
 
-// Leaves the scaled queries in `rows` too.
 template <class C>
-void load_queries(const Attention& call, Tile<C>& tile, C* rows) {
+ND_INLINE bool has_whole_squares(const Tile<C>& tile, const HeadRows& tensor) {
+    return is_plain<C>(tensor) && tile.rows == tile.lanes() && tensor.width >= kLanes<C>;
+}
+
+// Calls body(rows, lane, column) for squares that cover the tile's rows of a tensor. The last may overlap another.
+template <class C, class Body>
+ND_INLINE void for_each_square(const Tile<C>& tile, const HeadRows& tensor, Body body) {
+    C* rows[kTileRows<C>];
+    tile.for_each_row([&](Index lane, Index head, Index query) ND_INLINE_LAMBDA {
+        rows[lane] = reinterpret_cast<C*>(row_at(tensor, tile.region.batch, query, head));
+    });
+    for (Index lane = 0, width = tensor.width; lane < tile.rows; lane += kLanes<C>) {
+        for (Index column = 0; column < width; column += kLanes<C>) {
+            body(rows + lane, lane, smaller(column, width - kLanes<C>));
+        }
+    }
+}
+
+template <class C>
+C transpose_queries(const Attention& call, const Tile<C>& tile) {
+    const C scale = C(call.scale);
+    Bound<C> bound;
+    for_each_square(tile, call.query, [&](C* const* rows, Index lane, Index column) ND_INLINE_LAMBDA {
+        C* to = tile.queries + column * kTileRows<C> + lane;
+        move_square<C>([&](int i) ND_INLINE_LAMBDA { return bound.include(get(rows[i] + column) * scale); },
+                       [=](int i, Vector<C> lanes) ND_INLINE_LAMBDA { put(to + i * kTileRows<C>, lanes); });
+    });
+    return bound.value();
+}
+
+// `rows` is scratch, unless the caller asks for the scaled queries there too.
+template <class C>
+void load_queries(const Attention& call, Tile<C>& tile, C* rows, bool fills_rows) {
     tile.loaded = true;
-    tile.query_bound = pack_tile(tile, call.query, C(call.scale), rows);
-    transpose(rows, packed_stride<C>(call.query.width), tile.rows, call.query.width, tile.queries, kTileRows<C>);
+    if (!fills_rows && has_whole_squares(tile, call.query)) {
+        tile.query_bound = transpose_queries(call, tile);
+    } else {
+        tile.query_bound = pack_tile(tile, call.query, C(call.scale), rows);
+        transpose(rows, packed_stride<C>(call.query.width), tile.rows, call.query.width, tile.queries, kTileRows<C>);
+    }
     fill(tile.largest, kTileRows<C>, C(0));
     fill(tile.dropout_keys, kTileRows<C>, 0u);
     if (!call.dropout.drops) return;
@@ -116,6 +151,14 @@ void load_queries(const Attention& call, Tile<C>& tile, C* rows) {
 // Writes the lanes of `source`, each times its factor, as the tile's rows of a tensor. `rows` is scratch.
 template <class C>
 void store_tile(const Tile<C>& tile, const C* source, const C* factors, const HeadRows& tensor, C* rows) {
+    if (has_whole_squares(tile, tensor)) {
+        return for_each_square(tile, tensor, [&](C* const* targets, Index lane, Index column) ND_INLINE_LAMBDA {
+            const C* from = source + column * kTileRows<C> + lane;
+            const Vector<C> factor = get(factors + lane);
+            move_square<C>([=](int i) ND_INLINE_LAMBDA { return get(from + i * kTileRows<C>) * factor; },
+                           [=](int i, Vector<C> row) ND_INLINE_LAMBDA { put(targets[i] + column, row); });
+        });
+    }
     const Index stride = packed_stride<C>(tensor.width);
     transpose(source, kTileRows<C>, tensor.width, tile.rows, rows, stride);
     // `store_row` multiplies whole packs, and stale subnormals there would be slow.
@@ -131,15 +174,21 @@ void store_tile(const Tile<C>& tile, const C* source, const C* factors, const He
 template <class C>
 class Block {
 public:
-    Block(const HeadRows& tensor, Scratch& scratch)
-        : stride(packed_stride<C>(tensor.width)), tensor_(tensor), rows_(scratch.take<C>(kBlockKeys * stride)) {}
+    Block(const HeadRows& tensor, bool in_place, Scratch& scratch)
+        : stride(in_place ? tensor.position_stride / Index(sizeof(C)) : packed_stride<C>(tensor.width)),
+          tensor_(tensor),
+          in_place_(in_place),
+          rows_(scratch.take<C>(kBlockKeys * packed_stride<C>(tensor.width))) {}
 
     void move_to(Index batch, Index head, Span positions) {
         batch_ = batch, head_ = head, positions_ = positions;
         packed_ = false;
     }
 
-    const C* from(Index position) { return pack(), rows_ + (position - positions_.first) * stride; }
+    const C* from(Index position) {
+        if (in_place_) return reinterpret_cast<const C*>(row_at(tensor_, batch_, position, head_));
+        return pack(), rows_ + (position - positions_.first) * stride;
+    }
 
     // The largest magnitude, or NaN.
     C bound() { return pack(), bound_; }
@@ -148,11 +197,13 @@ public:
 
 private:
     void pack() {
-        if (!packed_) bound_ = pack_positions(tensor_, batch_, head_, positions_, rows_, stride);
+        if (packed_) return;
+        bound_ = pack_positions(tensor_, batch_, head_, positions_, rows_, packed_stride<C>(tensor_.width));
         packed_ = true;
     }
 
     const HeadRows& tensor_;
+    const bool in_place_;
     C* const rows_;
     Index batch_ = 0, head_ = 0;
     Span positions_{};
@@ -198,7 +249,9 @@ void hide_ranges(const Attention& call, const Tile<C>& tile, Span keys, C* logit
     tile.for_each_row([&](Index lane, Index head, Index query) ND_INLINE_LAMBDA {
         for (Index i = 0; i < length(keys); ++i) {
             const Both<Span> hidden = hidden_queries(call, region.batch, head, keys.first + i);
-            if (contains(hidden.first, query) || contains(hidden.second, query)) logits[i * kTileRows<C> + lane] = kHidden<C>;
+            if (contains(hidden.first, query) || contains(hidden.second, query)) {
+                logits[i * kTileRows<C> + lane] = kHidden<C>;
+            }
         }
     });
 }
@@ -227,8 +280,8 @@ void find_logits(const Attention& call, const Tile<C>& tile, const Visible& visi
                  C* slopes, Prefetcher& prefetcher) {
     constexpr Index stride = kTileRows<C>;
     const Span keys = visible.keys, queries = tile.region.queries;
-    multiply<C>(prefetcher, {block.from(keys.first), block.stride, 1, tile.queries, stride, logits, stride, length(keys),
-                 call.query.width, tile.vectors});
+    multiply<C>(prefetcher, {block.from(keys.first), block.stride, 1, tile.queries, stride, logits, stride,
+                             length(keys), call.query.width, tile.vectors});
     for (Index lane = 0; call.softcap && lane < tile.lanes(); lane += kLanes<C>) {
         cap_scores(logits + lane, length(keys), stride, C(call.softcap), slopes ? slopes + lane : nullptr);
     }

@@ -87,19 +87,26 @@ ND_INLINE void transpose_square(Vector<C> (&rows)[kLanes<C>]) {
     if constexpr (2 * Run < kLanes<C>) transpose_square<C, 2 * Run>(rows);
 }
 
+// Takes load(i) for each lane i, and calls store(i, vector) with those vectors transposed.
+template <class C, class Load, class Store>
+ND_INLINE void move_square(Load load, Store store) {
+    Vector<C> square[kLanes<C>];
+    ND_UNROLL
+    for (int i = 0; i < kLanes<C>; ++i) square[i] = load(i);
+    transpose_square<C>(square);
+    ND_UNROLL
+    for (int i = 0; i < kLanes<C>; ++i) store(i, square[i]);
+}
+
 // Both arrays must have room for whole squares of lanes.
 template <class C>
 void transpose(const C* source, Index source_stride, Index rows, Index columns, C* target, Index target_stride) {
     for (Index row = 0; row < rows; row += kLanes<C>) {
         for (Index column = 0; column < columns; column += kLanes<C>) {
-            Vector<C> square[kLanes<C>];
             const C* from = source + row * source_stride + column;
-            ND_UNROLL
-            for (int i = 0; i < kLanes<C>; ++i) square[i] = get(from + i * source_stride);
-            transpose_square<C>(square);
             C* to = target + column * target_stride + row;
-            ND_UNROLL
-            for (int i = 0; i < kLanes<C>; ++i) put(to + i * target_stride, square[i]);
+            move_square<C>([=](int i) ND_INLINE_LAMBDA { return get(from + i * source_stride); },
+                           [=](int i, Vector<C> lanes) ND_INLINE_LAMBDA { put(to + i * target_stride, lanes); });
         }
     }
 }

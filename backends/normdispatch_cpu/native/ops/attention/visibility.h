@@ -63,7 +63,9 @@ ND_INLINE const char* mask_at(const DenseMask& mask, Index batch, Index head, In
 // Writes rows of kBlockKeys: a float mask's values, or else 0 where kept and -inf where hidden.
 template <class C>
 void pack_mask(const DenseMask& mask, const char* const* rows, Index count, Index keys, C* target) {
-    if (mask.type.floating) return void(pack_rows<C>({rows, count, keys, mask.key.stride, mask.dtype}, 1, target, kBlockKeys));
+    if (mask.type.floating) {
+        return void(pack_rows<C>({rows, count, keys, mask.key.stride, mask.dtype}, 1, target, kBlockKeys));
+    }
     for (Index row = 0; row < count; ++row, target += kBlockKeys) {
         const char* __restrict from = rows[row];
         if (mask.key.stride == 1 && keys == kBlockKeys) {
@@ -132,7 +134,8 @@ inline MaskSummary summary_of(const DenseMask& mask, const Region& region, Index
     const Span queries = mask.query.size > 1 ? region.queries : Span{0, 1};
     MaskSummary summary = kNoValues;
     for (Index head = heads.first; head < heads.end; ++head) {
-        const MaskSummary* matrix = mask.summaries + (batch * mask.head.size + head) * mask.query_groups * mask.key_blocks;
+        const MaskSummary* matrix =
+            mask.summaries + (batch * mask.head.size + head) * mask.query_groups * mask.key_blocks;
         for (Index group = queries.first / kSummaryQueries; group * kSummaryQueries < queries.end; ++group) {
             summary = join(summary, matrix[group * mask.key_blocks + block]);
         }
