@@ -53,7 +53,14 @@ def prepare_backward(call: nd.Call) -> Callable[..., Any]:
     returned = [name for name in names if name in call.inputs]
 
     def backward(
-        grad: Tensor, query: Tensor, key: Tensor, value: Tensor, y: Tensor, scale: float, state: Tensor, **tensors: Tensor
+        grad: Tensor,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        y: Tensor,
+        scale: float,
+        state: Tensor,
+        **tensors: Tensor,
     ) -> list[Tensor | None]:
         inputs = {"query": query, "key": key, "value": value, **tensors}
         gradients = {name: allocate(inputs[name], *how) for name, (allocate, *how) in allocators.items()}
