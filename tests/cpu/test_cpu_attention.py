@@ -193,3 +193,13 @@ def test_a_nan_row_gives_no_gradient_to_the_keys_that_it_does_not_see(isa, poiso
 @BOTH_KERNELS
 def test_dropout_draws_what_the_reference_draws_in_both_directions(isa, rows, rate):
     check(**rows, batch=2, keys=300, heads=4, key_heads=2, options={"dropout": rate, "causal": True})
+
+
+@pytest.mark.parametrize("name", [*OPERANDS, "mask"])
+def test_float64_among_other_dtypes_is_left_to_the_steps_with_a_reason(name):
+    wide = {it: tensor(normal(1, 1, 1, 1), "float64") for it in (*OPERANDS, "mask")}
+    with nd.use_backends("cpu", "composed"):
+        explanation = nd.explain(nd.attention, **wide | {name: wide[name].astype("float32")})
+    assert "float64 is mixed" in str(explanation)
+    nd.reset_stats()
+    nd.attention(**wide, padding_mask=tensor([[1]], "float32"))  # This one only selects, so its dtype is free.
