@@ -10,6 +10,8 @@ import onnxruntime
 import paddle
 import torch
 
+import attention
+import attention_memory
 import batch_norm
 import group_norm
 import layer_norm
@@ -35,10 +37,13 @@ PER_THREAD_COUNT = {
     "mask_add": masks.add,
     "batch_norm_training": batch_norm.training,
     "batch_norm_eval": batch_norm.evaluation,
+    "attention": attention.prefill,
+    "attention_decoding": attention.decoding,
 }
 # Memory comes first: what other benchmarks leave in the heap would hide a leak.
 ONCE = {
     "memory": robustness.memory,
+    "attention_memory": attention_memory.memory,
     "busy_cores": robustness.busy_cores,
     "scaling": scaling.ten_times,
     "sync": syncing.two_ranks,

@@ -26,7 +26,8 @@ def test_case(isa, case):
     run_case(case)
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if mixes_float64(case)], ids=case_name)
+# A refused attention call goes on to its steps, so its own tests look for the reason.
+@pytest.mark.parametrize("case", [it for it in CASES if mixes_float64(it) and it.op != "attention"], ids=case_name)
 def test_float64_among_other_dtypes_is_refused_with_a_reason(case):
     with pytest.raises(nd.NoKernelError, match="float64 is mixed"):
         run_case(case)

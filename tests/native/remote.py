@@ -17,6 +17,13 @@ class Address(int):
     size = 0
 
 
+def elements_spanned(tensor):
+    """A view with strides reaches further than its size."""
+    if tensor.is_contiguous():
+        return math.prod(tensor.shape)
+    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.strides, strict=True))
+
+
 def words_of(value, buffers):
     """A tensor is added to `buffers`, and its word is its place there."""
     if isinstance(value, Address):
@@ -37,7 +44,7 @@ def send_plans_to(server, monkeypatch):
 
     def sized_address(tensor):
         address = Address(data_ptr(tensor))
-        address.size = math.prod(tensor.shape) * tensor.element_size()
+        address.size = elements_spanned(tensor) * tensor.element_size()
         return address
 
     def call(name, fields, *arguments):

@@ -10,6 +10,7 @@ import pytest
 
 import normdispatch_cpu
 from native.remote import send_plans_to
+from normdispatch.ops.attention.cases import Case as AttentionCase
 from normdispatch.ops.batch_norm.cases import Case as BatchNormCase
 from normdispatch.ops.group_norm.cases import Case as GroupNormCase
 from normdispatch.ops.rms_norm.cases import Case as RmsNormCase
@@ -36,6 +37,8 @@ LARGE = [
     # Threads share a group, or take whole ones.
     *(GroupNormCase("", (1, 4, 301, 301), 1, "float32", channels_last, "silu") for channels_last in (False, True)),
     GroupNormCase("", (3, 32, 70, 70), 8, "bfloat16", activation="silu"),
+    # Threads share a key head's rows, whose sums move into float64.
+    AttentionCase("", "float32", batch=1, queries=400, keys=2200, heads=3, key_heads=1, dim=64),
 ]
 
 
