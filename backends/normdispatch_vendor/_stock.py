@@ -87,6 +87,7 @@ _ROW_AND_GROUP_NORMS = [
             *_limits("layer_norm"),
             Limit("it raises for an epsilon above 0.001", lambda call, system: call.options["epsilon"] > 1e-3),
             _on("npu", "it rounds float32 weights to float16", lambda call: call.dtype == FLOAT32),
+            _on("cpu", "a tiny epsilon magnifies its mean's error", lambda call: call.options["epsilon"] < 1e-6),
             _on("cpu", "its sums drift on rows of over 1,024", lambda call: first_input(call).shape[-1] > 1024),
             _on(
                 "cpu",

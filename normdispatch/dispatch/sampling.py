@@ -54,8 +54,8 @@ class Block(NamedTuple):
 
     def of(self, tensor: Reader) -> Array:
         rows, columns, width = self
-        if isinstance(rows, range) and len(columns) == width:
-            return tensor.read(rows.start * width, rows.stop * width).reshape(-1, width)
+        if len(columns) == width and list(rows) == list(range(rows[0], rows[-1] + 1)):
+            return tensor.read(rows[0] * width, (rows[-1] + 1) * width).reshape(-1, width)
         return np.stack([tensor.read(row * width + columns.start, row * width + columns.stop) for row in rows])
 
     def of_vector(self, tensor: Reader) -> Array:

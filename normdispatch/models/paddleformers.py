@@ -24,6 +24,8 @@ _REGISTRY = "ALL_ATTENTION_FUNCTIONS"
 _EAGER_MODULE = "paddleformers.nn.attention.eager_attention"
 _SWAP_HEADS_AND_SEQUENCE = [0, 2, 1, 3]
 _BETWEEN_LAYER_AND_CALLER = "normdispatch.", "paddle.nn.layer.layers"
+# PaddleFormers hands some layers straight to `recompute`, whose second call no longer has the library above it.
+_CALLERS_THAT_DROP_WEIGHTS = "paddleformers.", "paddle.distributed.fleet.recompute."
 _SFT_MODULE = "paddleformers.nn.criterion.sft_loss"
 
 
@@ -125,7 +127,7 @@ def _wants_weights(layer: paddle.nn.Layer, arguments: Mapping[str, Any]) -> bool
     frame: FrameType | None = sys._getframe()
     while frame and (module := frame.f_globals.get("__name__", "")).startswith(_BETWEEN_LAYER_AND_CALLER):
         frame = frame.f_back
-    return not module.startswith("paddleformers.")
+    return not module.startswith(_CALLERS_THAT_DROP_WEIGHTS)
 
 
 def find_adapter(layer: paddle.nn.Layer, cls: LayerClass) -> AttentionAdapter | None:

@@ -45,8 +45,15 @@ class GroupNorm(paddle.nn.GroupNorm):
         self.weight, self.bias = affine_parameters(self, self._num_channels, self._weight_attr, self._bias_attr, device)
 
     def forward(self, input: Tensor) -> Tensor:
+        axis = -1 if self._data_format == "NHWC" else 1
+        # Without parameters, nothing else would notice the wrong number of channels.
+        if self.weight is None and getattr(input, "ndim", 0) > 1 and input.shape[axis] not in (-1, self._num_channels):
+            raise ValueError(f"x must have {self._num_channels} channels, but has shape {list(input.shape)}")
         options: dict[str, Any] = {"data_format": self._data_format, "activation": self._activation}
         return group_norm(input, self._num_groups, self.weight, self.bias, self._epsilon, **options)
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + (f", activation={self._activation}" if self._activation else "")
 
 
 class InstanceNorm(_InstanceNormBase):

@@ -185,6 +185,7 @@ def test_the_thread_count_changes_no_bit(isa, shape, dtype):
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("shape", [(3, 5, 49), (37, 3)], ids=str)
 def test_outputs_beyond_the_cache_match_small_ones(isa, shape, dtype):
+    nd.configure(num_threads=4)  # With fewer, a Skylake server keeps its stores in the cache.
     statistics = [tensor(1 + normal(shape[1], seed=seed) ** 2, compute_dtype(dtype)) for seed in range(2)]
     small = tensor(normal(*shape), dtype)
     copies = (13 << 20) // small.numpy().nbytes

@@ -48,6 +48,7 @@ def test_a_row_does_not_depend_on_the_other_rows(isa, dtype, width):
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("width", [96, 1001])
 def test_outputs_beyond_the_cache_match_small_ones(isa, dtype, width):
+    nd.configure(num_threads=4)  # With fewer, a Skylake server keeps its stores in the cache.
     nd.configure(verify="off")
     *data, weight, bias = inputs(37, width, dtype)
     copies = (16 << 20) // data[0].numpy().nbytes

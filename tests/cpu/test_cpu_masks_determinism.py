@@ -70,6 +70,7 @@ def test_misaligned_views_give_the_same_bits_and_ignore_their_neighbours(isa, op
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("keys", [96, 101])
 def test_outputs_beyond_the_cache_match_small_ones(isa, op, dtype, keys):
+    nd.configure(num_threads=4)  # With fewer, a Skylake server keeps its stores in the cache.
     scores, mask, grad = inputs((1, 90, keys), (1, 90, keys), dtype)
     copies = (13 << 20) // scores.numpy().nbytes
     many_scores, many_grads = (paddle.to_tensor(np.tile(t.numpy(), (copies, 1, 1))) for t in (scores, grad))

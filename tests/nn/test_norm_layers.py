@@ -84,3 +84,8 @@ def test_a_residual_and_an_activation():
 def test_a_flat_weight_does_not_hide_a_wrong_shape():
     with pytest.raises(ValueError, match=r"must end in the axes \[4, 5\]"):
         nd.nn.LayerNorm([4, 5])(paddle.ones([2, 5, 4]))
+
+
+def test_absent_parameters_do_not_hide_the_wrong_channels():
+    with pytest.raises(ValueError, match="x must have 4 channels"):
+        nd.nn.GroupNorm(2, 4, affine=False)(paddle.ones([2, 6, 3]))

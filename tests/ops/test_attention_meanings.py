@@ -6,6 +6,7 @@ import pytest
 from paddle.distributed.fleet.utils import recompute
 
 import normdispatch as nd
+from normdispatch.dtypes import round_values
 from support.attention import check_dropout_is_replayed, reference
 from support.tensors import assert_close, normal, tensor, values
 
@@ -149,3 +150,18 @@ def test_a_tiny_float16_gradient_is_zero():
     query, key, value = (tensor(np.reshape(it, (1, -1, 1, 1)), "float16", True) for it in ([1], [0, 55], [1, 1]))
     nd.attention(query, key, value).sum().backward()
     assert value.grad.flatten().tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_half_gradients_survive_an_offset_that_all_keys_and_values_share(dtype):
+    offsets = [0, 10 * normal(16, seed=7), 3 * normal(16, seed=8), 0]
+    arrays = [round_values(normal(1, 24, 2, 16, seed=seed) + it, dtype) for seed, it in enumerate(offsets)]
+    inputs = [tensor(it, dtype, True) for it in arrays[:3]]
+    nd.attention(*inputs).backward(tensor(arrays[3], dtype))
+    for it, right in zip(inputs, reference(*arrays[:3], 0, True, 0.25, arrays[3])[2].values(), strict=False):
+        assert_close(it.grad, right)
+
+
+def test_an_index_beyond_32_bits_hides_nothing():
+    never = tensor([[[[2**40], [2**40]]]], "int64")
+    assert_close(attend([0, 0], [0, 0], [2, 4], causal=True, startend_row_indices=never), [2, 3])

@@ -78,17 +78,10 @@ def check_attention(
     masks = addend_and_keep((2, 4, queries, keys), arrays.pop("mask"), True, padding, options.get("causal"))
     scale = options.get("scale", 8**-0.5)
     y, probabilities, gradients = reference(*arrays.values(), *masks, scale, grad)
-    scales = {}
-    if ("attention", "cpu") in nd.stats().backward_calls and "16" in dtype:
-        # A fused backward starts from the rounded output, so grad * y is among the terms of these gradients.
-        terms = probabilities * np.abs(grad * y).sum(-1).swapaxes(1, 2)[..., None]
-        sizes = {"query": np.abs(arrays["key"]).mean() * abs(scale), "key": np.abs(arrays["query"]).mean() * abs(scale)}
-        scales = {name: terms.max() * sizes.get(name, 1) for name in ("query", "key", "mask")}
-    checks = [(output, y, 0), *((it, probabilities, 0) for it in weights)]
-    checks += [(inputs[name].grad, gradients[name], scales.get(name, 0)) for name in inputs if name not in frozen]
-    for result, right, least_scale in checks:
+    checks = [(output, y), *((it, probabilities) for it in weights)]
+    for result, right in checks + [(inputs[name].grad, gradients[name]) for name in inputs if name not in frozen]:
         assert (result.dtype, str(result.place)) == (inputs["query"].dtype, str(inputs["query"].place))
-        assert_close(result, right, np.full(right.shape, max(least_scale, np.abs(right).max())))
+        assert_close(result, right)
     assert all(inputs[name].grad is None for name in frozen)
 
 

@@ -26,7 +26,7 @@ def mixes_float64(call: nd.Call) -> bool:
 
 
 def prepare_forward(call: nd.Call) -> Callable[..., Any]:
-    run, is_strided = _plan(call).forward, bool(call.strided)
+    run, is_strided = _plan(call, call.dtype).forward, bool(call.strided)
     allocate_y, dtype, place = _y_allocator(call)
     allocate_state = allocator(call, _state_spec(call)) if call.needs_grad else None
 
@@ -47,7 +47,9 @@ def prepare_forward(call: nd.Call) -> Callable[..., Any]:
 
 
 def prepare_backward(call: nd.Call) -> Callable[..., Any]:
-    run = _plan(call).backward
+    plan, wide_y = _plan(call, _wide(call)), nd.TensorSpec(call.outputs["y"].shape, _wide(call))
+    # A row's logits have gradients that sum to 0 only with the unrounded y. The remainder would multiply the mean key.
+    allocate_y = allocator(call, wide_y) if wide_y.dtype != call.dtype else None
     names = *_OPERANDS, "mask", "sinks"
     allocators = {name: output_allocator(call, spec) for name in names if (spec := gradient_spec(call, name))}
     returned = [name for name in names if name in call.inputs]
@@ -64,7 +66,11 @@ def prepare_backward(call: nd.Call) -> Callable[..., Any]:
     ) -> list[Tensor | None]:
         inputs = {"query": query, "key": key, "value": value, **tensors}
         gradients = {name: allocate(inputs[name], *how) for name, (allocate, *how) in allocators.items()}
-        run(*addresses(grad, query, key, value, y, state, *map(tensors.get, _OPTIONAL), *map(gradients.get, names)))
+        y = allocate_y() if allocate_y else y
+        saved = addresses(query, key, value, y, state, *map(tensors.get, _OPTIONAL))
+        if allocate_y:
+            plan.forward(*saved, ())
+        plan.backward(grad.data_ptr(), *saved, *addresses(*map(gradients.get, names)))
         return [gradients.get(name) for name in returned]
 
     return backward
@@ -80,13 +86,18 @@ def _y_allocator(call: nd.Call) -> tuple[Allocator, Any, Any]:
 def _state_spec(call: nd.Call) -> nd.TensorSpec:
     """Each row's largest logit and its sum of weights. As one logarithm, a mask of -1e9 would round the sum away."""
     batch, queries, heads, _ = call.inputs["query"].shape
-    return nd.TensorSpec((batch, heads, queries, 2), "float64" if call.dtype == "float64" else "float32")
+    return nd.TensorSpec((batch, heads, queries, 2), _wide(call))
 
 
-def _plan(call: nd.Call) -> _native.AttentionPlan:
+def _wide(call: nd.Call) -> str:
+    return "float64" if call.dtype == "float64" else "float32"
+
+
+def _plan(call: nd.Call, y_dtype: str) -> _native.AttentionPlan:
     inputs, sinks = call.inputs, call.inputs.get("sinks")
     return _native.AttentionPlan(
         **{name: (inputs[name].shape, _native.Dtype[inputs[name].dtype]) for name in _OPERANDS},
+        y=_native.Dtype[y_dtype],
         mask=_mask_spec(inputs.get("mask"), 4),
         padding=_mask_spec(inputs.get("padding_mask"), 2),
         ranges=_mask_spec(inputs.get("startend_row_indices"), 4),

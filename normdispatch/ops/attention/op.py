@@ -83,7 +83,7 @@ def _with_preparation(
     if is_matrix and same_shape(mask.shape, (query.shape[1], key.shape[1])):
         mask = reshape(mask, [1, 1, *sizes(mask)])
     if indices is not None and tensor_dtype(indices) == "int64":
-        indices = indices.astype("int32")
+        indices = indices.clip(-1, 2**30).astype("int32")
     if options[-1] and not is_symbolic(query):
         seed = draw_seed(query.place)
     tensors = query, key, value, mask, padding_mask, sinks, indices, seed

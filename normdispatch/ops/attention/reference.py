@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -18,8 +18,9 @@ from normdispatch.ops.estimates import Estimate, in_range
 KEY_STEP, MULTIPLIERS = 0x61C88647, (0x21F0AAAD, 0x735A2D97)
 
 _SMALLEST_WEIGHT_OF_NOTE = 1e-12
-# A causal call's late keys are seen by few queries, so checking them costs time that is linear in the length.
-_LATE_KEYS = 1024
+# Under a causal mask few queries see the late keys, so checking those costs time that is linear in the length.
+_LATE_KEYS = 192
+_NEGLIGIBLE_EXPONENT = -800
 
 
 def row_keys(seed: int, rows: Array) -> Array:
@@ -101,9 +102,11 @@ class Formula:
         highest = np.where(highest == -np.inf, 0, highest)
         logits -= highest
         total = np.exp(logits, out=logits).sum(-1, keepdims=True) + np.exp(tile.sink - highest)
+        return Normaliser(highest, np.where(total == 0, 1, total), self.score_bound(tile))
+
+    def score_bound(self, tile: Tile) -> Array:
         longest = np.sqrt(np.einsum("...d,...d", tile.key, tile.key).max(-1))[..., None, None]
-        size = np.linalg.norm(tile.query, axis=-1, keepdims=True) * longest * abs(self._scale)
-        return Normaliser(highest, np.where(total == 0, 1, total), size)
+        return np.asarray(np.linalg.norm(tile.query, axis=-1, keepdims=True) * longest * abs(self._scale))
 
     def weights(self, tile: Tile, normaliser: Normaliser) -> Estimate:
         """A logit's error becomes a relative error of its weight, and through the total, of the others in its row."""
@@ -215,6 +218,16 @@ class _Head:
     def spans(self) -> list[range]:
         return spans(self.queries, max(1, 4 * BLOCK_VALUES // self.keys))
 
+    def may_see(self, rows: Sequence[int], picked: Sequence[int] | None) -> bool:
+        """A float mask also hides the keys that it puts further below their row's best than any score makes up."""
+        tile = self.tile(rows, picked)
+        if tile.addend is None or not tile.keep.any():
+            return bool(tile.keep.any())
+        whole = self.tile(rows)
+        best = np.where(whole.keep, cast(Array, whole.addend), -np.inf).max(-1, keepdims=True)
+        is_negligible = tile.addend - best + 2 * self.formula.score_bound(whole) < _NEGLIGIBLE_EXPONENT
+        return bool((tile.keep & ~is_negligible).any())
+
     def tile(self, rows: Sequence[int], picked: Sequence[int] | None = None) -> Tile:
         columns: Any = slice(None) if picked is None else list(picked)
         queries, keys, addend = np.array(rows)[:, None], np.arange(self.keys)[columns], None
@@ -295,7 +308,7 @@ def _over_rows(
         # A kernel may carry a NaN from a row that does not see a key into that key's gradient.
         may_skip = skips_hidden and np.isfinite(grad + y).all()
         for span in head.spans() if rows is None else [rows]:
-            if not may_skip or span[-1] == head.queries - 1 or head.tile(span, picked).keep.any():
+            if not may_skip or span[-1] == head.queries - 1 or head.may_see(span, picked):
                 yield head, grad[list(span)], _Gradients(head, grad[list(span)], y[list(span)], span, picked)
 
 
@@ -307,7 +320,8 @@ def _total(terms: Sequence[Estimate]) -> Estimate:
 def _sample_keys(call: Call, over: Any, gradients: Readers) -> Iterator[Sample]:
     """Their gradients are sums over all the queries of a group, so only a few keys of one key head are checked."""
     (batch, queries, heads, _), (_, keys, key_heads, _) = call.inputs["query"].shape, call.inputs["key"].shape
-    count = min(keys, _LATE_KEYS) if call.options["causal"] and queries > _LATE_KEYS else keys
+    is_masked = call.options["causal"] or ("mask" in call.inputs and call.inputs["mask"].shape[2] > 1)
+    count = min(keys, _LATE_KEYS) if is_masked and queries > 2 * _LATE_KEYS else keys
     picked = [keys - count + it for it in sample_positions(count, 16)]
     terms = [
         head.formula.key_and_value_gradients(found.tile, found.weights, found.dscores, grad)

@@ -122,6 +122,11 @@ def test_recompute():
     assert_patch_keeps(model, padded, fused=2 * LAYERS)
 
 
+def test_recomputing_the_attention_layer_alone_stays_fused():
+    model = small_model("DeepseekV3", recompute_granularity="selective", recompute_modules=["full_attn"])
+    assert_patch_keeps(model, padded, fused=2 * LAYERS)
+
+
 def test_another_implementation_is_left_to_the_stock_code():
     model = small_model("Llama")
     model.config._attn_implementation = "sdpa"

@@ -103,7 +103,8 @@ void sum_planes_of(const CentredSumsArgs& args) {
             const Index first = row * args.stride + group * args.group_stride;
             for (Index i = 0; i < args.length; i += block) {
                 const Index length = smaller(block, args.length - i);
-                empty_into(sum_runs(terms, first + i, rows, args.stride, length), args.sums[group], args.products[group]);
+                empty_into(sum_runs(terms, first + i, rows, args.stride, length), args.sums[group],
+                           args.products[group]);
             }
         }
     }

@@ -59,7 +59,7 @@ Dropout dropout_of(double rate) {
     return {first_kept > 0, std::uint32_t(first_kept - 1), 0, rate < 1 ? 1 / (1 - rate) : 0};
 }
 
-AttentionPlan make_plan(TensorSpec query, TensorSpec key, TensorSpec value, MaskSpec mask, MaskSpec padding,
+AttentionPlan make_plan(TensorSpec query, TensorSpec key, TensorSpec value, Dtype y, MaskSpec mask, MaskSpec padding,
                         MaskSpec ranges, std::optional<Dtype> sinks, double scale, bool causal,
                         std::optional<Index> window, std::optional<double> softcap, double dropout, int max_threads) {
     Attention call{};
@@ -75,7 +75,9 @@ AttentionPlan make_plan(TensorSpec query, TensorSpec key, TensorSpec value, Mask
     call.query = contiguous(query);
     call.key = contiguous(key);
     call.value = contiguous(value);
-    call.y = contiguous({{call.batch, call.queries, call.heads, call.value.width}, call.query.dtype});
+    const Four y_shape{call.batch, call.queries, call.heads, call.value.width};
+    call.y = contiguous({y_shape, y});
+    call.grad = contiguous({y_shape, call.query.dtype});
     call.mask = dense_mask(mask);
     if (padding) call.padding = {nullptr, type_of(padding), axis_of(padding, 0)};
     if (ranges) call.ranges = {nullptr, axis_of(ranges, 0), axis_of(ranges, 1), axis_of(ranges, 3).size, causal};
@@ -114,7 +116,7 @@ void forward(const AttentionPlan& plan, In query, In key, In value, Out y, Out s
 void backward(const AttentionPlan& plan, In grad, In query, In key, In value, In y, In statistics, In mask, In padding,
               In sinks, In ranges, In seed, Out dquery, Out dkey, Out dvalue, Out dmask, Out dsinks) {
     Attention call = call_with(plan, query, key, value, y, statistics, mask, padding, sinks, ranges, seed);
-    call.grad = at(grad, call.y);
+    call.grad = at(grad, call.grad);
     call.dquery = at(dquery, call.query);
     call.dkey = at(dkey, call.key);
     call.dvalue = at(dvalue, call.value);
@@ -125,8 +127,8 @@ void backward(const AttentionPlan& plan, In grad, In query, In key, In value, In
 
 const Binding binding([](Module& module) {
     module
-        .plan("AttentionPlan", make_plan, "query", "key", "value", "mask", "padding", "ranges", "sinks", "scale",
-              "causal", "window", "softcap", "dropout", "max_threads")
+        .plan("AttentionPlan", make_plan, "query", "key", "value", "y", "mask", "padding", "ranges", "sinks",
+              "scale", "causal", "window", "softcap", "dropout", "max_threads")
         .method("forward", forward)
         .method("backward", backward);
 });

@@ -106,7 +106,8 @@ private:
         const Index members = plan_.members(), groups = block.layout.channels / members;
         const ChannelLayout by_groups{1, groups, members * plan_.positions, plan_.dtype};
         double *means = own.sums, *variances = own.products;
-        channel_moments<C>(kernels_, plan_.channels_last ? block.layout : by_groups, block.threads, x, means, variances);
+        channel_moments<C>(kernels_, plan_.channels_last ? block.layout : by_groups, block.threads, x, means,
+                           variances);
         if (plan_.channels_last && members > 1) merge_members(groups, means, variances);
         const double epsilon = plan_.epsilon;
         for (Index group = 0; group < groups; ++group) {
