@@ -20,6 +20,8 @@ PYTHON_formers = 3.10
 python_of = $(or $(PYTHON_$(1)),default)
 
 CORE_TESTS = $(addprefix tests/,dispatch ops nn cpu cuda vendor devices distributed diagnostics reliability released models/core)
+# `make test` leaves the rest, which depends little on Paddle's release or starts many processes, to `make test-all`.
+QUICK_TESTS = $(addprefix tests/,dispatch ops nn released models/core cpu/test_cpu_pool.py reliability/test_lifetimes.py)
 
 .PHONY: demo llama bench bench-sycl test test-all lint test-models test-packaging test-large test-native test-sycl \
 	test-each-isa gpu-check clean
@@ -38,14 +40,17 @@ bench: .venv/bench/.ready .venv/nlp/.ready
 	$(if $(ARGS),,.venv/nlp/bin/python examples/llama.py)
 
 test:
-	$(MAKE) $(IN_PARALLEL) test-on-newest test-on-oldest lint test-models test-packaging
+	$(MAKE) $(IN_PARALLEL) test-on-newest quick-test-on-oldest lint test-models test-packaging
 
 test-all: test
-	$(MAKE) $(IN_PARALLEL) test-on-paddle31 test-on-paddle32
+	$(MAKE) $(IN_PARALLEL) test-on-oldest test-on-paddle31 test-on-paddle32
 	$(MAKE) test-native test-large test-each-isa
 
 test-on-%: .venv/%/.ready
 	.venv/$*/bin/pytest -q $(CORE_TESTS) $(ARGS)
+
+quick-test-on-%: .venv/%/.ready
+	.venv/$*/bin/pytest -q $(QUICK_TESTS) $(ARGS)
 
 lint: .venv/newest/.ready
 	.venv/newest/bin/ruff check .

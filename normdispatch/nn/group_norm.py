@@ -53,7 +53,7 @@ class GroupNorm(paddle.nn.GroupNorm):
         return group_norm(input, self._num_groups, self.weight, self.bias, self._epsilon, **options)
 
     def extra_repr(self) -> str:
-        return super().extra_repr() + (f", activation={self._activation}" if self._activation else "")
+        return f"{super().extra_repr()}{f', activation={self._activation}' if self._activation else ''}"
 
 
 class InstanceNorm(_InstanceNormBase):

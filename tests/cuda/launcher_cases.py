@@ -170,7 +170,8 @@ _RUNNERS = {
     "batch_norm": _run_batch_norm,
 }
 
-SHARED_CASES = [case for case in CASES.values() if case.op in _RUNNERS and case.dtype in DTYPES]
+# The CUDA kernels do not declare the feature `gate`.
+SHARED_CASES = [it for it in CASES.values() if it.op in _RUNNERS and it.dtype in DTYPES and "gate" not in it.dtypes]
 
 
 def run_case(case, memory, card, stream=0):

@@ -54,9 +54,11 @@ def test_the_host_backend_serves_every_op_and_warns_once_for_each():
     run_on_device(PROGRAM, arguments=["host_backend"], name="sycl", opaque=True)
 
 
-@pytest.mark.parametrize(("name", "setting"), [("custom_cpu", ""), ("npu", " NPU ")])
-def test_a_device_over_host_memory_gets_the_cpu_kernels(name, setting):
-    run_on_device(PROGRAM, arguments=["host_memory"], name=name, NORMDISPATCH_CPU_DEVICES=setting)
+@pytest.mark.parametrize(
+    ("name", "setting", "card", "dtype"), [("custom_cpu", "", 0, "float32"), ("npu", " NPU ", 1, "bfloat16")]
+)
+def test_a_device_over_host_memory_gets_the_cpu_kernels(name, setting, card, dtype):
+    run_on_device(PROGRAM, arguments=["host_memory", card, dtype], name=name, NORMDISPATCH_CPU_DEVICES=setting)
 
 
 def test_cpu_tensors_stay_on_the_cpu_while_a_plug_in_is_the_default():

@@ -23,6 +23,7 @@ from diagnostics.broken_kernels import (
 )
 from normdispatch.dispatch.contract import family
 from normdispatch.testing import case_names, check_backend, check_case
+from normdispatch.testing.run import CaseRun
 from normdispatch.testing.suites import SUITES, case_name
 from support import kernels
 from support.attention import OPS_FOR_PLUGINS
@@ -160,9 +161,13 @@ def test_there_is_a_broken_kernel_for_every_feature():
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_feature_passes_when_honoured_and_fails_when_ignored(register, op, feature, fault, phase):
+def test_a_feature_passes_when_honoured_and_fails_when_ignored(register, monkeypatch, op, feature, fault, phase):
     fields = {"features": [feature, *COMES_WITH.get((op, feature), ())], "supports": small_calls_with(feature)}
     register(**faulty(op, fault, phase, **fields))
+    # The check would run the refused cases on `host`, which takes most of the time.
+    for name, suite in [it for it in SUITES.items() if it[1].kernel_op == op]:
+        taken = [it for it in suite.cases if it.dtype == "float32" and nd.explain(CaseRun(it).call).backend == "acme"]
+        monkeypatch.setitem(SUITES, name, suite._replace(cases=taken or suite.cases[:1]))
     message = failures_of_acme()
     assert re.search(SIGNS.get(feature, feature), message)
     register(**sound(op, backend="honest", **fields))

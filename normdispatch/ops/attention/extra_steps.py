@@ -10,6 +10,9 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
+from normdispatch._paddle.tensors import contiguous
+from normdispatch.autograd.copies import linear_map
+from normdispatch.dispatch.arguments import is_symbolic
 from normdispatch.dispatch.contract import COMPOSED, HOST, TensorSpec
 from normdispatch.dispatch.op import Description, Op
 from normdispatch.dispatch.plan import dispatch
@@ -102,8 +105,17 @@ def LOGITS(
     independent_rows=("weights",),
 )
 def WITHOUT_SINK(weights: Tensor) -> Tensor:
-    """A slice would be strided, and some devices cannot differentiate one."""
-    return paddle.index_select(weights, positions(sizes(weights)[-1] - 1, weights, 1), -1)
+    """On a device without kernels, Paddle's gradient of a slice is strided, and that of `index_select` crashes."""
+
+    def rest(tensor: Tensor) -> Tensor:
+        return paddle.slice(tensor, [tensor.ndim - 1], [1], [2**31 - 1])
+
+    def with_zeros(grad: Tensor) -> Tensor:
+        return paddle.concat([expand(constant(0.0, grad), [*grad.shape[:-1], 1]), grad], -1)
+
+    if is_symbolic(weights):
+        return rest(weights)
+    return linear_map(weights, lambda tensor: contiguous(rest(tensor)), with_zeros, rest)
 
 
 @define(

@@ -35,7 +35,8 @@ class Stream:
 @pytest.mark.parametrize("op", ["rms_norm", "add_rms_norm", "mask_add", "masked_softmax", "batch_norm"])
 def test_the_shared_cases_pass_through_the_dispatcher(op, streams):
     dtypes = ["float32", "float16", "bfloat16"]
-    assert check_backend(BACKEND, device="cpu", op=op, dtype=dtypes) == len(nd.testing.case_names(op, dtypes))
+    declared = [name for name in nd.testing.case_names(op, dtypes) if "/gate" not in name]
+    assert check_backend(BACKEND, device="cpu", op=op, dtype=dtypes) == len(declared)
     assert {launch[1:] for launch in take_launches()} == {(0, 5)}
 
 

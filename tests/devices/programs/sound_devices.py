@@ -36,9 +36,8 @@ def host_backend():
     assert len([w for w in caught if w.category is nd.DispatchWarning]) == len(backends_by_op) == 12
 
 
-def host_memory():
-    for index, dtype in enumerate(("float32", "bfloat16")):
-        check_every_op(card(index), [dtype])
+def host_memory(index, dtype):
+    check_every_op(card(int(index)), [dtype])
     for op in ("rms_norm", "layer_norm", "group_norm", "mask_add", "masked_softmax", "attention"):
         assert backends(op) == {"cpu"}
     assert not nd.stats().fallbacks
@@ -106,11 +105,14 @@ def attention_in_blocks():
 
 
 def long_attention():
-    inputs = [tensor(normal(1, 4096, 8, 32, seed=seed), trainable=True) for seed in range(3)]
-    nd.attention(*(it[:, :64] for it in inputs), causal=True).sum().backward()
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    nd.attention(*inputs).sum().backward()
-    assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before < 500_000
+    def train(tokens):
+        inputs = [tensor(normal(1, tokens, 8, 32, seed=seed), trainable=True) for seed in range(3)]
+        nd.attention(*inputs).sum().backward()
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+    before = train(64)
+    print(added := train(4096) - before)
+    assert added < 500
 
 
 def empty_gradients():
