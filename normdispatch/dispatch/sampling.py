@@ -54,7 +54,7 @@ class Block(NamedTuple):
 
     def of(self, tensor: Reader) -> Array:
         rows, columns, width = self
-        if len(columns) == width and list(rows) == list(range(rows[0], rows[-1] + 1)):
+        if len(columns) == width and list(rows) == list(range(rows[0], rows[0] + len(rows))):
             return tensor.read(rows[0] * width, (rows[-1] + 1) * width).reshape(-1, width)
         return np.stack([tensor.read(row * width + columns.start, row * width + columns.stop) for row in rows])
 
