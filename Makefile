@@ -21,7 +21,7 @@ python_of = $(or $(PYTHON_$(1)),default)
 
 CORE_TESTS = $(addprefix tests/,dispatch ops nn cpu cuda vendor devices distributed diagnostics reliability released models/core)
 # `make test` leaves the rest, which depends little on Paddle's release or starts many processes, to `make test-all`.
-QUICK_TESTS = $(addprefix tests/,dispatch ops nn released models/core cpu/test_cpu_pool.py reliability/test_lifetimes.py)
+QUICK_TESTS = $(addprefix tests/,dispatch ops nn released models/core cpu/test_cpu_pool.py)
 
 .PHONY: demo llama bench bench-sycl test test-all lint test-models test-packaging test-large test-native test-sycl \
 	test-each-isa gpu-check clean

@@ -170,7 +170,11 @@ LARGE = [
 ]
 
 
-@pytest.mark.parametrize("case", LARGE, ids=lambda case: f"{case.op} {case.name}")
+@pytest.mark.parametrize(
+    "case",
+    [pytest.param(case, marks=[pytest.mark.large] * (case is not LARGE[0])) for case in LARGE],
+    ids=lambda case: f"{case.op} {case.name}",
+)
 def test_a_check_is_bounded_by_values_and_not_by_rows(checks, case):
     """NumPy reports its arrays to tracemalloc, and neither Paddle nor the CPU backend does."""
     run = CaseRun(case)
