@@ -103,8 +103,8 @@ def check_values(samples: Iterable[Sample], dtypes: Iterable[str | None]) -> boo
 def _check_sample(sample: Sample, allowance: Tolerance, is_first: bool) -> bool:
     name, actual, expected, scale, dtype = sample
     allowed = allowance.guard * scale + allowance.floor
-    may_overflow = (np.abs(expected) + allowed > LARGEST.get(dtype, math.inf)) & (scale > 0)
-    overflowed = may_overflow & (actual == np.copysign(np.inf, expected))
+    # Where huge terms cancel, the allowed error alone may overflow, in either direction.
+    overflowed = np.isinf(actual) & (np.sign(actual) * expected + allowed > LARGEST.get(dtype, math.inf)) & (scale > 0)
     judged = np.isfinite(expected) & np.isfinite(allowed)
     errors = np.where(judged & ~overflowed, actual - expected, 0)
     wrong = ~(np.abs(errors) <= allowed) & judged  # It is written so that a NaN in the result counts as wrong.

@@ -23,8 +23,9 @@ def run(function, faults, *arguments, **options):
     return run_on_device(PROGRAM, "npu", faults, opaque=True, arguments=(function, *arguments), **options)
 
 
-def test_sound_kernels_of_a_device_are_used_and_not_accused():
-    run("sound_kernels", "")
+@pytest.mark.parametrize("extent", ["the report's cases", pytest.param("every case", marks=pytest.mark.large)])
+def test_sound_kernels_of_a_device_are_used_and_not_accused(extent):
+    run("sound_kernels", "", extent)
 
 
 @pytest.mark.parametrize("fault", ["unallocated", "zeros", "wrong", "raises"])

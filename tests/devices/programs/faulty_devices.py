@@ -18,9 +18,9 @@ from support.tensors import assert_close, normal, tensor, values
 from support.user_ops import check_soft_sign, define_soft_sign
 
 
-def sound_kernels():
+def sound_kernels(extent):
     nd.configure(verify="always", strict=True)
-    check_every_op(card(1), ["float32"], every_case=True)
+    check_every_op(card(1), ["float32"], every_case=extent == "every case")
     check_every_op(card(1), ["bfloat16"])
     assert {backend for _, backend in nd.stats().calls} == {"composed"}
 
