@@ -65,7 +65,7 @@ def explain(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -
             if self.op.steps and step.backend is None:
                 if any(kernel.op == self.op.name for kernel in inventory().kernels):
                     unfused.append(step)
-                return self.by_steps(self.named(tensors))
+                return self.by_steps(self.op.named(tensors))
             steps.append(step)
             if self.bypass or self.op.steps or len(steps) == getattr(function, _STEPS, 1):
                 raise _Explained

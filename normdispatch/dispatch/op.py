@@ -67,6 +67,10 @@ class Op:
     dtype_of_steps: Callable[[Call], str] = lambda call: call.dtype
     examples: Callable[[], Any] | None = None
 
+    def named(self, tensors: Iterable[Any]) -> dict[str, Any]:
+        """The tensors that are present, from all of them in the order of `inputs`."""
+        return {name: tensor for name, tensor in zip(self.inputs, tensors, strict=True) if tensor is not None}
+
     def has_gradient(self, name: str, spec: TensorSpec) -> bool:
         return "float" in spec.dtype and name not in self.without_gradient
 

@@ -128,7 +128,7 @@ class Plan:
 
     def forward(self, tensors: Arguments, failure: Failure | None = None) -> Any:
         """The op's result, which is one tensor or a tuple of them."""
-        inputs = self.named(tensors)
+        inputs = self.op.named(tensors)
         if self.bypass:
             return self._without_kernels(inputs)
         # If no backward will be left, it is better to say so now than after a whole forward pass.
@@ -140,9 +140,6 @@ class Plan:
         if self.op.steps:
             return self.by_steps(inputs)
         raise self._no_kernel(BACKWARD if is_hopeless else FORWARD, None) from result
-
-    def named(self, tensors: Arguments) -> dict[str, Tensor]:
-        return {name: tensor for name, tensor in zip(self.op.inputs, tensors, strict=True) if tensor is not None}
 
     def by_steps(self, inputs: Tensors) -> Any:
         """The last resort of a fused op is its function, which calls other ops that have plans of their own."""

@@ -90,8 +90,9 @@ def _with_preparation(
     if not flag(return_weights, "return_weights"):
         return dispatch(ATTENTION, tensors, options)
     call, device = describe_call(ATTENTION, tensors, options)
-    given = {name: tensor for name, tensor in zip(ATTENTION.inputs, tensors, strict=True) if tensor is not None}
-    return call_isolated(device, is_grad_enabled(), steps.with_weights, given, _options(**call.options))
+    return call_isolated(
+        device, is_grad_enabled(), steps.with_weights, ATTENTION.named(tensors), _options(**call.options)
+    )
 
 
 def seeded_attention(query: Tensor, key: Tensor, value: Tensor, *, filled: int | None = None, **others: Any) -> Any:
@@ -247,5 +248,4 @@ def ATTENTION(
     mask_grad: bool = False,
 ) -> Tensor:
     tensors = query, key, value, mask, padding_mask, sinks, startend_row_indices, seed
-    given = {name: tensor for name, tensor in zip(ATTENTION.inputs, tensors, strict=True) if tensor is not None}
-    return blocks.output(given, steps.Options(scale, causal, window, softcap, dropout))
+    return blocks.output(ATTENTION.named(tensors), steps.Options(scale, causal, window, softcap, dropout))
