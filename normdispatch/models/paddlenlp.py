@@ -6,11 +6,9 @@ import paddle
 from paddle.amp.auto_cast import amp_state
 
 from normdispatch.models import rounding
-from normdispatch.models.attention import AttentionAdapter
+from normdispatch.models.decisions import Skip
 from normdispatch.models.losses import DividesByCount, LossFix, SelectsByCall, SelectsByIndex
-from normdispatch.models.paddlenlp_attention import FunctionAdapter, MistralAdapter, gemma, llama, mixtral, qwen2
 from normdispatch.models.rms_norm import Branch, RMSNormSpec
-from normdispatch.models.summary import Skip
 
 
 def _is_fused(layer: paddle.nn.Layer) -> bool:
@@ -74,15 +72,6 @@ RMS_NORMS: dict[str, RMSNormSpec | Skip] = {
     f"{_EXPERIMENTAL}.qwen2_moe.modeling.FusedQwen2MoeRMSNorm": _INFERENCE_EPS,
     f"{_EXPERIMENTAL}.fused_transformer_layers.FusedMultiTransformerAvx": _WHOLE_STACK,
     f"{_EXPERIMENTAL}.fused_transformer_layers.FusedMultiTransformerBase": _WHOLE_STACK,
-}
-
-ATTENTION: dict[str, AttentionAdapter] = {
-    f"{_MODELS}.gemma.modeling.GemmaAttention": FunctionAdapter(gemma, is_bound=False),
-    f"{_MODELS}.llama.modeling.LlamaAttention": FunctionAdapter(llama, is_bound=True),
-    f"{_MODELS}.mistral.modeling.MistralAttention": MistralAdapter(),
-    f"{_MODELS}.mixtral.modeling.MixtralAttention": FunctionAdapter(mixtral, is_bound=False),
-    f"{_MODELS}.qwen2.modeling.Qwen2Attention": FunctionAdapter(qwen2, is_bound=True),
-    f"{_MODELS}.qwen2_moe.modeling.Qwen2MoeAttention": FunctionAdapter(qwen2, is_bound=True),
 }
 
 _INLINE = Skip("its loss is part of the model's forward, and is NaN if the loss mask is all zeros")

@@ -13,6 +13,7 @@ from paddle import Tensor
 
 from normdispatch.dtypes import compute_dtype
 from normdispatch.models.attention import AttentionAdapter
+from normdispatch.models.decisions import full_name
 from normdispatch.models.rebinding import Forward, Proxy, is_defined_in, snapshot, with_globals
 from normdispatch.nn.class_swap import LayerClass
 from normdispatch.ops.attention.op import attention
@@ -192,3 +193,19 @@ def _attend(
     result = attention(query, key, value, mask, causal=causal, dropout=dropout, return_weights=bool(output_attentions))
     shape = [batch * queries, heads * dim] if sequence_parallel else [batch, queries, heads * dim]
     return (result[0].reshape(shape), result[1]) if isinstance(result, tuple) else result.reshape(shape)
+
+
+_MODELS = "paddlenlp.transformers"
+
+ATTENTION: dict[str, AttentionAdapter] = {
+    f"{_MODELS}.gemma.modeling.GemmaAttention": FunctionAdapter(gemma, is_bound=False),
+    f"{_MODELS}.llama.modeling.LlamaAttention": FunctionAdapter(llama, is_bound=True),
+    f"{_MODELS}.mistral.modeling.MistralAttention": MistralAdapter(),
+    f"{_MODELS}.mixtral.modeling.MixtralAttention": FunctionAdapter(mixtral, is_bound=False),
+    f"{_MODELS}.qwen2.modeling.Qwen2Attention": FunctionAdapter(qwen2, is_bound=True),
+    f"{_MODELS}.qwen2_moe.modeling.Qwen2MoeAttention": FunctionAdapter(qwen2, is_bound=True),
+}
+
+
+def find_adapter(layer: paddle.nn.Layer, cls: LayerClass) -> AttentionAdapter | None:
+    return ATTENTION.get(full_name(cls))

@@ -5,9 +5,10 @@ from contextlib import ExitStack
 import paddle
 
 from normdispatch.dispatch.notices import warn_once
+from normdispatch.models.decisions import Skip
 from normdispatch.models.devices import flag_advice
 from normdispatch.models.rules import RULES
-from normdispatch.models.summary import Patch, PatchedLayer, Skip, SkippedLayer
+from normdispatch.models.summary import Patch, PatchedLayer, SkippedLayer
 from normdispatch.nn.class_swap import ClassSwap, stock_class
 from normdispatch.nn.compiled import is_compiled
 

@@ -9,7 +9,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from normdispatch.models import losses, paddleformers, paddlenlp, rms_norm, rounding
+from normdispatch.models import losses, paddleformers, paddleformers_attention, paddlenlp, rms_norm, rounding
 from normdispatch.models import paddlenlp_attention as nlp
 
 
@@ -19,7 +19,7 @@ def _alias(old_module: str, *moved: Any, **renamed: object) -> None:
     sys.modules[module.__name__] = module
 
 
-_alias("attention.paddleformers_seams", RegistrySeam=paddleformers.RegistryAdapter)
+_alias("attention.paddleformers_seams", RegistrySeam=paddleformers_attention.RegistryAdapter)
 _alias("attention.paddlenlp_functions", nlp.gemma, nlp.llama, nlp.mixtral, nlp.qwen2)
 _alias("attention.paddlenlp_seams", FunctionSeam=nlp.FunctionAdapter, MistralSeam=nlp.MistralAdapter)
 _alias("losses.mends", losses.DividesByCount, losses.SelectsByCall, losses.SelectsByIndex, paddleformers.SupervisedLoss)

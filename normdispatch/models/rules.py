@@ -10,17 +10,15 @@ import re
 import paddle
 
 from normdispatch.models import paddleformers, paddlenlp
-from normdispatch.models.attention import AttentionAdapter
+from normdispatch.models.attention_rule import attention_rule
+from normdispatch.models.decisions import Skip, full_name, replaced_forward, swap_or_skip
 from normdispatch.models.devices import device_faster_in_stock
 from normdispatch.models.losses import LossFix
-from normdispatch.models.rebinding import is_defined_in
 from normdispatch.models.rms_norm import REGISTERED, RMSNormSpec, single_input, takes_one_input
-from normdispatch.models.summary import Skip
-from normdispatch.nn.class_swap import ClassSwap, LayerClass, Replacement, earlier_swap, reason_not_to_swap, stock_class
+from normdispatch.nn.class_swap import ClassSwap, LayerClass, earlier_swap, stock_class
 from normdispatch.nn.stock_batch_norm import STOCK_CLASSES, BatchNormForward, base_of
 
 RMS_NORMS = paddlenlp.RMS_NORMS | paddleformers.RMS_NORMS
-ATTENTION = paddlenlp.ATTENTION
 LOSSES = paddlenlp.LOSSES | paddleformers.LOSSES
 
 
@@ -33,23 +31,10 @@ def rms_norm_rule(layer: paddle.nn.Layer) -> ClassSwap | Skip | None:
         if isinstance(entry, Skip):
             return entry
         if entry is not None:
-            return _mismatch(layer, base, entry) or _swap(layer, base, entry, calls_helpers=False)
+            return _mismatch(layer, base, entry) or swap_or_skip(layer, base, entry, calls_helpers=False)
     if _looks_like_rms_norm(layer):
         return Skip(f"unknown class; if it is an RMSNorm, describe it with nd.register_rms_norm({cls.__name__}, ...)")
     return None
-
-
-def attention_rule(layer: paddle.nn.Layer) -> ClassSwap | Skip | None:
-    earlier = earlier_swap(layer, AttentionAdapter)
-    for base in stock_class(layer).__mro__:
-        if adapter := ATTENTION.get(full_name(base)) or paddleformers.find_adapter(layer, base):
-            if not earlier and (device := device_faster_in_stock(layer)):
-                return Skip(f"on {device} stock is faster: nd.attention computes in float32")
-            decision = earlier or _replaced_forward(base) or _swap(layer, base, adapter)
-            if isinstance(decision, ClassSwap) and (reason := adapter.reason_for_stock(layer, base)):
-                decision.description = f"its stock code for now, since {reason}"
-            return decision
-    return earlier
 
 
 def loss_rule(layer: paddle.nn.Layer) -> ClassSwap | Skip | None:
@@ -60,7 +45,7 @@ def loss_rule(layer: paddle.nn.Layer) -> ClassSwap | Skip | None:
         if isinstance(entry, Skip):
             return entry
         if entry is not None:
-            return (_replaced_forward(base) or _swap(layer, base, entry)) if entry.applies_to(layer) else None
+            return (replaced_forward(base) or swap_or_skip(layer, base, entry)) if entry.applies_to(layer) else None
     return None
 
 
@@ -75,34 +60,17 @@ def batch_norm_rule(layer: paddle.nn.Layer) -> ClassSwap | Skip | None:
     synced = base is paddle.nn.SyncBatchNorm
     if not synced and (device := device_faster_in_stock(layer)):
         return Skip(f"on {device} stock is faster: it is one op, with less work on the host")
-    return _swap(layer, base, BatchNormForward(synced))
+    return swap_or_skip(layer, base, BatchNormForward(synced))
 
 
-RULES = (rms_norm_rule, attention_rule, loss_rule, batch_norm_rule)
-
-
-def full_name(cls: LayerClass) -> str:
-    """Tables are keyed by this name, so that we need not import a library to know its classes."""
-    return f"{cls.__module__}.{cls.__qualname__}"
-
-
-def _swap(layer: paddle.nn.Layer, base: LayerClass, new: Replacement, calls_helpers: bool = True) -> ClassSwap | Skip:
-    reason = reason_not_to_swap(layer, base, calls_helpers)
-    return Skip(reason) if reason else ClassSwap(layer, base, new)
-
-
-def _replaced_forward(cls: LayerClass) -> Skip | None:
-    """A table says nothing about a `forward` that is no longer the library's."""
-    if is_defined_in(cls.forward, cls.__module__):
-        return None
-    return Skip(f"other code has replaced {cls.__name__}.forward, so its arithmetic may differ")
+RULES = (rms_norm_rule, loss_rule, batch_norm_rule, attention_rule)
 
 
 def _library_entry(cls: LayerClass) -> RMSNormSpec | Skip | None:
     entry = RMS_NORMS.get(full_name(cls))
     if not isinstance(entry, RMSNormSpec):
         return entry
-    if skip := _replaced_forward(cls):
+    if skip := replaced_forward(cls):
         return skip
     if entry.adapter is single_input and not takes_one_input(cls):
         return Skip(f"{cls.__name__}.forward takes other arguments in this release of its library")

@@ -11,13 +11,6 @@ _PATTERNS_SHOWN = 4
 
 
 @dataclass(frozen=True)
-class Skip:
-    """A decision to leave a layer as it is. The reason tells the user what to do, if anything helps."""
-
-    reason: str
-
-
-@dataclass(frozen=True)
 class PatchedLayer:
     """A layer that runs through normdispatch. `name` is its path in the model, and empty for the model itself."""
 

@@ -6,8 +6,9 @@ import pytest
 import normdispatch as nd
 from models.accuracy import run_in_float64
 from models.language_models import calls_of
-from normdispatch.models.paddleformers import RegistryAdapter
-from normdispatch.models.rules import ATTENTION, LOSSES, RMS_NORMS
+from normdispatch.models.paddleformers_attention import RegistryAdapter
+from normdispatch.models.paddlenlp_attention import ATTENTION
+from normdispatch.models.rules import LOSSES, RMS_NORMS
 from released import user_layers
 from released.stored import FILES, SHAPES, assert_gives_the_stored_result, load_pickle, train_then_evaluate
 from support.processes import run_python

@@ -8,9 +8,10 @@ import pytest
 
 import normdispatch as nd
 from models.comparing import assert_close, random_tensor
+from normdispatch.models.decisions import full_name
 from normdispatch.models.losses import DividesByCount, SelectsByCall, SelectsByIndex
 from normdispatch.models.rebinding import Proxy, with_globals
-from normdispatch.models.rules import LOSSES, full_name
+from normdispatch.models.rules import LOSSES
 
 FIRST, SECOND = "first", "second"
 

@@ -21,8 +21,8 @@ from models.comparing import (
     set_random_weight,
 )
 from models.library_source import classes_with_rms_arithmetic, load_from_source
+from normdispatch.models.decisions import Skip
 from normdispatch.models.paddleformers import RMS_NORMS
-from normdispatch.models.summary import Skip
 
 COVERED = [path for path, entry in RMS_NORMS.items() if not isinstance(entry, Skip)]
 SKIPPED = [path for path in RMS_NORMS if path not in COVERED]
