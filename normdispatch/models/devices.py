@@ -22,7 +22,9 @@ def _devices_of(layer: paddle.nn.Layer) -> list[Device]:
 
 
 def device_faster_in_stock(layer: paddle.nn.Layer) -> str | None:
-    return next((device.name for device in _devices_of(layer) if device.name in FASTER_IN_STOCK), None)
+    """A layer whose parameters name no device is taken to run on the default one."""
+    names = [device.name for device in _devices_of(layer)] or [paddle.get_device().partition(":")[0]]
+    return next((name for name in names if name in FASTER_IN_STOCK), None)
 
 
 def flag_advice(model: paddle.nn.Layer) -> Iterator[str]:

@@ -14,12 +14,15 @@ from normdispatch.models.attention_rule import attention_rule
 from normdispatch.models.decisions import Skip, full_name, replaced_forward, swap_or_skip
 from normdispatch.models.devices import device_faster_in_stock
 from normdispatch.models.losses import LossFix
+from normdispatch.models.paddle_norms import PADDLE_NORMS, PaddleNorm
 from normdispatch.models.rms_norm import REGISTERED, RMSNormSpec, single_input, takes_one_input
 from normdispatch.nn.class_swap import ClassSwap, LayerClass, earlier_swap, stock_class
 from normdispatch.nn.stock_batch_norm import STOCK_CLASSES, BatchNormForward, base_of
 
 RMS_NORMS = paddlenlp.RMS_NORMS | paddleformers.RMS_NORMS
 LOSSES = paddlenlp.LOSSES | paddleformers.LOSSES
+
+_FASTER_IN_STOCK = "on {} stock is faster: it is one op, with less work on the host"
 
 
 def rms_norm_rule(layer: paddle.nn.Layer) -> ClassSwap | Skip | None:
@@ -59,11 +62,22 @@ def batch_norm_rule(layer: paddle.nn.Layer) -> ClassSwap | Skip | None:
     # The sync layer is patched on every device: on a GPU, its input gradient is wrong for uneven batches.
     synced = base is paddle.nn.SyncBatchNorm
     if not synced and (device := device_faster_in_stock(layer)):
-        return Skip(f"on {device} stock is faster: it is one op, with less work on the host")
+        return Skip(_FASTER_IN_STOCK.format(device))
     return swap_or_skip(layer, base, BatchNormForward(synced))
 
 
-RULES = (rms_norm_rule, loss_rule, batch_norm_rule, attention_rule)
+def paddle_norm_rule(layer: paddle.nn.Layer) -> ClassSwap | Skip | None:
+    base = base_of(layer, tuple(PADDLE_NORMS))
+    if base is None or _is_ours(layer):
+        return None
+    if swap := earlier_swap(layer, PaddleNorm):
+        return swap
+    if device := device_faster_in_stock(layer):
+        return Skip(_FASTER_IN_STOCK.format(device))
+    return replaced_forward(base) or swap_or_skip(layer, base, PADDLE_NORMS[base])
+
+
+RULES = (rms_norm_rule, paddle_norm_rule, loss_rule, batch_norm_rule, attention_rule)
 
 
 def _library_entry(cls: LayerClass) -> RMSNormSpec | Skip | None:
@@ -95,9 +109,13 @@ def _mismatch(layer: paddle.nn.Layer, base: LayerClass, spec: RMSNormSpec) -> Sk
     return None
 
 
+def _is_ours(layer: paddle.nn.Layer) -> bool:
+    return any(cls.__module__.startswith("normdispatch.") for cls in stock_class(layer).__mro__)
+
+
 def _looks_like_rms_norm(layer: paddle.nn.Layer) -> bool:
     classes = stock_class(layer).__mro__
-    if any(cls.__module__.startswith("normdispatch.") for cls in classes):
+    if _is_ours(layer):
         return False
     parameters = [name for name, _ in layer.named_parameters(include_sublayers=False)]
     if not parameters and layer.sublayers():
