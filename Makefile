@@ -16,7 +16,9 @@ PYTHON_paddle32 = 3.12
 PYTHON_paddle31 = 3.11
 PYTHON_oldest = 3.10
 PYTHON_nlp = 3.10
+PYTHON_nlp2 = 3.10
 PYTHON_formers = 3.10
+PYTHON_diffusers = 3.10
 python_of = $(or $(PYTHON_$(1)),default)
 
 CORE_TESTS = $(addprefix tests/,dispatch ops nn cpu cuda vendor devices distributed diagnostics reliability released models/core)
@@ -24,7 +26,7 @@ CORE_TESTS = $(addprefix tests/,dispatch ops nn cpu cuda vendor devices distribu
 QUICK_TESTS = $(addprefix tests/,dispatch ops nn released models/core cpu/test_cpu_pool.py)
 
 .PHONY: demo llama bench bench-sycl test test-all lint test-models test-packaging test-large test-native test-sycl \
-	test-each-isa gpu-check clean
+	test-each-isa test-nlp2 gpu-check clean
 .SECONDARY:
 .SECONDEXPANSION:
 
@@ -43,7 +45,7 @@ test:
 	$(MAKE) $(IN_PARALLEL) test-on-newest quick-test-on-oldest lint test-models test-packaging
 
 test-all: test
-	$(MAKE) $(IN_PARALLEL) test-on-oldest test-on-paddle31 test-on-paddle32
+	$(MAKE) $(IN_PARALLEL) test-on-oldest test-on-paddle31 test-on-paddle32 test-nlp2
 	$(MAKE) test-native test-large test-each-isa
 
 test-on-%: .venv/%/.ready
@@ -59,9 +61,13 @@ lint: .venv/newest/.ready
 	.venv/newest/bin/mypy
 	.venv/newest/bin/mypy plugins/normdispatch-example/src plugins/normdispatch-sycl/src
 
-test-models: .venv/nlp/.ready .venv/formers/.ready
+test-models: .venv/nlp/.ready .venv/formers/.ready .venv/diffusers/.ready
 	.venv/nlp/bin/pytest -q tests/models/nlp
 	.venv/formers/bin/pytest -q tests/models/formers
+	.venv/diffusers/bin/pytest -q tests/models/diffusers
+
+test-nlp2: .venv/nlp2/.ready
+	.venv/nlp2/bin/pytest -q tests/models/nlp2
 
 test-packaging: .venv/newest/.ready
 	.venv/newest/bin/pytest -q tests/packaging
@@ -71,7 +77,7 @@ test-large: .venv/newest/.ready
 
 # `make test` runs the CPU kernels' own tests on every instruction set, but the rest only on the best.
 OTHER_ISAS = $(shell .venv/newest/bin/python -I -c "import normdispatch_cpu as c; print(*c.instruction_sets()[1:])")
-test-each-isa: .venv/newest/.ready .venv/nlp/.ready .venv/formers/.ready
+test-each-isa: .venv/newest/.ready .venv/nlp/.ready .venv/formers/.ready .venv/diffusers/.ready
 	for isa in $(OTHER_ISAS); do \
 		NORMDISPATCH_CPU_ISA=$$isa $(MAKE) $(IN_PARALLEL) test-on-newest test-models || exit; \
 	done
@@ -112,9 +118,12 @@ build/wheel-%/.built: .venv/build-%/.tools $(SOURCES)
 		pip wheel --quiet --no-deps --no-build-isolation --wheel-dir build/wheel-$* .
 	touch $@
 
-.venv/%/.dependencies: requirements/%.txt requirements/common.txt .venv/build-$$(call python_of,$$*)/.tools
+no_deps_of = $(wildcard requirements/$(1).no-deps.txt)
+.venv/%/.dependencies: requirements/%.txt requirements/common.txt $$(call no_deps_of,$$*) \
+		.venv/build-$$(call python_of,$$*)/.tools
 	.venv/build-$(call python_of,$*)/bin/python -m venv --clear .venv/$*
 	.venv/$*/bin/$(PIP_INSTALL) -r $<
+	$(if $(call no_deps_of,$*),.venv/$*/bin/$(PIP_INSTALL) --no-deps -r $(call no_deps_of,$*))
 	touch $@
 
 .venv/%/.ready: .venv/%/.dependencies build/wheel-$$(call python_of,$$*)/.built
