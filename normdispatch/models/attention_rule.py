@@ -1,4 +1,4 @@
-"""Decide what happens to a layer that computes attention."""
+"""Decide what happens to a layer that computes attention: by its library's adapter, or else as inline attention."""
 
 import paddle
 
@@ -6,19 +6,28 @@ from normdispatch.models import paddleformers_attention, paddlenlp_attention
 from normdispatch.models.attention import AttentionAdapter
 from normdispatch.models.decisions import Skip, replaced_forward, swap_or_skip
 from normdispatch.models.devices import device_faster_in_stock
-from normdispatch.nn.class_swap import ClassSwap, earlier_swap, stock_class
+from normdispatch.models.inline.adapter import find_inline, owner_of_forward
+from normdispatch.nn.class_swap import ClassSwap, LayerClass, earlier_swap, reason_not_to_swap, stock_class
+
+_LIBRARIES = paddlenlp_attention, paddleformers_attention
 
 
 def attention_rule(layer: paddle.nn.Layer) -> ClassSwap | Skip | None:
-    earlier = earlier_swap(layer, AttentionAdapter)
+    base, adapter = _library_adapter(layer) or (owner_of_forward(layer), find_inline(layer))
+    decision: ClassSwap | Skip | None = earlier_swap(layer, AttentionAdapter)
+    if not isinstance(adapter, AttentionAdapter):
+        return decision or adapter
+    if not decision and (device := device_faster_in_stock(layer)):
+        return Skip(f"on {device} stock is faster: nd.attention computes in float32")
+    decision = decision or swap_or_skip(layer, base, adapter)
+    if isinstance(decision, ClassSwap) and (reason := adapter.reason_for_stock(layer, base)):
+        decision.description = f"its stock code for now, since {reason}"
+    return decision
+
+
+def _library_adapter(layer: paddle.nn.Layer) -> tuple[LayerClass, AttentionAdapter] | None:
     for base in stock_class(layer).__mro__:
-        if adapter := paddlenlp_attention.find_adapter(layer, base) or paddleformers_attention.find_adapter(
-            layer, base
-        ):
-            if not earlier and (device := device_faster_in_stock(layer)):
-                return Skip(f"on {device} stock is faster: nd.attention computes in float32")
-            decision = earlier or replaced_forward(base) or swap_or_skip(layer, base, adapter)
-            if isinstance(decision, ClassSwap) and (reason := adapter.reason_for_stock(layer, base)):
-                decision.description = f"its stock code for now, since {reason}"
-            return decision
-    return earlier
+        for library in _LIBRARIES:
+            if (adapter := library.find_adapter(layer, base)) and not replaced_forward(base):
+                return None if reason_not_to_swap(layer, base, calls_helpers=True) else (base, adapter)
+    return None

@@ -84,7 +84,7 @@ def _with_preparation(
         mask = reshape(mask, [1, 1, *sizes(mask)])
     if indices is not None and tensor_dtype(indices) == "int64":
         indices = indices.clip(-1, 2**30).astype("int32")
-    if options[-1] and not is_symbolic(query):
+    if options[-1] and seed is None and not is_symbolic(query):
         seed = draw_seed(query.place)
     tensors = query, key, value, mask, padding_mask, sinks, indices, seed
     if not flag(return_weights, "return_weights"):
@@ -96,7 +96,7 @@ def _with_preparation(
 
 
 def seeded_attention(query: Tensor, key: Tensor, value: Tensor, *, filled: int | None = None, **others: Any) -> Any:
-    """This is for the cases, which fix dropout's seed, and use only the `filled` part of a cache."""
+    """This is `attention` for callers that have drawn dropout's seed, or use only the `filled` part of a cache."""
     if filled is not None:
         key, value = key[:, :filled], value[:, :filled]
     if "seed" not in others:
@@ -104,7 +104,7 @@ def seeded_attention(query: Tensor, key: Tensor, value: Tensor, *, filled: int |
     tensors = query, key, value, *map(others.get, ATTENTION.inputs[3:])
     window = others.get("window")
     options = others.get("scale"), others.get("causal", False), window, others.get("softcap"), type(window)
-    return dispatch(ATTENTION, tensors, (*options, others["dropout"]))
+    return _with_preparation(tensors, options, others["dropout"], True, others.get("return_weights", False))
 
 
 def _describe(
