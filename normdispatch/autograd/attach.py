@@ -26,6 +26,7 @@ from normdispatch._paddle.symbols import missing_symbols
 from normdispatch._paddle.tensors import (
     Tensors,
     cast,
+    contiguous,
     lend_storage,
     multiply,
     overwrite_storage,
@@ -60,7 +61,11 @@ class _Saved:
         self.versions: list[tuple[str, weakref.ref[Tensor], int]] = []
         detached = []
         for name, tensor in saved.items():
-            detached.append(stored := tensor.detach())
+            stored = tensor.detach()
+            # The hook of recompute(use_reentrant=False) gives a tensor back without its strides.
+            if not stored.is_contiguous() and engine.saved_tensor_hooks_active():
+                stored = contiguous(stored)
+            detached.append(stored)
             self.versions.append((name, weakref.ref(stored), version(stored)))
         self.store = engine.new_saved_tensor_store()
         self.store.save_for_backward(*detached)
