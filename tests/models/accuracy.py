@@ -48,11 +48,18 @@ def _float32_means_float64():
         yield
 
 
+def _is_exact(buffer):
+    return buffer is not None and not buffer.is_floating_point()
+
+
 def run_in_float64(model, run):
     """Return `run` of a float64 copy of the model. `run` gets float64 inputs from `.astype("float32")`."""
     wide = copy.deepcopy(model)
+    exact = [(layer, dict(layer._buffers)) for layer in wide.sublayers(include_self=True)]
+    exact = [(layer, {name: it.clone() for name, it in buffers.items() if _is_exact(it)}) for layer, buffers in exact]
     wide.to(dtype="float64")
-    for layer in wide.sublayers(include_self=True):
+    for layer, buffers in exact:
+        layer._buffers.update(buffers)  # `to` converts masks and positions too.
         # `to` misses tensors that are plain attributes, such as rotary frequencies.
         for name, value in vars(layer).items():
             if isinstance(value, paddle.Tensor) and value.dtype == paddle.float32:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import paddle
 
+from normdispatch._paddle.engine import saved_tensor_hooks_active
 from normdispatch.models.attention import AttentionAdapter
 from normdispatch.models.decisions import Skip
 from normdispatch.models.inline.calls import OPS, copy_of, run_layer
@@ -57,7 +58,8 @@ class InlineAdapter(AttentionAdapter):
                 return ours(layer, *arguments, **keywords)
             given = vars(layer), dict(zip(names, arguments, strict=False)), keywords
             is_asked = any(scope.get(name) is True for scope in given for name in _ASKS_FOR_WEIGHTS)
-            layer_call = LayerCall(is_asked or always_returns_weights)
+            # A recompute that counts saved tensors needs both of its runs to take the same way.
+            layer_call = LayerCall(is_asked or (always_returns_weights and not saved_tensor_hooks_active()))
             result = run_layer(layer_call, ours, layer, *arguments, **keywords)
             # Weights that are read after the fused op has run cost a second run, which later calls can avoid.
             always_returns_weights |= layer_call.read_weights_late

@@ -8,18 +8,18 @@ from typing import Any
 
 from paddle import Tensor
 
-from normdispatch.models.inline.products import are_plain, as_auto_cast_would
+from normdispatch.models.inline.products import as_auto_cast_would, is_plain, on_one_device
 from normdispatch.ops.attention.op import attention
 
 
 def _attend(query: Any, key: Any, value: Any, mask: Any = None, **options: Any) -> Any:
-    if not are_plain(query, key, value) or query.ndim != 4:
+    if not all(map(is_plain, (query, key, value))) or query.ndim != 4:
         return None
     if mask is not None and mask.ndim < 4:
         # Paddle reads the axes of a mask as [batch, queries, keys], or as the last of those.
         mask = mask.unsqueeze(1) if mask.ndim == 3 else mask.reshape([1, 1, -1, mask.shape[-1]])
     options |= {name: bool(options[name]) for name in ("causal", "training")}
-    query, key, value = map(as_auto_cast_would, (query, key, value))
+    query, key, value, mask = on_one_device(*map(as_auto_cast_would, (query, key, value)), mask)
     return attention(query, key, value, mask, **options)
 
 

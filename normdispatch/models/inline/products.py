@@ -1,28 +1,31 @@
 """Batched products of any rank, through the guarded op that attention's steps use."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from paddle import Tensor
 
 from normdispatch._paddle.amp import auto_cast_dtype
-from normdispatch._paddle.devices import is_on
+from normdispatch._paddle.devices import is_on_host
 from normdispatch._paddle.tensors import is_allocated, tensor_dtype
+from normdispatch.autograd.copies import transfer
 from normdispatch.dtypes import FLOATS
 from normdispatch.ops.matmul.op import matmul
 
 
-def are_plain(*tensors: object) -> bool:
-    """Return whether these are ordinary float tensors, not empty, on one device. Paddle's ops get any others."""
-    return all(
-        isinstance(it, Tensor)
-        and it.is_dense()
-        and is_allocated(it)
-        and tensor_dtype(it) in FLOATS
-        and 0 not in it.shape
-        and is_on(it, tensors[0].place)  # type: ignore[attr-defined]
-        for it in tensors
-    )
+def is_plain(value: Any) -> bool:
+    """Return whether this is an ordinary float tensor that is not empty. Paddle's own ops get any other."""
+    is_dense = isinstance(value, Tensor) and value.is_dense()
+    return bool(is_dense and is_allocated(value) and tensor_dtype(value) in FLOATS and 0 not in value.shape)
+
+
+def on_one_device(*tensors: Any) -> tuple[Any, ...]:
+    """Paddle's ops move an operand from the host by themselves, and its fallback kernels do leave some there."""
+    place = next((it.place for it in tensors if it is not None and not is_on_host(it)), None)
+    if place is None:
+        return tensors
+    return tuple(transfer(it, place) if it is not None and is_on_host(it) else it for it in tensors)
 
 
 def as_auto_cast_would(tensor: Tensor) -> Tensor:

@@ -7,9 +7,11 @@ or returned, all of which the runtime sees. Every other use of an expression is 
 import __future__
 
 import ast
+import dis
 import functools
 import inspect
 import itertools
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from types import CellType, CodeType, FunctionType
 from typing import Any, Protocol
@@ -18,6 +20,8 @@ _RUNTIME = "_normdispatch_"
 _OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.MatMult: "matmul"}
 # Through these names, a deferred value could leave a function unseen.
 _READ_THE_FRAME = frozenset({"locals", "eval", "exec", "currentframe", "_getframe"})
+# A method of an imported module is called by other instructions than any other method.
+_PADDING = frozenset({"PUSH_NULL", "EXTENDED_ARG", "NOP"})
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
@@ -64,7 +68,8 @@ def _rewritten_code(code: CodeType, file: str, qualified_name: str, methods: fro
     # The file may have been edited since it was imported.
     if _contents(_compiled(definition, code, qualified_name)) != _contents(code):
         return None
-    definition.body = _Rewriter(methods, may_return_deferred=True).statements(definition.body)
+    rewriter = _Rewriter(methods, _private_lists(definition), may_return_deferred=True)
+    definition.body = list(map(rewriter.visit, definition.body))
     return _compiled(definition, code, qualified_name)
 
 
@@ -102,11 +107,15 @@ def _compiled(definition: ast.FunctionDef, original: CodeType, qualified_name: s
 
 
 def _contents(code: CodeType) -> list[object]:
-    """Bytecode will not do, since it depends on the rest of the module. Nor will text, which holds qualified names."""
-    return [
-        (it.co_names, it.co_varnames, it.co_freevars, [n for n in it.co_consts if isinstance(n, int | float)])
-        for it in nested_code(code)
-    ]
+    """Return the instructions, without what depends on the code around the function."""
+    contents: list[object] = []
+    for step in (step for it in nested_code(code) for step in dis.get_instructions(it)):
+        is_place = step.opcode in dis.hasjrel + dis.hasjabs or isinstance(step.argval, CodeType)
+        is_qualified_name = isinstance(step.argval, str) and "<locals>" in step.argval
+        if step.opname not in _PADDING:
+            argument = None if is_place or is_qualified_name else step.argval
+            contents.append((step.opname.replace("METHOD", "ATTR"), argument))
+    return contents
 
 
 def _runtime(*path: str) -> ast.expr:
@@ -125,14 +134,29 @@ def _binds_only_names(target: ast.expr) -> bool:
     return all(isinstance(part, ast.Name) for part in parts)
 
 
+def _private_lists(definition: ast.FunctionDef) -> set[str]:
+    """Return the names of lists that only collect results for a tuple. They can hold a deferred value safely."""
+    made: Counter[str] = Counter()
+    used: Counter[str] = Counter()
+    mentioned: Counter[str] = Counter()
+    for node in ast.walk(definition):
+        match node:
+            case ast.Assign([ast.Name(name)], ast.List()):
+                made[name] += 1
+            case ast.Call(ast.Attribute(ast.Name(name), "append"), [_]):
+                used[name] += 1
+            case ast.Call(ast.Name("len" | "tuple"), [ast.Name(name)]):
+                used[name] += 1
+            case ast.Name(name) | ast.arg(name):
+                mentioned[name] += 1
+    return {name for name in made if made[name] + used[name] == mentioned[name]}
+
+
 class _Rewriter(ast.NodeTransformer):
     """`visit` gives an expression whose value is never deferred, and `deferrable` one whose value may be."""
 
-    def __init__(self, methods: frozenset[str], may_return_deferred: bool) -> None:
-        self._methods, self._may_return_deferred = methods, may_return_deferred
-
-    def statements(self, body: list[ast.stmt]) -> list[ast.stmt]:
-        return [self.visit(statement) for statement in body]
+    def __init__(self, methods: frozenset[str], lists: set[str], may_return_deferred: bool) -> None:
+        self._methods, self._lists, self._may_return_deferred = methods, lists, may_return_deferred
 
     def visit(self, node: ast.AST) -> Any:
         if isinstance(node, ast.pattern):
@@ -205,17 +229,23 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
         """Code that is not rewritten may call a nested function, so that must return a real value."""
-        return _Rewriter(self._methods, may_return_deferred=False).generic_visit(node)
+        return _Rewriter(self._methods, self._lists, may_return_deferred=False).generic_visit(node)
 
     def _call(self, node: ast.Call) -> ast.expr:
-        if isinstance(node.func, ast.Name) and node.func.id == "super" and not node.args:
-            return node  # It reads the frame that calls it.
+        match node:
+            case ast.Call(ast.Name("super"), []):
+                return node  # It reads the frame that calls it.
+            case ast.Call(ast.Attribute(ast.Name(name), "append"), [item]) if name in self._lists:
+                node.args = [self.deferrable(item)]
+                return node
+            case ast.Call(ast.Name("tuple"), [ast.Name(name)]) if name in self._lists:
+                return _ask(node, "pack", node)
         arguments = list(map(self.deferrable, node.args))
         for keyword in node.keywords:
             keyword.value = self.deferrable(keyword.value)
         if isinstance(node.func, ast.Attribute) and node.func.attr in self._methods:
-            owner, name = self.deferrable(node.func.value), ast.Constant(node.func.attr)
-            return _ask(node, "call_method", owner, name, *arguments, keywords=node.keywords)
+            owner, method = self.deferrable(node.func.value), ast.Constant(node.func.attr)
+            return _ask(node, "call_method", owner, method, *arguments, keywords=node.keywords)
         return _ask(node, "call", self.deferrable(node.func), *arguments, keywords=node.keywords)
 
     def _operation(self, at: ast.AST, name: str, left: ast.expr, right: ast.expr) -> ast.expr:

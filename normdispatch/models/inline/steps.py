@@ -20,11 +20,12 @@ from normdispatch._paddle.tensors import transpose
 from normdispatch.dtypes import FLOATS, dtype_name
 from normdispatch.models.inline.deferred import Deferred, evaluate
 from normdispatch.models.inline.products import (
-    are_plain,
     as_auto_cast_would,
     batch_and_heads,
     broadcast,
     guarded_product,
+    is_plain,
+    on_one_device,
     with_batch,
 )
 from normdispatch.ops.attention.op import seeded_attention
@@ -75,16 +76,16 @@ def defer(step: Step, compute: Callable[[], Tensor], reads: tuple[object, ...]) 
 
 def _matmul(x: Any, y: Any, transpose_x: bool = False, transpose_y: bool = False) -> Tensor | Deferred | None:
     y = evaluate(y)
-    if not are_plain(y) or y.ndim < 3:
+    if not is_plain(y) or y.ndim < 3:
         return None
     y = as_auto_cast_would(y)
     is_weights = _scores(x, is_normalised=True) and not transpose_x
     if is_weights and (output := _attend(x, y, transpose_y)) is not None:
         return output
     x = evaluate(x)
-    if not are_plain(x, y) or x.ndim < 3:
+    if not is_plain(x) or x.ndim < 3:
         return None
-    x = as_auto_cast_would(_last_two_swapped(x) if transpose_x else x)
+    x, y = on_one_device(as_auto_cast_would(_last_two_swapped(x) if transpose_x else x), y)
     (*x_batch, rows, inner), (*y_batch, y_rows, y_columns) = x.shape, y.shape
     y_inner, columns = (y_columns, y_rows) if transpose_y else (y_rows, y_columns)
     batch = broadcast(x_batch, y_batch)
@@ -128,7 +129,7 @@ def _attend(weights: Deferred, value: Tensor, transpose_value: bool) -> Tensor |
     scores: Scores = weights.state
     value = _last_two_swapped(value) if transpose_value else value
     (*batch, _, keys), (*value_batch, value_keys, _) = weights.shape, value.shape
-    if keys != value_keys or broadcast(batch, value_batch) != batch or not are_plain(value, scores.query):
+    if keys != value_keys or broadcast(batch, value_batch) != batch:
         return None
     for deferred in scores.values:
         deferred.check_inputs()
@@ -138,8 +139,9 @@ def _attend(weights: Deferred, value: Tensor, transpose_value: bool) -> Tensor |
     key_axes = _SWAP_HEADS_AND_SEQUENCE if scores.transpose_key else [0, 3, 1, 2]
     key = transpose(with_batch(scores.key, scores.batch, pair), key_axes)
     value = transpose(with_batch(value, batch, pair), _SWAP_HEADS_AND_SEQUENCE)
-    options: dict[str, Any] = {"mask": _mask(scores, pair), "scale": scores.scale}
-    options |= {"dropout": scores.dropout, "seed": scores.seed} if scores.dropout else {}
+    query, key, value, mask, seed = on_one_device(query, key, value, _mask(scores, pair), scores.seed)
+    options: dict[str, Any] = {"mask": mask, "scale": scores.scale}
+    options |= {"dropout": scores.dropout, "seed": seed} if scores.dropout else {}
     run = functools.partial(seeded_attention, query, key, value, **options)
 
     call = weights.layer_call
@@ -196,7 +198,7 @@ def _add(x: Any, y: Any) -> Step | None:
     if (scores := _scores(x, is_normalised=False)) is None:
         return _add(y, x) if _scores(y, is_normalised=False) else None
     mask, shape = evaluate(y), x.shape
-    if x.state is None or not are_plain(mask, scores.query) or broadcast(shape, mask.shape) != shape:
+    if x.state is None or not is_plain(mask) or broadcast(shape, mask.shape) != shape:
         return None
     # The sum has the wider dtype. A later mask is at least as wide as an earlier one, so none is narrowed.
     dtype = x.dtype if x.dtype == mask.dtype else _wider(x.dtype, mask.dtype)

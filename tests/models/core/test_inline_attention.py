@@ -1,0 +1,227 @@
+import copy
+import gc
+import importlib.util
+import linecache
+import pickle
+import traceback
+
+import numpy as np
+import paddle
+import pytest
+from paddle import nn
+from paddle.distributed.fleet.utils import recompute
+
+import normdispatch as nd
+from models.accuracy import StockRun
+from models.core import inline_layers as layers
+from models.language_models import calls_of
+from models.zoo import loss_of, values
+from normdispatch.models.inline.deferred import Deferred
+from support.tensors import assert_close
+
+BATCH, HEADS, QUERIES, KEYS, DIM = 2, 3, 5, 7, 4
+
+
+def inputs():
+    shapes = [BATCH, HEADS, QUERIES, DIM], *[[BATCH, HEADS, KEYS, DIM]] * 2, [BATCH, 1, QUERIES, KEYS]
+    tensors = [values(*shape, seed=seed).detach() for seed, shape in enumerate(shapes)]
+    for tensor in tensors:
+        tensor.stop_gradient = False
+    return tensors
+
+
+def outputs_and_gradients(layer, **options):
+    tensors = inputs()
+    outputs = layer(*tensors, **options)
+    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+    assert {type(it) for it in outputs} == {paddle.Tensor}
+    sum(map(loss_of, outputs)).backward()
+    gradients = {name: it.grad for name, it in zip("qkvm", tensors, strict=True) if it.grad is not None}
+    return dict(enumerate(outputs)) | gradients
+
+
+def assert_patch_keeps(layer, run=outputs_and_gradients):
+    stock = StockRun(layer, run)
+    patch = nd.patch(layer)
+    assert patch.patched
+    assert not patch.skipped
+    nd.reset_stats()
+    stock.assert_matches(run(layer))
+    assert not nd.stats().fallbacks
+
+
+@pytest.mark.parametrize("cls", layers.FUSED)
+def test_steps_that_fit_run_as_the_fused_op(cls):
+    assert_patch_keeps(cls())
+    assert calls_of("attention") == (2 if cls is layers.Recomputed else 1)
+    assert calls_of("attention", backward=True) == 1
+    assert calls_of("attention.matmul") == 0
+
+
+@pytest.mark.parametrize("cls", layers.GUARDED)
+def test_other_steps_run_as_they_are_around_guarded_products(cls):
+    assert_patch_keeps(cls())
+    assert (calls_of("attention"), calls_of("attention.matmul")) == (0, 2)
+
+
+def test_paddles_attention_function_runs_as_the_fused_op():
+    class Spelled(layers.Operators):
+        def forward(self, *tensors):
+            return super().forward(*tensors).transpose([0, 2, 1, 3])
+
+    stock, layer = StockRun(Spelled(), outputs_and_gradients), layers.Functional()
+    nd.patch(layer)
+    nd.reset_stats()
+    stock.assert_matches(outputs_and_gradients(layer))
+    assert calls_of("attention") == 1
+
+
+def test_a_layer_that_always_returns_its_weights_runs_once_from_its_second_call():
+    class Own(layers.ReturnsWeights):
+        def forward(self, *tensors):
+            return super().forward(*tensors)
+
+    layer = Own()
+    assert_patch_keeps(layer)
+    nd.reset_stats()
+    output, weights = layer(*inputs())
+    assert (calls_of("attention"), calls_of("masked_softmax")) == (0, 1)
+    assert paddle.grad(output.sum(), weights)[0].numpy().any()
+
+
+def test_returned_weights_are_those_that_were_applied_under_dropout():
+    class Own(layers.ReturnsWeights):
+        def forward(self, *tensors):
+            return super().forward(*tensors)
+
+    layer, tensors = Own(dropout=0.5), inputs()
+    nd.patch(layer)
+    for _ in range(2):
+        output, weights = layer(*tensors)
+        weights = weights.numpy()
+        assert 0.3 < (weights == 0).mean() < 0.7
+        assert_close(output, weights.astype(np.float64) @ tensors[2].numpy())
+
+
+@pytest.mark.parametrize("wanted", [False, True])
+def test_weights_that_the_caller_drops_are_not_computed(wanted):
+    assert_patch_keeps(layers.DropsWeights(), lambda layer: outputs_and_gradients(layer, output_attentions=wanted))
+    assert (calls_of("attention"), calls_of("masked_softmax")) == ((0, 1) if wanted else (1, 0))
+
+
+def test_a_hook_gets_real_weights():
+    layer, seen = layers.DropsWeights(), []
+    nd.patch(layer)
+    layer.attention.register_forward_post_hook(lambda _, given, outputs: seen.extend(map(type, (outputs, *outputs))))
+    layer(*inputs())
+    assert seen == [tuple, paddle.Tensor, paddle.Tensor]
+
+
+@pytest.mark.parametrize("need_weights", [False, True])
+@pytest.mark.parametrize("cache", [None, "Cache", "StaticCache"])
+def test_multi_head_attention(cache, need_weights):
+    def run(layer):
+        x, memory = values(BATCH, QUERIES, 12), values(BATCH, KEYS, 10, seed=1)
+        given = None if cache is None else layer.gen_cache(memory, memory, layer.StaticCache)
+        given = layer.Cache(*given) if cache == "Cache" else given
+        keep = paddle.arange(KEYS * (2 if cache == "Cache" else 1)) != 1
+        outputs = layer(x, memory, memory, keep, given)
+        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+        assert len(outputs) == 1 + need_weights + bool(cache)
+        assert not cache or type(outputs[-1]) is getattr(layer, cache)
+        loss_of(outputs[0]).backward()
+        gradients = {name: it.grad for name, it in layer.named_parameters() if "weight" in name}
+        return dict(enumerate(paddle.utils.flatten(outputs))) | gradients
+
+    assert_patch_keeps(nn.MultiHeadAttention(12, HEADS, kdim=10, vdim=10, need_weights=need_weights), run)
+    assert (calls_of("attention"), calls_of("masked_softmax")) == ((0, 1) if need_weights else (1, 0))
+
+
+def test_dropout_is_replayed_under_recompute_and_off_in_eval():
+    layer, x = nn.MultiHeadAttention(12, HEADS, dropout=0.5), values(BATCH, QUERIES, 12)
+    nd.patch(layer)
+    gradients = []
+    for run in (layer, lambda x: recompute(layer, x, use_reentrant=False)):
+        paddle.seed(3)
+        layer.clear_gradients()
+        loss_of(run(x)).backward()
+        gradients.append(layer.q_proj.weight.grad.numpy())
+    np.testing.assert_array_equal(*gradients)
+    assert not np.array_equal(layer(x), layer(x))
+    layer.eval()
+    np.testing.assert_array_equal(layer(x), layer(x))
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda layer: pickle.loads(pickle.dumps(layer))])
+def test_a_copy_is_patched_and_undo_restores_it(duplicate):
+    layer = layers.Operators()
+    nd.patch(layer)
+    layer = duplicate(layer)
+    nd.reset_stats()
+    layer(*inputs())
+    nd.patch(layer).undo()
+    layer(*inputs())
+    assert calls_of("attention") == 1
+
+
+def test_nothing_deferred_outlives_the_call():
+    layer = layers.Helpers()
+    nd.patch(layer)
+    gc.collect()
+    gc.disable()
+    try:
+        layer(*inputs())
+        assert not [it for it in gc.get_objects() if type(it) is Deferred]
+    finally:
+        gc.enable()
+
+
+def test_an_error_is_paddles_and_points_at_the_users_line():
+    layer, (q, k, v, mask) = layers.Operators(), inputs()
+    nd.patch(layer)
+    with pytest.raises(ValueError, match="Broadcast") as caught:
+        layer(q, k, v, mask[..., :2])
+    assert "scores += mask" in [it.line for it in traceback.extract_tb(caught.tb)]
+
+
+def test_a_write_that_cannot_be_seen_raises_instead_of_giving_a_wrong_result():
+    layer = layers.WritesUnseen()
+    nd.patch(layer)
+    with pytest.raises(RuntimeError, match="changed a tensor in place"):
+        layer(*(it.detach() for it in inputs()))
+
+
+def test_a_projection_is_not_mentioned():
+    patch = nd.patch(layers.Projection())
+    assert patch.patched == patch.skipped == ()
+
+
+SOURCE = """
+import paddle
+class Mixer(paddle.nn.Layer):
+    def forward(self, q, k, v, mask):
+        return paddle.nn.functional.softmax(q @ k.transpose([0, 1, 3, 2]) * 2) @ v
+"""
+
+
+def test_a_class_without_source_is_named_in_the_summary():
+    namespace = {"__name__": "typed_in"}
+    exec(SOURCE, namespace)
+    (skipped,) = nd.patch(namespace["Mixer"]()).skipped
+    assert "source is missing" in skipped.reason
+
+
+def test_a_file_that_was_edited_after_its_import_is_not_trusted(tmp_path):
+    file = tmp_path / "edited.py"
+    file.write_text(SOURCE)
+    spec = importlib.util.spec_from_file_location("edited", file)
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    file.write_text(SOURCE.replace("* 2", "/ 2"))
+    linecache.checkcache()
+    (skipped,) = nd.patch(module.Mixer()).skipped
+    assert "has changed" in skipped.reason
+
+
+def test_a_fused_op_of_paddles_is_named_in_the_summary():
+    (skipped,) = nd.patch(paddle.incubate.nn.FusedMultiHeadAttention(8, 2)).skipped
+    assert "fused_multi_head_attention, which is not guarded" in skipped.reason
