@@ -5,6 +5,7 @@ So the subclass's code still runs, and its `super().forward` reaches ours. The i
 """
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Iterator
 from types import CodeType
@@ -136,8 +137,42 @@ def _make_class(stock: LayerClass, base: LayerClass, replacement: Replacement) -
         "__class__": property(lambda layer: stock, _set_class),
     }
     if stock is base:
-        return type(stock.__name__, (stock,), {**namespace, "forward": replacement.build_forward(base)})
-    return type(stock.__name__, (stock, _patched_class(base, base, replacement)), namespace)
+        bases, namespace["forward"] = [stock], _as_method(replacement.build_forward(base))
+    else:
+        bases = [stock, _patched_class(base, base, replacement)]
+    patched: LayerClass = _metaclass(*dict.fromkeys(map(type, bases)))(stock.__name__, tuple(bases), namespace)
+    return patched
+
+
+def _as_method(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """to_static knows the instance among the parameters only by the name `self`."""
+    signature = inspect.signature(forward)
+    first, *others = signature.parameters.values()
+    if first.name != "self" and first.kind is not first.VAR_POSITIONAL:
+        vars(forward)["__signature__"] = signature.replace(parameters=[first.replace(name="self"), *others])
+    return forward
+
+
+class _EqualToStock(type):
+    """Tools such as `paddle.flops` look `type(layer)` up in a table, where a patched class must find its stock row."""
+
+    def __eq__(cls, other: object) -> bool:
+        return _unpatched(cls) is _unpatched(other) if isinstance(other, type) else NotImplemented
+
+    def __hash__(cls) -> int:
+        return type.__hash__(_unpatched(cls))
+
+
+def _unpatched(cls: type) -> type:
+    return vars(cls)[_ORIGIN][0] if _ORIGIN in vars(cls) else cls
+
+
+@functools.cache
+def _metaclass(*of_bases: type) -> type:
+    """A library's class may have a metaclass of its own, which ours has to extend."""
+    needed = dict.fromkeys([*of_bases, _EqualToStock])
+    bases = tuple(it for it in needed if not any(other is not it and issubclass(other, it) for other in needed))
+    return bases[0] if len(bases) == 1 else type(_EqualToStock.__name__, bases, {})
 
 
 def _reduce(layer: paddle.nn.Layer, protocol: int) -> tuple[Any, ...]:

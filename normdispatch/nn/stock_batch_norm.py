@@ -33,34 +33,38 @@ class BatchNormForward:
         return "nd.sync_batch_norm" if self.synced else "nd.batch_norm"
 
     def build_forward(self, base: LayerClass) -> Callable[..., Any]:
-        run = self._run_legacy if base is paddle.nn.BatchNorm else self._run
+        # SOT cannot find the methods of a dataclass, so the forward uses nothing of `self`.
+        run, synced = _run_legacy if base is paddle.nn.BatchNorm else _run, self.synced
 
         # Callers may pass the input by keyword, and the classes differ in what they call it.
         def takes_x(layer: paddle.nn.Layer, x: Tensor) -> Tensor:
-            return run(layer, x)
+            return run(layer, x, synced)
 
         def takes_input(layer: paddle.nn.Layer, input: Tensor) -> Tensor:
             if base in _FIXED_RANK:
                 layer._check_input_dim(input)
-            return run(layer, input)
+            return run(layer, input, synced)
 
         return not_rewritten(takes_x if issubclass(base, (paddle.nn.SyncBatchNorm, BatchNorm)) else takes_input)
 
-    def _run(self, layer: paddle.nn.Layer, x: Tensor) -> Tensor:
-        return self._normalise(layer, x, layer._data_format, layer._use_global_stats)
 
-    def _run_legacy(self, layer: paddle.nn.Layer, x: Tensor) -> Tensor:
-        # For the legacy layer False is the default, and does not override eval mode.
-        is_global = layer._use_global_stats or not (layer.training or layer._trainable_statistics)
-        return append_activation(self._normalise(layer, x, layer._data_layout, bool(is_global)), layer._act)
+def _run(layer: paddle.nn.Layer, x: Tensor, synced: bool) -> Tensor:
+    return _normalise(layer, x, synced, layer._data_format, layer._use_global_stats)
 
-    def _normalise(self, layer: paddle.nn.Layer, x: Tensor, data_format: str, is_global: bool | None) -> Tensor:
-        tensors = x, layer._mean, layer._variance, layer.weight, layer.bias
-        settings = layer.training, layer._momentum, layer._epsilon, data_format, is_global
-        if not self.synced:
-            return batch_norm(*tensors, *settings)
-        handle = vars(layer).get("_sync")  # Paddle's own sync layer has no group.
-        return sync_batch_norm(*tensors, *settings, group=handle and handle.group)
+
+def _run_legacy(layer: paddle.nn.Layer, x: Tensor, synced: bool) -> Tensor:
+    # For the legacy layer False is the default, and does not override eval mode.
+    is_global = layer._use_global_stats or not (layer.training or layer._trainable_statistics)
+    return append_activation(_normalise(layer, x, synced, layer._data_layout, bool(is_global)), layer._act)
+
+
+def _normalise(layer: paddle.nn.Layer, x: Tensor, synced: bool, data_format: str, is_global: bool | None) -> Tensor:
+    tensors = x, layer._mean, layer._variance, layer.weight, layer.bias
+    settings = layer.training, layer._momentum, layer._epsilon, data_format, is_global
+    if not synced:
+        return batch_norm(*tensors, *settings)
+    handle = vars(layer).get("_sync")  # Paddle's own sync layer has no group.
+    return sync_batch_norm(*tensors, *settings, group=handle and handle.group)
 
 
 def convert_sync_batchnorm(model: paddle.nn.Layer, group: Any = None) -> paddle.nn.Layer:
