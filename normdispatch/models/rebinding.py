@@ -65,3 +65,21 @@ def is_defined_in(function: object, module: str) -> bool:
 def uses_name(function: object, name: str) -> bool:
     """Return whether the function's own code reads this global or attribute."""
     return isinstance(function, FunctionType) and name in function.__code__.co_names
+
+
+def takes_arguments_of(function: Callable[..., Any], stock: Callable[..., Any]) -> bool:
+    """Return whether `function` has a parameter for each one that `stock` names."""
+    ours = inspect.signature(function).parameters
+    return all(it.name in ours or it.kind is it.VAR_KEYWORD for it in inspect.signature(stock).parameters.values())
+
+
+def called_like(stock: Callable[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return `function` with the parameter order and defaults of `stock`, which differ between releases."""
+    parameters = inspect.signature(stock).parameters
+    names = list(parameters)
+    defaults = {name: it.default for name, it in parameters.items() if it.default is not it.empty}
+
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        return function(**defaults | dict(zip(names, arguments, strict=False)) | keywords)
+
+    return call

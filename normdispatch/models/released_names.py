@@ -20,7 +20,7 @@ def _alias(old_module: str, *moved: Any, **renamed: object) -> None:
 
 
 _alias("attention.paddleformers_seams", RegistrySeam=paddleformers_attention.RegistryAdapter)
-_alias("attention.paddlenlp_functions", nlp.gemma, nlp.llama, nlp.mixtral, nlp.qwen2)
+_alias("attention.paddlenlp_functions", **dict.fromkeys(["gemma", "llama", "mixtral", "qwen2"], nlp.attend))
 _alias("attention.paddlenlp_seams", FunctionSeam=nlp.FunctionAdapter, MistralSeam=nlp.MistralAdapter)
 _alias("losses.mends", losses.DividesByCount, losses.SelectsByCall, losses.SelectsByIndex, paddleformers.SupervisedLoss)
 _alias(

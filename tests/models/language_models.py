@@ -76,7 +76,8 @@ def assert_patch_keeps(model, run, *, fused=0, by_steps=0):
     actual = seeded(model)
     patch.undo()
 
-    assert list(map(calls_of, ("attention", "masked_softmax", "attention.matmul"))) == [fused, by_steps, 2 * by_steps]
+    assert (calls_of("attention"), calls_of("masked_softmax")) == (fused, by_steps)
+    assert calls_of("attention.matmul") >= 2 * by_steps  # Other layers have guarded products too.
     assert not nd.stats().fallbacks
     stock.assert_matches(actual)
     return patch

@@ -3,7 +3,6 @@ import functools
 import sys
 from unittest import mock
 
-import numpy as np
 import paddle
 import pytest
 from paddleformers import transformers
@@ -11,6 +10,8 @@ from paddleformers.nn.attention.interface import ALL_ATTENTION_FUNCTIONS
 
 import normdispatch as nd
 from models.accuracy import StockRun
+from models.comparing import random_tensor
+from models.flash import CALLS, assert_flash_matches_dense
 from models.language_models import (
     BATCH,
     LAYERS,
@@ -23,6 +24,8 @@ from models.language_models import (
     logits_and_gradients,
     token_ids,
 )
+from normdispatch.models.paddleformers_attention import find_adapter
+from normdispatch.models.rebinding import with_globals
 
 EXTRA_SIZES = {
     "Llama": {},
@@ -42,6 +45,7 @@ EXTRA_SIZES = {
     },
 }
 padded = functools.partial(logits_and_gradients, attention_mask=left_padding())
+flash_implementations = pytest.mark.parametrize("name", ["sdpa", "flashmask"])
 
 
 @pytest.fixture(autouse=True)
@@ -127,19 +131,54 @@ def test_recomputing_the_attention_layer_alone_stays_fused():
     assert_patch_keeps(model, padded, fused=2 * LAYERS)
 
 
-def test_another_implementation_is_left_to_the_stock_code():
-    model = small_model("Llama")
-    model.config._attn_implementation = "sdpa"
-    assert "since its attention implementation is 'sdpa'" in str(assert_patch_keeps(model, padded))
+def implemented_by(name, family, **options):
+    model = small_model(family, **options)
+    for layer in model.sublayers(include_self=True):
+        if hasattr(layer, "config"):
+            layer.config._attn_implementation = name
+        if hasattr(layer, "attn_implementation"):
+            layer.attn_implementation = name
+    return model
 
 
-def test_attention_sinks_are_left_to_the_stock_code():
-    model = small_model("GptOss", head_dim=16, num_local_experts=2, num_experts_per_tok=2)
-    expected = padded(model)
-    patches = [nd.patch(layer.self_attn) for layer in model.model.layers]
-    assert all("since it has attention sinks" in str(patch) for patch in patches)
-    assert all(np.array_equal(actual.numpy(), expected[name].numpy()) for name, actual in padded(model).items())
-    assert calls_of("attention") == 0
+@flash_implementations
+@pytest.mark.parametrize("family", ["Llama", "Ernie4_5"])
+@pytest.mark.parametrize("call", CALLS)
+def test_a_flash_implementation_matches_the_eager_model_with_a_dense_mask(name, family, call):
+    assert_flash_matches_dense(implemented_by(name, family), small_model(family), call)
+
+
+def test_deepseek_scales_its_own_queries_for_flashmask():
+    assert_flash_matches_dense(implemented_by("flashmask", "DeepseekV3"), small_model("DeepseekV3"), "packed")
+
+
+@pytest.mark.parametrize("name", ["eager", "sdpa", "flashmask"])
+@pytest.mark.parametrize("call", ["unmasked", "packed"])
+def test_attention_sinks(name, call):
+    def with_sinks(name):
+        sizes = {"head_dim": 16, "num_local_experts": 1, "num_experts_per_tok": 1}
+        model = implemented_by(name, "GptOss", layer_types=["full_attention"] * LAYERS, **sizes)
+        for layer in model.model.layers:
+            layer.self_attn.sinks.set_value(random_tensor([4]))
+        return model
+
+    results = assert_flash_matches_dense(with_sinks(name), with_sinks("eager"), call)
+    assert results["model.layers.0.self_attn.sinks"].numpy().all()
+
+
+def test_an_unknown_implementation_is_left_to_the_stock_code(monkeypatch):
+    monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS._local_mapping, "mine", ALL_ATTENTION_FUNCTIONS["eager"])
+    patch = assert_patch_keeps(implemented_by("mine", "Llama"), padded)
+    assert "since its attention implementation is 'mine'" in str(patch)
+
+
+def test_a_release_that_computes_something_else_has_no_adapter(monkeypatch):
+    stock = ALL_ATTENTION_FUNCTIONS["eager"]
+    changed = with_globals(stock, repeat_kv=lambda states, repeats: states.tile([1, repeats, 1, 1]))
+    layer = small_model("Llama").model.layers[0].self_attn
+    assert find_adapter(layer, type(layer))
+    monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS._local_mapping, "eager", changed)
+    assert find_adapter(layer, type(layer)) is None
 
 
 def test_an_eager_function_of_the_users_still_runs(monkeypatch):

@@ -1,7 +1,9 @@
 import copy
 import functools
+import math
 import pickle
 import sys
+import types
 
 import paddle
 import pytest
@@ -9,6 +11,7 @@ import pytest
 import normdispatch as nd
 from models.accuracy import StockRun
 from models.comparing import random_tensor
+from models.flash import assert_flash_matches_dense
 from models.language_models import (
     BATCH,
     LAYERS,
@@ -22,7 +25,8 @@ from models.language_models import (
     token_ids,
 )
 from models.nlp_families import FAMILIES, small_model
-from normdispatch.models import attention, devices
+from normdispatch.models import attention, devices, paddlenlp_attention
+from normdispatch.models.rebinding import Proxy
 from support.tensors import assert_close
 
 every_family = pytest.mark.parametrize("family", FAMILIES)
@@ -136,7 +140,7 @@ def test_copies_stay_patched_and_other_models_stay_stock(family):
     for count, twin in enumerate([layer, copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))], start=1):
         stock.assert_matches(call(twin)["output"])
         patch = nd.patch(twin)
-        assert [it.already_patched for it in patch.patched] == [True]
+        assert {it.already_patched for it in patch.patched} == {True}
         patch.undo()
         call(twin)
         assert calls_of("masked_softmax") == count
@@ -144,20 +148,57 @@ def test_copies_stay_patched_and_other_models_stay_stock(family):
 
 
 @every_family
-def test_flash_attention_is_left_to_the_stock_code(family, monkeypatch):
-    class FlashAttentionReachedError(Exception):
-        pass
+@pytest.mark.parametrize("call", ["unmasked", "padded", "cached"])
+def test_flash_attention_matches_the_plain_model(family, call):
+    assert_flash_matches_dense(small_model(family, use_flash_attention=True), small_model(family), call)
 
-    def flash_attention(*arguments, **options):
-        raise FlashAttentionReachedError
 
-    monkeypatch.setattr(paddle.nn.functional, "scaled_dot_product_attention", flash_attention)
+@pytest.mark.parametrize("family", ["Llama", "Qwen2", "Qwen2Moe"])
+def test_flash_attention_over_packed_documents(family):
+    assert_flash_matches_dense(small_model(family, use_flash_attention=True), small_model(family), "packed")
+
+
+def test_flash_attention_with_alibi():
+    flash, plain = (small_model("Llama", alibi=True, use_flash_attention=it) for it in (True, False))
+    assert_flash_matches_dense(flash, plain, "padded")
+
+
+def test_a_vendors_flash_kernel_is_left_to_the_stock_code(monkeypatch):
+    monkeypatch.setattr(paddlenlp_attention, "_VENDORS_WITH_FLASH", ["npu"])
+    assert "selects the kernel of npu" in str(nd.patch(attention_layer("Llama", use_flash_attention=True)))
+
+
+@every_family
+def test_the_trial_leaves_no_trace(family, monkeypatch):
+    layer = attention_layer(family, attention_dropout=0.5)
+    monkeypatch.setattr(paddlenlp_attention, "_verdicts", {})
+    paddle.seed(3)
+    expected = paddle.rand([4]).tolist()
+    paddle.seed(3)
+    assert paddlenlp_attention.find_adapter(layer, type(layer))
+    assert paddle.rand([4]).tolist() == expected
+    assert not nd.stats().calls
+
+
+@pytest.mark.parametrize("family", ["Gemma", "Mistral"])
+def test_a_release_that_computes_something_else_has_no_adapter(family, monkeypatch):
     layer = attention_layer(family)
-    assert "except for flash attention" in str(nd.patch(layer))
-    layer.config.use_flash_attention = True
-    with pytest.raises(FlashAttentionReachedError):
-        call(layer)
-    assert "its stock code for now, since use_flash_attention is set" in str(nd.patch(layer))
+    monkeypatch.setattr(paddlenlp_attention, "_verdicts", {})
+    monkeypatch.setattr(sys.modules[type(layer).__module__], "math", Proxy(math, sqrt=float))
+    assert paddlenlp_attention.find_adapter(layer, type(layer)) is None
+    stock = StockRun(layer, call)
+    nd.patch(layer)
+    stock.assert_matches(call(layer))
+
+
+def test_a_release_with_a_parameter_that_we_do_not_know_has_no_adapter():
+    def newer(query_states, config, key_states, value_states, attention_mask, output_attentions, window=None):
+        return stock(query_states, config, key_states, value_states, attention_mask, output_attentions)
+
+    layer = attention_layer("Llama")
+    stock = layer.attn_func
+    layer.attn_func = types.FunctionType(newer.__code__, stock.__globals__, None, (None,), newer.__closure__)
+    assert paddlenlp_attention.find_adapter(layer, type(layer)) is None
 
 
 def test_context_parallel_is_left_to_the_stock_code():
