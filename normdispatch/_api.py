@@ -32,6 +32,7 @@ from normdispatch.errors import SyncError as SyncError
 from normdispatch.errors import UnallocatedTensorError as UnallocatedTensorError
 from normdispatch.models import Patch as Patch
 from normdispatch.models import patch as patch
+from normdispatch.models import register_layer_norm as register_layer_norm
 from normdispatch.models import register_rms_norm as register_rms_norm
 from normdispatch.ops.attention.op import attention as attention
 from normdispatch.ops.batch_norm.op import batch_norm as batch_norm

@@ -2,7 +2,7 @@
 
 from normdispatch.models import released_names  # noqa: F401
 from normdispatch.models.patching import patch
-from normdispatch.models.rms_norm import register_rms_norm
+from normdispatch.models.register import register_layer_norm, register_rms_norm
 from normdispatch.models.summary import Patch
 
-__all__ = ["Patch", "patch", "register_rms_norm"]
+__all__ = ["Patch", "patch", "register_layer_norm", "register_rms_norm"]

@@ -6,6 +6,7 @@ losses average in two steps, and the second lacks the mask that it would need. S
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -59,7 +60,8 @@ class WeightedSum:
 
     total: Tensor
 
-    def __truediv__(self, weight: Tensor) -> Tensor:
+    def __truediv__(self, weight: "Tensor | WeightedSum") -> Tensor:
+        weight = weight.total if isinstance(weight, WeightedSum) else weight
         return self.total / paddle.where(weight == 0, paddle.ones_like(weight), weight)
 
     def sum(self) -> Tensor:
@@ -73,6 +75,8 @@ class LossFix(ABC):
     """A `Replacement` for the `forward` of a loss."""
 
     description = "nd.masked_mean, so that a batch without labels gives zero"
+    # to_static cannot convert the branches of fixed code, so code that branches on tensors is traced as it is in stock.
+    is_fixed_when_traced = True
 
     def applies_to(self, layer: paddle.nn.Layer) -> bool:
         return True
@@ -81,8 +85,16 @@ class LossFix(ABC):
     def fix(self, stock: Forward) -> Forward: ...
 
     def build_forward(self, base: LayerClass) -> Forward:
+        stock = base.forward
         # to_static would otherwise convert the stock source, and the fix would be lost.
-        return hidden_from_tracers(named_as(base.forward, self.fix(base.forward)))
+        fixed = hidden_from_tracers(named_as(stock, self.fix(stock)))
+        if self.is_fixed_when_traced:
+            return fixed
+
+        def forward(layer: paddle.nn.Layer, *arguments: Any, **keywords: Any) -> Any:
+            return (fixed if paddle.in_dynamic_mode() else stock)(layer, *arguments, **keywords)
+
+        return named_as(stock, forward)
 
 
 @dataclass(frozen=True)
@@ -98,6 +110,38 @@ class DividesByCount(SelectsByCall):
     """The stock loss is `paddle.sum(losses * mask) / mask.sum()`."""
 
     description = "a division that gives zero for a batch without labels"
+
+
+@dataclass(frozen=True)
+class DividesInModel(DividesByCount):
+    """That division is part of the `forward` of a whole model."""
+
+    is_fixed_when_traced = False
+
+
+@dataclass(frozen=True)
+class NewZero(LossFix):
+    """Without labels, the stock code drops the losses that it has just computed for `paddle.to_tensor([0.0])`."""
+
+    sources: tuple[str, ...] = ("gen_loss_fct",)  # These sublayers give such losses.
+
+    is_fixed_when_traced = False
+
+    def fix(self, stock: Forward) -> Forward:
+        def forward(layer: paddle.nn.Layer, *arguments: Any, **keywords: Any) -> Any:
+            computed: list[Tensor] = []
+
+            def record(name: str, *inputs: Tensor) -> Tensor:
+                computed.append(getattr(layer, name)(*inputs))
+                return computed[-1]
+
+            def on_the_graph(zero: list[float]) -> Tensor:
+                return paddle.to_tensor(zero) + masked_mean(computed[-1], paddle.zeros_like(computed[-1], "bool"))
+
+            proxy = Proxy(layer, **{name: partial(record, name) for name in self.sources})
+            return with_globals(stock, paddle=Proxy(paddle, to_tensor=on_the_graph))(proxy, *arguments, **keywords)
+
+        return forward
 
 
 @dataclass(frozen=True)

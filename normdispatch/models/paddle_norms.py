@@ -39,7 +39,10 @@ def _layer_norm(stock: Forward) -> Forward:
             return stock(self, input)
         weight, bias = _affine(self, "weight")
         x = _auto_cast("layer_norm", input) if HAS_ACCELERATOR else input
-        return layer_norm(x, weight, bias, self._epsilon, begin_norm_axis=-len(shape))
+        if len(shape) == 1:
+            return layer_norm(x, weight, bias, self._epsilon)
+        # The shapes are checked already, and this costs less than the op's `begin_norm_axis`.
+        return layer_norm(x.flatten(-len(shape)), weight, bias, self._epsilon).reshape(x.shape)
 
     return forward
 

@@ -1,4 +1,4 @@
-"""The tables and adapters for PaddleFormers 1.2.0, by module and class name. Subclasses need no entry."""
+"""The tables and adapters for PaddleFormers, by module and class name. Subclasses need no entry."""
 
 import sys
 from dataclasses import dataclass, replace
@@ -13,6 +13,8 @@ from normdispatch.models.losses import SAFE_PADDLE, DividesByCount, LossFix
 from normdispatch.models.rebinding import Forward, Proxy, is_defined_in, with_globals
 from normdispatch.models.rms_norm import Branch, Normalise, RMSNormSpec
 from normdispatch.nn.class_swap import LayerClass
+
+RELEASES = ("1.2.0",)
 
 _SFT_MODULE = "paddleformers.nn.criterion.sft_loss"
 
@@ -29,8 +31,7 @@ def _gated(normalise: Normalise, base: LayerClass) -> Forward:
     def forward(self: paddle.nn.Layer, hidden_states: Tensor, gate: Tensor | None = None) -> Tensor:
         if gate is None:
             raise TypeError(f"{base.__name__} needs a gate")
-        normalised = normalise(self, hidden_states)
-        return (normalised * paddle.nn.functional.silu(gate.astype("float32"))).astype(hidden_states.dtype)
+        return normalise(self, hidden_states, gate=gate, out_dtype=hidden_states.dtype)
 
     return forward
 
@@ -60,7 +61,7 @@ _MODELS = "paddleformers.transformers"
 _DEEPSEEK_CLI = "paddleformers.cli.train.deepseek_v3_pretrain"
 _ERNIE_CLI = "paddleformers.cli.train.ernie_pretrain.models.ernie"
 
-RMS_NORMS: dict[str, RMSNormSpec | Skip] = {
+NORMS: dict[str, RMSNormSpec | Skip] = {
     "paddleformers.nn.norm.RMSNorm": _COMMON,
     f"{_MODELS}.ernie4_5_moe_vl.model.modeling.RMSNorm": _ERNIE_VL,
     f"{_MODELS}.gemma3_text.modeling.Gemma3RMSNorm": _ONE_PLUS_WEIGHT,
@@ -101,4 +102,4 @@ class SupervisedLoss(LossFix):
         return forward
 
 
-LOSSES: dict[str, LossFix | Skip] = {"paddleformers.nn.criterion.interface.CriterionLayer": SupervisedLoss()}
+LOSSES: dict[str, LossFix] = {"paddleformers.nn.criterion.interface.CriterionLayer": SupervisedLoss()}

@@ -1,14 +1,20 @@
-"""The tables for PaddleNLP 3.0.0b4, by module and class name. Subclasses need no entry."""
+"""The tables for PaddleNLP, by module and class name. Subclasses need no entry."""
 
 from dataclasses import replace
 
 import paddle
+from paddle import Tensor
 from paddle.amp.auto_cast import amp_state
 
 from normdispatch.models import rounding
 from normdispatch.models.decisions import Skip
-from normdispatch.models.losses import DividesByCount, LossFix, SelectsByCall, SelectsByIndex
-from normdispatch.models.rms_norm import Branch, RMSNormSpec
+from normdispatch.models.layer_norm import LayerNormSpec
+from normdispatch.models.losses import DividesByCount, DividesInModel, LossFix, NewZero, SelectsByCall, SelectsByIndex
+from normdispatch.models.rebinding import Forward
+from normdispatch.models.rms_norm import Branch, Normalise, RMSNormSpec
+from normdispatch.nn.class_swap import LayerClass
+
+RELEASES = ("2.8.1", "3.0.0b4")
 
 
 def _is_fused(layer: paddle.nn.Layer) -> bool:
@@ -21,6 +27,13 @@ def _is_fused_on_xpu(layer: paddle.nn.Layer) -> bool:
 
 def _is_inside_auto_cast(layer: paddle.nn.Layer) -> bool:
     return bool(amp_state())
+
+
+def _channels_first(normalise: Normalise, base: LayerClass) -> Forward:
+    def forward(self: paddle.nn.Layer, x: Tensor) -> Tensor:
+        return normalise(self, x.transpose([0, 2, 1])).transpose([0, 2, 1])
+
+    return forward
 
 
 _FUSED = Branch(_is_fused, rounding.once_to_weight)
@@ -37,13 +50,16 @@ _T5 = replace(_MT5, branch=Branch(_is_inside_auto_cast, rounding.first_to_float1
 _WEIGHTLESS = RMSNormSpec(rounding.once_to_input, epsilon="_epsilon", weight=None)
 _INFERENCE = RMSNormSpec(rounding.once_to_input, begin_norm_axis=1)
 _INFERENCE_EPS = replace(_INFERENCE, epsilon="eps")
+_DEBERTA = LayerNormSpec(rounding.first_to_input, bias="bias")
+_SQUEEZEBERT = LayerNormSpec(rounding.once_to_input, epsilon="_epsilon", bias="bias", adapter=_channels_first)
 _WHOLE_STACK = Skip("it runs a whole decoder stack through fused ops, so it has no norm layer to replace")
 
 _MODELS = "paddlenlp.transformers"
 _EXPERIMENTAL = "paddlenlp.experimental.transformers"
 
-RMS_NORMS: dict[str, RMSNormSpec | Skip] = {
+NORMS: dict[str, RMSNormSpec | Skip] = {
     f"{_MODELS}.chatglm_v2.modeling.RMSNorm": _CHATGLM,
+    f"{_MODELS}.deberta.modeling.DebertaLayerNorm": _DEBERTA,
     f"{_MODELS}.deepseek_v2.modeling.DeepseekV2RMSNorm": _DEEPSEEK,
     f"{_MODELS}.ernie_code.modeling.ErnieCodeLayerNorm": _MT5,
     f"{_MODELS}.gau_alpha.modeling.Norm": _WEIGHTLESS,
@@ -62,6 +78,7 @@ RMS_NORMS: dict[str, RMSNormSpec | Skip] = {
     f"{_MODELS}.qwen2.modeling.Qwen2RMSNorm": _LLAMA,
     f"{_MODELS}.qwen2_moe.modeling.Qwen2MoeRMSNorm": _LLAMA,
     f"{_MODELS}.roformerv2.modeling.Norm": _WEIGHTLESS,
+    f"{_MODELS}.squeezebert.modeling.SqueezeBertLayerNorm": _SQUEEZEBERT,
     f"{_MODELS}.t5.modeling.T5LayerNorm": _T5,
     f"{_MODELS}.yuan.modeling.YuanRMSNorm": _MISTRAL,
     f"{_EXPERIMENTAL}.deepseek_v2.modeling.DeepseekV2RMSNorm": _INFERENCE_EPS,
@@ -74,17 +91,14 @@ RMS_NORMS: dict[str, RMSNormSpec | Skip] = {
     f"{_EXPERIMENTAL}.fused_transformer_layers.FusedMultiTransformerBase": _WHOLE_STACK,
 }
 
-_INLINE = Skip("its loss is part of the model's forward, and is NaN if the loss mask is all zeros")
-_FRESH_ZERO = Skip("for a batch without labels its generator loss is a new zero, which gives no gradients")
-
-LOSSES: dict[str, LossFix | Skip] = {
+LOSSES: dict[str, LossFix] = {
     f"{_MODELS}.bloom.modeling.BloomPretrainingCriterion": SelectsByIndex(),
     f"{_MODELS}.chatglm_v2.modeling.ChatGLMv2PretrainingCriterion": DividesByCount(),
-    f"{_MODELS}.convbert.modeling.ConvBertPretrainingCriterion": _FRESH_ZERO,
-    f"{_MODELS}.electra.modeling.ElectraPretrainingCriterion": _FRESH_ZERO,
-    f"{_MODELS}.electra.modeling.ErnieHealthPretrainingCriterion": _FRESH_ZERO,
+    f"{_MODELS}.convbert.modeling.ConvBertPretrainingCriterion": NewZero(),
+    f"{_MODELS}.electra.modeling.ElectraPretrainingCriterion": NewZero(),
+    f"{_MODELS}.electra.modeling.ErnieHealthPretrainingCriterion": NewZero(("gen_loss_fct", "disc_mts_loss_fct")),
     f"{_MODELS}.gemma.modeling.GemmaPretrainingCriterion": SelectsByIndex(gathers_with="ConcatSePMaskedLoss"),
-    f"{_MODELS}.glm.modeling.GLMForConditionalGeneration": _INLINE,
+    f"{_MODELS}.glm.modeling.GLMForConditionalGeneration": DividesInModel(),
     f"{_MODELS}.gpt.modeling.GPTPretrainingCriterion": DividesByCount(),
     f"{_MODELS}.gpt.modeling_auto.GPTPretrainingCriterionAuto": SelectsByCall(),
     f"{_MODELS}.gpt.modeling_network.GPTPretrainingCriterionNet": SelectsByCall(),
@@ -95,6 +109,6 @@ LOSSES: dict[str, LossFix | Skip] = {
     f"{_MODELS}.qwen.modeling.QWenPretrainingCriterion": SelectsByIndex(),
     f"{_MODELS}.qwen.modeling_auto.QWenPretrainingCriterionAuto": SelectsByCall(),
     f"{_MODELS}.qwen.modeling_network.QWenPretrainingCriterionNet": SelectsByCall(),
-    f"{_MODELS}.yuan.modeling.YuanForCausalLM": _INLINE,
+    f"{_MODELS}.yuan.modeling.YuanForCausalLM": DividesInModel(),
     f"{_EXPERIMENTAL}.bloom.modeling.BloomPretrainingCriterion": SelectsByIndex(),
 }

@@ -6,9 +6,10 @@ import pytest
 import normdispatch as nd
 from models.accuracy import run_in_float64
 from models.language_models import calls_of
+from normdispatch.models.norm_rule import NORMS
 from normdispatch.models.paddleformers_attention import RegistryAdapter
 from normdispatch.models.paddlenlp_attention import ATTENTION
-from normdispatch.models.rules import LOSSES, RMS_NORMS
+from normdispatch.models.rules import LOSSES
 from released import user_layers
 from released.stored import FILES, SHAPES, assert_gives_the_stored_result, load_pickle, train_then_evaluate
 from support.processes import run_python
@@ -61,7 +62,7 @@ def test_the_state_dicts_of_our_layers_load():
 
 def test_each_stored_row_of_a_table_means_what_that_row_means_today():
     """The tests of each library compare today's rows with its stock classes."""
-    stored, today = load_pickle("table_rows"), RMS_NORMS | ATTENTION | LOSSES
+    stored, today = load_pickle("table_rows"), NORMS | ATTENTION | LOSSES
     assert stored == {name: today[name] for name in stored}
     assert load_pickle("registry_rows") == [RegistryAdapter(is_bound=False), RegistryAdapter(is_bound=True)]
 

@@ -65,7 +65,7 @@ class Doubled(nn.LayerNorm):
 
 
 def test_a_subclass_keeps_its_own_code_and_survives_pickling():
-    layer = Doubled(2, 0.0)
+    layer = Doubled(2, 0.0, **ABSENT)  # Paddle 3.0 cannot pickle a parameter.
     nd.patch(layer)
     assert nd.patch(layer).patched[0].already_patched
     assert_close(pickle.loads(pickle.dumps(layer))(tensor([[1, 3]])), np.array([[-2.0, 2.0]]))
@@ -74,8 +74,11 @@ def test_a_subclass_keeps_its_own_code_and_survives_pickling():
 
 @pytest.mark.parametrize(
     ("layer", "message"),
-    [(nn.LayerNorm([2, 3]), "normalized_shape"), (nn.LayerNorm(3, **ABSENT), "normalized_shape")]
-    + [(nn.InstanceNorm2D(2), "expected 4D input")],
+    [
+        (nn.LayerNorm([2, 3]), "normalized_shape"),
+        (nn.LayerNorm(3, **ABSENT), "normalized_shape"),
+        (nn.InstanceNorm2D(2), "expected 4D input"),
+    ],
 )
 def test_an_input_that_does_not_fit_gets_the_stock_error(layer, message):
     nd.patch(layer)

@@ -4,6 +4,7 @@ import pytest
 import normdispatch as nd
 from models.comparing import DTYPE_PAIRS, EPSILON, WIDTH, assert_patched_matches_stock, set_random_weight
 from models.core.layers import Norm
+from support.tensors import assert_close, normal, tensor, values
 
 
 def normalised(x):
@@ -51,6 +52,21 @@ def test_a_class_without_a_weight():
     assert_patched_matches_stock(cls(), "float32")
 
 
+@pytest.mark.parametrize(("rounding", "dtype"), [("once", "bfloat16"), ("input", "float32"), ("weight", "float32")])
+def test_a_registered_layer_norm(rounding, dtype):
+    cls = layer_class(
+        lambda self, x: normalised(x - x.mean(-1, keepdim=True)) * self.weight + self.bias, "weight", "bias"
+    )
+    layer = nd.register_layer_norm(cls, rounding=rounding)()
+    assert [record.description for record in nd.patch(layer).patched] == ["nd.layer_norm"]
+    for x in (tensor(normal(3, WIDTH) + 1), tensor(normal(3, WIDTH) + 1, "bfloat16")):
+        centred = values(x) - values(x).mean(-1, keepdims=True)
+        expected = centred / (centred.var(-1, keepdims=True) + EPSILON) ** 0.5 * values(layer.weight)
+        assert_close(y := layer(x), expected + values(layer.bias))
+    assert y.dtype == getattr(paddle, dtype)
+    assert nd.stats().calls["layer_norm", "cpu"] == 2
+
+
 def test_registering_a_skipped_subclass_gets_it_patched():
     class OnePlus(Norm):
         def forward(self, x):
@@ -92,6 +108,7 @@ def test_an_instance_that_does_not_fit_its_description_is_skipped(parameters, op
         ({"weight": None, "weight_offset": 1.0}, ValueError, "weight_offset needs a weight"),
     ],
 )
-def test_a_bad_description_is_refused(options, error, message):
+@pytest.mark.parametrize("register", [nd.register_rms_norm, nd.register_layer_norm])
+def test_a_bad_description_is_refused(register, options, error, message):
     with pytest.raises(error, match=message):
-        nd.register_rms_norm(**{"cls": layer_class(ROUNDINGS["once"]), **options})
+        register(**{"cls": layer_class(ROUNDINGS["once"]), **options})

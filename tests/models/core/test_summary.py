@@ -60,5 +60,5 @@ def test_a_lookalike_is_skipped_with_advice(cls):
 
 
 def test_holders_other_norms_and_our_own_layer_are_not_listed():
-    patch = nd.patch(paddle.nn.Sequential(HolderRMSNormPipe(), paddle.nn.LayerNorm(4), nd.nn.RMSNorm(4)))
+    patch = nd.patch(paddle.nn.Sequential(HolderRMSNormPipe(), paddle.nn.LocalResponseNorm(4), nd.nn.RMSNorm(4)))
     assert ([layer.name for layer in patch.patched], patch.skipped) == (["0.norm"], ())

@@ -3,6 +3,7 @@ import importlib
 import inspect
 from types import SimpleNamespace
 
+import numpy as np
 import paddle
 import pytest
 from paddleformers.nn.pp_model import RMSNormPipe, parse_args
@@ -14,6 +15,7 @@ import normdispatch as nd
 from models.comparing import (
     DTYPE_PAIRS,
     EPSILON,
+    HALF,
     WIDTH,
     assert_patched_matches_stock,
     fused_kernel,
@@ -22,10 +24,12 @@ from models.comparing import (
 )
 from models.library_source import classes_with_rms_arithmetic, load_from_source
 from normdispatch.models.decisions import Skip
-from normdispatch.models.paddleformers import RMS_NORMS
+from normdispatch.models.paddleformers import NORMS
+from support.tensors import assert_close, values
 
-COVERED = [path for path, entry in RMS_NORMS.items() if not isinstance(entry, Skip)]
-SKIPPED = [path for path in RMS_NORMS if path not in COVERED]
+COVERED = [path for path, entry in NORMS.items() if not isinstance(entry, Skip)]
+GATED = "paddleformers.transformers.qwen3_next.modeling.Qwen3NextRMSNormGated"
+SKIPPED = [path for path in NORMS if path not in COVERED]
 
 # They call a FusedRMSLinear that they hold.
 NOT_RMS_NORMS = {
@@ -84,7 +88,7 @@ def _with_a_fused_kernel(monkeypatch):
 
 
 def test_the_table_names_every_rms_norm_in_the_source():
-    assert set(classes_with_rms_arithmetic("paddleformers")) - NOT_RMS_NORMS == set(RMS_NORMS)
+    assert set(classes_with_rms_arithmetic("paddleformers")) - NOT_RMS_NORMS == set(NORMS)
 
 
 @pytest.mark.parametrize(("x_dtype", "weight_dtype"), DTYPE_PAIRS)
@@ -93,7 +97,16 @@ def test_the_table_names_every_rms_norm_in_the_source():
 def test_class_matches_stock(path, fused, x_dtype, weight_dtype):
     layer = build(load(path), fused)
     set_random_weight(layer, weight_dtype)
-    assert_patched_matches_stock(layer, x_dtype, call=call)
+    if path != GATED or x_dtype != weight_dtype or x_dtype not in HALF:
+        assert_patched_matches_stock(layer, x_dtype, call=call)
+        return
+    # The op does not round between the weight and the gate, so only the formula is a reference here.
+    assert len(nd.patch(layer).patched) == 1
+    x = random_tensor([2, 8, WIDTH], x_dtype)
+    wide, gate = values(x), values(random_tensor(x.shape, x_dtype, seed=3))
+    normalised = wide / np.sqrt((wide * wide).mean(-1, keepdims=True) + EPSILON)
+    assert_close(y := call(layer, x), normalised * values(layer.weight) * gate / (1 + np.exp(-gate)))
+    assert (y.dtype, nd.stats().calls["rms_norm", "cpu"]) == (x.dtype, 1)
 
 
 @pytest.mark.parametrize("cls", [RMSNormPipe, Gemma3RMSNormPipe])
@@ -108,8 +121,14 @@ def test_a_pipeline_stage_behind_a_decorator_matches_stock():
     assert_patched_matches_stock(layer, "float32", call=lambda layer, x: layer((paddle.zeros([2, 8]), x))[1])
 
 
+@pytest.mark.parametrize("path", COVERED, ids=short)
+def test_class_passes_its_trial_and_so_needs_no_named_release(monkeypatch, path):
+    monkeypatch.setattr("paddleformers.__version__", "9.0.0")
+    assert len(nd.patch(build(load(path), fused=False)).patched) == 1
+
+
 def test_the_gated_norm_asks_for_its_gate():
-    layer = load("paddleformers.transformers.qwen3_next.modeling.Qwen3NextRMSNormGated")(WIDTH)
+    layer = load(GATED)(WIDTH)
     nd.patch(layer)
     with pytest.raises(TypeError, match="needs a gate"):
         layer(random_tensor([2, WIDTH]))

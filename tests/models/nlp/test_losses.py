@@ -23,11 +23,11 @@ from models.language_models import (
 )
 from models.library_source import classes_with_unguarded_average, load_from_source
 from models.nlp_families import FAMILIES, small_model
-from normdispatch.models.losses import DividesByCount, LossFix
+from normdispatch.models.losses import DividesByCount
 from normdispatch.models.paddlenlp import LOSSES
 from support.ranks import run_ranks
 
-FIXED = [path for path in LOSSES if isinstance(LOSSES[path], LossFix)]
+FIXED = [path for path in LOSSES if LOSSES[path].is_fixed_when_traced]
 TAKE_A_MASK = [path for path in FIXED if path.endswith(("BloomPretrainingCriterion", "GPTPretrainingCriterion"))]
 NO_LABELS = paddle.full([BATCH, LENGTH], IGNORED, "int64")
 SOME_LABELS = paddle.where(left_padding() > 0, token_ids(), NO_LABELS)
@@ -127,6 +127,12 @@ def test_without_labels_every_parameter_gets_a_zero_gradient(family):
     model = small_model(family)
     nd.patch(model)
     assert_zero_with_zero_gradients(model, model(token_ids(), labels=NO_LABELS)[0])
+
+
+def test_a_loss_of_an_unnamed_release_is_left(monkeypatch):
+    monkeypatch.setattr("paddlenlp.__version__", "4.0.0")
+    (skipped,) = nd.patch(build(FIXED[0])).skipped
+    assert "not 4.0.0" in skipped.reason
 
 
 def test_two_ranks_keep_training_when_only_one_has_labels():

@@ -7,12 +7,15 @@ from types import SimpleNamespace
 import paddle
 import pytest
 from paddlenlp.transformers.chatglm_v2.modeling_pp import RMSNormPipe
+from paddlenlp.transformers.deberta.modeling import DebertaLayerNorm
 from paddlenlp.transformers.llama import fusion_ops
 from paddlenlp.transformers.llama.modeling import LlamaRMSNorm
 from paddlenlp.transformers.llama.modeling_pp import LlamaRMSNormPipe
 from paddlenlp.transformers.qwen.modeling_pp import QWenRMSNormPipe
+from paddlenlp.transformers.squeezebert.modeling import SqueezeBertLayerNorm
 
 import normdispatch as nd
+from models.accuracy import StockRun
 from models.comparing import (
     COARSEST_FIRST,
     DTYPE_PAIRS,
@@ -26,16 +29,16 @@ from models.comparing import (
 )
 from models.library_source import classes_with_rms_arithmetic, load_from_source
 from normdispatch.models.decisions import Skip
-from normdispatch.models.paddlenlp import RMS_NORMS
+from normdispatch.models.paddlenlp import NORMS
+from normdispatch.models.rms_norm import RMSNormSpec
 
 MODELS = "paddlenlp.transformers"
-COVERED = [path for path, entry in RMS_NORMS.items() if not isinstance(entry, Skip)]
+COVERED = [path for path, entry in NORMS.items() if type(entry) is RMSNormSpec]
 EXPERIMENTAL = [path for path in COVERED if ".experimental." in path]
 WEIGHTLESS = [path for path in COVERED if path.endswith(".Norm")]
 ORDINARY = [path for path in COVERED if path not in EXPERIMENTAL + WEIGHTLESS]
 
 NOT_RMS_NORMS = {
-    f"{MODELS}.deberta.modeling.DebertaLayerNorm",  # subtracts the mean
     f"{MODELS}.reformer.modeling.LSHSelfAttention",  # normalises its keys inline
 }
 
@@ -75,11 +78,11 @@ def _without_a_mesh(monkeypatch):
 
 def test_the_table_names_every_rms_norm_in_the_source():
     found = set(classes_with_rms_arithmetic("paddlenlp"))
-    assert found - set(RMS_NORMS) == NOT_RMS_NORMS
+    assert found - set(NORMS) == NOT_RMS_NORMS
     assert found >= set(COVERED)
 
 
-@pytest.mark.parametrize("path", [path for path in RMS_NORMS if path not in COVERED], ids=short)
+@pytest.mark.parametrize("path", [path for path in NORMS if isinstance(NORMS[path], Skip)], ids=short)
 def test_a_fused_decoder_stack_is_skipped(path):
     class Stack(load_from_source(path, Layer=paddle.nn.Layer)):
         __init__ = paddle.nn.Layer.__init__
@@ -157,6 +160,31 @@ def test_experimental_class_normalises_from_axis_one(monkeypatch, path, dtype, s
 def test_pipeline_stage_matches_stock(cls):
     rest = [paddle.ones([2, 8])]
     assert_patched_matches_stock(build(cls), "float32", call=lambda layer, x: layer((x, *rest)))
+
+
+@pytest.mark.parametrize(("cls", "axis"), [(DebertaLayerNorm, 2), (SqueezeBertLayerNorm, 1)])
+def test_a_layer_norm_of_the_library_matches_stock(cls, axis):
+    layer, x = cls(WIDTH, 1e-3), random_tensor([2, WIDTH, 3]).swapaxes(1, axis) + 1
+    set_random_weight(layer, "float32")
+    layer.bias.set_value(random_tensor([WIDTH], seed=2))
+    stock = StockRun(layer, lambda it: it(x.astype(it.weight.dtype)))
+    assert [record.description for record in nd.patch(layer).patched] == ["nd.layer_norm"]
+    stock.assert_matches(layer(x))
+    assert nd.stats().calls["layer_norm", "cpu"] == 1
+
+
+@pytest.mark.parametrize("path", ORDINARY + WEIGHTLESS, ids=short)
+def test_class_passes_its_trial_and_so_needs_no_named_release(monkeypatch, path):
+    monkeypatch.setattr("paddlenlp.__version__", "4.0.0")
+    assert len(nd.patch(build(load(path))).patched) == 1
+
+
+def test_a_fused_config_is_trusted_only_in_a_named_release(monkeypatch):
+    monkeypatch.setattr("paddlenlp.__version__", "4.0.0")
+    monkeypatch.setattr("normdispatch.models.norm_trial._runs", {})  # Other tests lend the CPU a fused kernel.
+    patch = nd.patch(paddle.nn.LayerList([build(LlamaRMSNorm), build(LlamaRMSNorm, fused=True)]))
+    assert [record.name for record in patch.patched] == ["0"]
+    assert "3.0.0b4, not 4.0.0" in patch.skipped[0].reason
 
 
 def test_a_change_of_config_is_followed():

@@ -18,7 +18,8 @@ def stock_dtype(layer, x):
     try:
         return layer(x).dtype
     except RuntimeError as error:  # The CPU has no float16 kernel, but the error names the one that AMP chose.
-        assert "float16) of kernel" in str(error), error
+        if "float16) of kernel" not in str(error):
+            raise
         return paddle.float16
 
 

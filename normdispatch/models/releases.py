@@ -1,0 +1,21 @@
+"""Tell whether the installed release of a library is one that its tables were written for."""
+
+import sys
+
+from normdispatch.models import paddleformers, paddlenlp, ppdiffusers
+from normdispatch.nn.class_swap import LayerClass
+
+RELEASES = {
+    "paddlenlp": paddlenlp.RELEASES,
+    "paddleformers": paddleformers.RELEASES,
+    "ppdiffusers": ppdiffusers.RELEASES,
+}
+
+
+def unnamed_release(cls: LayerClass) -> str | None:
+    """Return the end of a reason to skip, unless the library of `cls` is in a release that its tables name."""
+    library = cls.__module__.partition(".")[0]
+    version = getattr(sys.modules.get(library), "__version__", "of an unknown release")
+    if version in RELEASES[library]:
+        return None
+    return f"its row is for {library} {' and '.join(RELEASES[library])}, not {version}"

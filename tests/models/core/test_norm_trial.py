@@ -1,0 +1,117 @@
+"""A table's row is tried against the installed class. The library here is an imitation of PaddleNLP."""
+
+import random
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import paddle
+import pytest
+
+import normdispatch as nd
+from models.comparing import assert_patched_matches_stock
+from models.core.imitation import FORMULA, llama_norm
+from normdispatch.models import norm_trial
+from support.devices import run_on_device
+
+PROGRAMS = Path(__file__).with_name("programs")
+
+
+def reason(layer):
+    patch = nd.patch(layer)
+    assert patch.patched == ()
+    return patch.skipped[0].reason
+
+
+def test_an_unchanged_class_is_patched_in_any_release(monkeypatch):
+    monkeypatch.setitem(sys.modules, "paddlenlp", SimpleNamespace(__version__="9.0"))
+    assert_patched_matches_stock(llama_norm()(), "float32")
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        "normalised(x, self.variance_epsilon) * (1 + self.weight)",
+        "normalised(x, 2 * self.variance_epsilon) * self.weight",
+        "normalised(x - x.mean(-1, keepdim=True), self.variance_epsilon) * self.weight",
+        f"{FORMULA}, x",
+    ],
+)
+def test_a_class_whose_arithmetic_has_changed_is_left(formula):
+    assert "gave other values than nd.rms_norm" in reason(llama_norm(formula)())
+
+
+def test_the_reason_has_the_line_for_the_new_arithmetic():
+    cls = llama_norm("normalised(x, self.variance_epsilon) * (1 + self.weight)")
+    exec(reason(cls()).partition(", run ")[2], {"nd": nd, "LlamaRMSNorm": cls})
+    assert_patched_matches_stock(cls(), "float32")
+
+
+def test_a_class_with_other_arguments_or_another_config_is_left():
+    assert "takes other arguments" in reason(llama_norm(arguments="x, residual=None")())
+    layer = llama_norm()()
+    del layer.config.use_fused_rms_norm
+    assert "lacks what its row reads" in reason(layer)
+
+
+def test_a_class_that_cannot_run_is_trusted_only_in_a_named_release(monkeypatch):
+    cls, library = llama_norm("missing_kernel(x)"), SimpleNamespace(__version__="3.0.0b4")
+    monkeypatch.setitem(sys.modules, "paddlenlp", library)
+    assert len(nd.patch(cls()).patched) == 1
+    library.__version__ = "9.0"
+    text = reason(cls())
+    assert "cannot be tried on the CPU (NameError" in text
+    exec(text.partition("not 9.0; if it still has the same formula, run ")[2], {"nd": nd, "LlamaRMSNorm": cls})
+    assert len(nd.patch(cls()).patched) == 1
+
+
+def test_a_kernel_that_the_processor_lacks_is_not_run(monkeypatch):
+    monkeypatch.setattr(norm_trial, "_has_avx512", lambda: False)
+    monkeypatch.setitem(sys.modules, "paddlenlp", SimpleNamespace(__version__="9.0"))
+    assert "need AVX-512" in reason(llama_norm("paddle.incubate.nn.functional.fused_rms_norm(x)")())
+
+
+def test_each_configuration_is_tried_once():
+    runs = []
+    cls = llama_norm(f"runs.append(1) or {FORMULA} * (1 + self.config.doubles)", runs=runs)
+    model = paddle.nn.LayerList([cls(doubles=doubles) for doubles in (False, False, True, True, False)])
+    assert [record.name for record in nd.patch(model).skipped] == ["2", "3"]
+    assert len(runs) == 2
+
+
+def test_a_trial_leaves_no_trace():
+    cls = llama_norm(
+        f"self.seen.append((paddle.rand([1]), np.random.rand(), random())) or {FORMULA}", np=np, random=random.random
+    )
+    layer, hooked = cls(), []
+    layer.seen = []
+    layer.register_forward_pre_hook(lambda *_: hooked.append(1))
+    weight = layer.weight.numpy().copy()
+
+    def draws(action):
+        paddle.seed(1), np.random.seed(1), random.seed(1)
+        action()
+        return paddle.rand([1]).item(), np.random.rand(), random.random()
+
+    assert draws(lambda: nd.patch(layer).patched[0]) == draws(lambda: None)
+    assert (layer.seen, hooked, dict(nd.stats().calls)) == ([], [], {})
+    assert np.array_equal(layer.weight.numpy(), weight)
+    assert paddle.is_grad_enabled()
+
+
+@pytest.mark.parametrize("state", ["bfloat16", "float16", "lazy"])
+def test_the_trial_does_not_need_the_layers_own_weight(state):
+    classes = llama_norm(), llama_norm(f"2 * {FORMULA}")
+    if state == "lazy":
+        with paddle.LazyGuard():
+            model = paddle.nn.LayerList([cls() for cls in classes])
+    else:
+        model = paddle.nn.LayerList([cls() for cls in classes]).to(dtype=state)
+    patch = nd.patch(model)
+    assert [record.name for record in patch.patched] == ["0"]
+    assert "gave other values" in patch.skipped[0].reason
+
+
+def test_the_trial_avoids_a_device_whose_kernels_are_wrong():
+    run_on_device(PROGRAMS / "try_norms_on_device.py", name="acme", faults="multiply:always=wrong", opaque=True)
