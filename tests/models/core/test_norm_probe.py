@@ -79,7 +79,7 @@ def test_the_summary_has_the_line_that_gets_a_norm_patched(cls, line):
     ("forward", "reason"),
     [
         (lambda self, x: centred(x) / (x.std(-1, keepdim=True) + 1e-6), "is no RMSNorm or LayerNorm"),
-        (lambda self, x: normalised(x.swapaxes(1, 2), 1e-6).swapaxes(1, 2), "is no RMSNorm or LayerNorm"),
+        (lambda self, x: normalised(x.transpose([0, 2, 1]), 1e-6).transpose([0, 2, 1]), "is no RMSNorm or LayerNorm"),
         (lambda self, x, residual: normalised(x + residual, 1e-6), "call nd.layer_norm in it"),
         (lambda self, x: self.missing_norm(x), "describe it with nd.register_layer_norm(MyLayerNorm, ...)"),
     ],
