@@ -16,6 +16,7 @@ def unnamed_release(cls: LayerClass) -> str | None:
     """Return the end of a reason to skip, unless the library of `cls` is in a release that its tables name."""
     library = cls.__module__.partition(".")[0]
     version = getattr(sys.modules.get(library), "__version__", "of an unknown release")
-    if version in RELEASES[library]:
+    # PaddleNLP 2.8.1 calls itself "2.8.1.post". A build from source has a date after that, and is another release.
+    if str(version).removesuffix(".post") in RELEASES[library]:
         return None
     return f"its row is for {library} {' and '.join(RELEASES[library])}, not {version}"

@@ -56,7 +56,7 @@ def test_a_class_with_other_arguments_or_another_config_is_left():
 
 
 def test_a_class_that_cannot_run_is_trusted_only_in_a_named_release(monkeypatch):
-    cls, library = llama_norm("missing_kernel(x)"), SimpleNamespace(__version__="3.0.0b4")
+    cls, library = llama_norm("missing_kernel(x)"), SimpleNamespace(__version__="2.8.1.post")
     monkeypatch.setitem(sys.modules, "paddlenlp", library)
     assert len(nd.patch(cls()).patched) == 1
     library.__version__ = "9.0"
