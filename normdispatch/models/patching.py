@@ -1,4 +1,4 @@
-"""Walk a model, ask each rule about each layer, and apply the changes together."""
+"""Walk a model, decide what happens to each layer, and apply the changes together."""
 
 from contextlib import ExitStack
 
@@ -7,7 +7,7 @@ import paddle
 from normdispatch.dispatch.notices import warn_once
 from normdispatch.models.decisions import Skip
 from normdispatch.models.devices import flag_advice
-from normdispatch.models.rules import RULES
+from normdispatch.models.rules import decide
 from normdispatch.models.summary import Patch, PatchedLayer, SkippedLayer
 from normdispatch.nn.class_swap import ClassSwap, stock_class
 from normdispatch.nn.compiled import is_compiled
@@ -36,13 +36,12 @@ def patch(model: paddle.nn.Layer) -> Patch:
     skipped: list[SkippedLayer] = []
     for name, layer in layers:
         class_name = stock_class(layer).__name__
-        for rule in RULES:
-            decision = rule(layer)
-            if isinstance(decision, Skip):
-                skipped.append(SkippedLayer(name, class_name, decision.reason))
-            elif decision is not None:
-                changes.append(decision)
-                patched.append(PatchedLayer(name, class_name, decision.description, decision.is_applied()))
+        decision = decide(layer)
+        if isinstance(decision, Skip):
+            skipped.append(SkippedLayer(name, class_name, decision.reason))
+        elif decision is not None:
+            changes.append(decision)
+            patched.append(PatchedLayer(name, class_name, decision.description, decision.is_applied()))
 
     notes = [_COMPILED_NOTE] if any(is_compiled(layer) for _, layer in layers) else []
     for advice in flag_advice(model):

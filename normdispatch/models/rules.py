@@ -1,6 +1,6 @@
 """Decide what happens to a layer.
 
-Each rule sees every layer and changes none. It returns a swap that is not yet applied, a `Skip`, or None for a layer
+A rule changes no layer. It returns a swap that is not yet applied, a `Skip`, or None for a layer
 that is not of its kind. The nearest of the layer's classes that a rule knows decides.
 """
 
@@ -46,3 +46,8 @@ def batch_norm_rule(layer: paddle.nn.Layer) -> ClassSwap | Skip | None:
 
 
 RULES = (norm_rule, loss_rule, batch_norm_rule, attention_rule)
+
+
+def decide(layer: paddle.nn.Layer) -> ClassSwap | Skip | None:
+    """A layer has one `forward`, so the first rule that knows it decides. A loss may well have a product, too."""
+    return next(filter(None, (rule(layer) for rule in RULES)), None)
