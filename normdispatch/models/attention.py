@@ -29,7 +29,9 @@ class AttentionAdapter(ABC):
         stock, adapted = base.forward, self.adapt(base.forward)
 
         @hidden_from_tracers
-        def choose(layer: paddle.nn.Layer, *arguments: Any, **keywords: Any) -> Any:
+        def choose(layer: paddle.nn.Layer, /, *arguments: Any, **keywords: Any) -> Any:
+            if base.forward is not stock:  # Other code has replaced it since the patch.
+                return base.forward(layer, *arguments, **keywords)
             hidden_states = arguments[0] if arguments else keywords.get("hidden_states")
             is_ours = _is_worth_adapting(hidden_states) and not self.reason_for_stock(layer, base)
             return (adapted if is_ours else stock)(layer, *arguments, **keywords)

@@ -54,7 +54,7 @@ class RegistryAdapter(AttentionAdapter):
     def adapt(self, stock: Forward) -> Forward:
         names = list(inspect.signature(stock).parameters)[1:]
 
-        def forward(layer: paddle.nn.Layer, *arguments: Any, **keywords: Any) -> Any:
+        def forward(layer: paddle.nn.Layer, /, *arguments: Any, **keywords: Any) -> Any:
             wants_weights = _wants_weights(layer, dict(zip(names, arguments, strict=False), **keywords))
             if not self.is_bound:
                 return _with_our_registry(stock, wants_weights)(layer, *arguments, **keywords)

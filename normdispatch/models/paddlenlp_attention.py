@@ -95,7 +95,7 @@ class FunctionAdapter(_Adapter):
 
         is_bound = uses_name(stock, "attn_func")
 
-        def forward(layer: paddle.nn.Layer, *arguments: Any, **keywords: Any) -> Any:
+        def forward(layer: paddle.nn.Layer, /, *arguments: Any, **keywords: Any) -> Any:
             run, ours = rebound(_function_of(layer, stock))
             return run(snapshot(layer, attn_func=ours) if is_bound else layer, *arguments, **keywords)
 
@@ -190,7 +190,7 @@ def _through_flash_branch(stock: Forward, function: Forward, **overrides: object
     rebound = with_globals(stock, repeat_kv=_not_repeated, F=SimpleNamespace(**{_FUNCTION: function}), **overrides)
     signature = inspect.signature(stock)
 
-    def forward(layer: paddle.nn.Layer, *arguments: Any, **keywords: Any) -> Any:
+    def forward(layer: paddle.nn.Layer, /, *arguments: Any, **keywords: Any) -> Any:
         as_if_flash = snapshot(layer, config=Proxy(layer.config, use_flash_attention=True))
         given = signature.bind(as_if_flash, *arguments, **keywords).arguments
         mask, wants_weights = given.pop("attention_mask", None), bool(given.pop("output_attentions", False))

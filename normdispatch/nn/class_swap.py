@@ -19,7 +19,7 @@ LayerClass = type[paddle.nn.Layer]
 
 _ORIGIN = "_normdispatch_origin"
 _set_class = vars(object)["__class__"].__set__
-_patched_classes: dict[tuple[LayerClass, LayerClass, "Replacement"], LayerClass] = {}
+_patched_classes: dict[tuple[object, ...], LayerClass] = {}
 
 
 class Replacement(Protocol):
@@ -122,8 +122,8 @@ def _names_used(function: object) -> Iterator[str]:
 
 
 def _patched_class(stock: LayerClass, base: LayerClass, replacement: Replacement) -> LayerClass:
-    origin = (stock, base, replacement)
-    return _patched_classes.get(origin) or _patched_classes.setdefault(origin, _make_class(*origin))
+    key = stock, base, replacement, base.forward
+    return _patched_classes.get(key) or _patched_classes.setdefault(key, _make_class(stock, base, replacement))
 
 
 def _make_class(stock: LayerClass, base: LayerClass, replacement: Replacement) -> LayerClass:
@@ -140,6 +140,9 @@ def _make_class(stock: LayerClass, base: LayerClass, replacement: Replacement) -
         bases, namespace["forward"] = [stock], _as_method(replacement.build_forward(base))
     else:
         bases = [stock, _patched_class(base, base, replacement)]
+    if any("__init_subclass__" in vars(cls) for cls in stock.__mro__[:-1]):
+        # Such a hook may need arguments, or would put our class into the library's registry.
+        bases.insert(0, type("WithoutSubclassHook", (paddle.nn.Layer,), {"__init_subclass__": lambda cls: None}))
     patched: LayerClass = _metaclass(*dict.fromkeys(map(type, bases)))(stock.__name__, tuple(bases), namespace)
     return patched
 

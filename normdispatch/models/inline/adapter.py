@@ -14,7 +14,7 @@ from normdispatch.models.decisions import Skip
 from normdispatch.models.inline.calls import OPS, copy_of, run_layer
 from normdispatch.models.inline.deferred import LayerCall, current
 from normdispatch.models.inline.flash import FLASH
-from normdispatch.models.inline.search import ops_reached, package_of
+from normdispatch.models.inline.search import GRADIENT_HOOKS, ops_reached, package_of
 from normdispatch.models.rebinding import Forward
 from normdispatch.nn.class_swap import LayerClass, stock_class
 
@@ -48,18 +48,19 @@ class InlineAdapter(AttentionAdapter):
         if ours is None:
             return stock
         names = list(inspect.signature(stock).parameters)[1:]
-        always_returns_weights = False
+        can_fuse, always_returns_weights = self.role != "products", False
 
         def forward(layer: paddle.nn.Layer, /, *arguments: Any, **keywords: Any) -> Any:
             nonlocal always_returns_weights
             # A rewritten caller takes the weights deferred, and so pays for them only if it uses them.
-            if (caller := current.call) and caller.sublayer is layer:
+            if can_fuse and (caller := current.call) and caller.sublayer is layer:
                 caller.sublayer = None
                 return ours(layer, *arguments, **keywords)
             given = vars(layer), dict(zip(names, arguments, strict=False)), keywords
             is_asked = any(scope.get(name) is True for scope in given for name in _ASKS_FOR_WEIGHTS)
             # A recompute that counts saved tensors needs both of its runs to take the same way.
-            layer_call = LayerCall(is_asked or (always_returns_weights and not saved_tensor_hooks_active()))
+            wants_weights = always_returns_weights and not saved_tensor_hooks_active()
+            layer_call = LayerCall(can_fuse and not is_asked, wants_weights)
             result = run_layer(layer_call, ours, layer, *arguments, **keywords)
             # Weights that are read after the fused op has run cost a second run, which later calls can avoid.
             always_returns_weights |= layer_call.read_weights_late
@@ -87,7 +88,7 @@ def find_inline(layer: paddle.nn.Layer) -> InlineAdapter | Skip | None:
             "its forward has products, but its source is missing or has changed, or it uses yield, global, nonlocal or "
             "locals(); define the class in a file, or call nd.attention in it"
         )
-    return InlineAdapter("attention" if is_attention else "products")
+    return InlineAdapter("attention" if is_attention and GRADIENT_HOOKS.isdisjoint(ops) else "products")
 
 
 def _ops_of(layer: paddle.nn.Layer) -> frozenset[str]:

@@ -5,8 +5,9 @@ import importlib
 import inspect
 import operator
 from collections.abc import Callable
-from types import FunctionType, SimpleNamespace
+from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, MethodType, SimpleNamespace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import paddle
 from paddle import Tensor
@@ -28,6 +29,7 @@ from normdispatch.models.inline.steps import STEPS, Step, defer
 OPS = PRODUCTS | FLASH.keys()
 
 _ALIASES = {"input": "x", "other": "y", "mat2": "y", "dim": "axis"}
+_ROUTINES = FunctionType, MethodType, BuiltinFunctionType, MethodDescriptorType
 _WRITERS = frozenset({"set_value", "assign"})
 _OPERATORS = {
     getattr(operator, prefix + name): step
@@ -36,7 +38,7 @@ _OPERATORS = {
 }
 _LAYERS: dict[type, Callable[..., Any]] = {
     paddle.nn.Dropout: lambda layer, x: STEPS["dropout"](x, layer.p, layer.axis, layer.training, layer.mode),
-    paddle.nn.Softmax: lambda layer, x: STEPS["softmax"](x, layer._axis, layer._dtype),
+    paddle.nn.Softmax: lambda layer, x: STEPS["softmax"](x, layer._axis),
 }
 
 
@@ -57,12 +59,14 @@ def run_layer(layer_call: LayerCall, function: Callable[..., Any], /, *arguments
         return evaluate(function(*arguments, **keywords))
     finally:
         current.call = outer
-        while layer_call.created:
-            layer_call.created.pop().release()
+
+
+def _has_deferred(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
+    return not DEFERRED_TYPES.isdisjoint(map(type, (*arguments, *keywords.values()) if keywords else arguments))
 
 
 def call(callee: Any, /, *arguments: Any, **keywords: Any) -> Any:
-    has_deferred = not DEFERRED_TYPES.isdisjoint(map(type, (*arguments, *keywords.values())))
+    has_deferred = _has_deferred(arguments, keywords)
     if known := _paddle_functions().get(id(callee)):
         if has_deferred or known[0] in OPS:
             return _step(known[0], callee, arguments, keywords)
@@ -70,11 +74,13 @@ def call(callee: Any, /, *arguments: Any, **keywords: Any) -> Any:
         return _call_layer(callee, has_deferred, arguments, keywords)
     elif code := model_code(callee):
         function, bound = code
-        if (has_deferred or _has_ops(function, (*bound, *arguments[:1]))) and (ours := copy_of(function)):
+        # While a step is pending, any helper might write to a tensor that it reads.
+        is_pending = has_deferred or (current.call and current.call.pending)
+        if (is_pending or _has_ops(function, (*bound, *arguments[:1]))) and (ours := copy_of(function)):
             if has_deferred and not _are_named(function, len(bound), arguments, keywords):
                 return _stock(functools.partial(ours, *bound), arguments, keywords)
             return ours(*bound, *arguments, **keywords)
-    name = getattr(callee, "__name__", "") if inspect.isroutine(callee) else ""
+    name = callee.__name__ if isinstance(callee, _ROUTINES) else ""
     if name in _WRITERS or (name.endswith("_") and not name.startswith("_")):
         for target in (getattr(callee, "__self__", None), *arguments):
             before_write(target)
@@ -95,6 +101,8 @@ def _call_layer(
 
 
 def call_method(owner: Any, name: str, /, *arguments: Any, **keywords: Any) -> Any:
+    if isinstance(owner, Tensor) and name not in OPS and not _has_deferred(arguments, keywords):
+        return getattr(owner, name)(*arguments, **keywords)
     if type(owner) is Deferred or isinstance(owner, Tensor):
         return _step(name, functools.partial(_method, name), (owner, *arguments), keywords)
     return call(getattr(owner, name), *arguments, **keywords)
@@ -116,6 +124,8 @@ def _step(name: str, stock: Callable[..., Any], arguments: tuple[Any, ...], keyw
     if name in FLASH:
         arguments, keywords = tuple(map(evaluate, arguments)), {key: evaluate(it) for key, it in keywords.items()}
     named = {_ALIASES.get(key, key): value for key, value in keywords.items() if key != "name"}
+    if stock is paddle.nn.functional.softmax and len(arguments) < 2:
+        named.setdefault("axis", -1)
     fits = _fits(step, len(arguments), tuple(named))
     return _outcome(step(*arguments, **named) if fits else None, stock, arguments, keywords)
 
@@ -158,17 +168,25 @@ def _has_ops(function: FunctionType, owners: tuple[Any, ...]) -> bool:
     return _has_ops_by_code[key]
 
 
+_copies: WeakKeyDictionary[FunctionType, FunctionType | None] = WeakKeyDictionary()
+
+
 def copy_of(function: FunctionType) -> FunctionType | None:
-    return rewritten(function, RUNTIME)
+    if function.__closure__:  # It may refer to the function, which its copy would then keep alive.
+        return rewritten(function, RUNTIME)
+    if function not in _copies:
+        _copies[function] = rewritten(function, RUNTIME)
+    return _copies[function]
 
 
 def _for_recompute(callee: Callable[..., Any]) -> Callable[..., Any]:
     """`recompute` calls it again during backward, when the layer's own call is over."""
-    wants_weights = bool(current.call and current.call.wants_weights)
+    outer = current.call or LayerCall(defers=False)
+    defers, wants_weights = outer.defers, outer.wants_weights
 
     @functools.wraps(callee)
     def function(*arguments: Any, **keywords: Any) -> Any:
-        return run_layer(LayerCall(wants_weights), call, callee, *arguments, **keywords)
+        return run_layer(LayerCall(defers, wants_weights), call, callee, *arguments, **keywords)
 
     return function
 

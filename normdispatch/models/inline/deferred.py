@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakSet
 
+import paddle
 from paddle import Tensor
 
 from normdispatch._paddle.devices import call_isolated, is_grad_enabled
 from normdispatch._paddle.tensors import version
 
+_Shape = getattr(paddle, "Size", list)
+
 
 @dataclass
 class LayerCall:
-    """One call of a patched layer."""
+    """One call of a patched layer. Unless it `defers`, each product is computed at once."""
 
-    wants_weights: bool
+    defers: bool
+    wants_weights: bool = False
     read_weights_late: bool = False
     sublayer: object = None  # This is the layer that rewritten code is calling directly, with no hook between.
-    created: list[Deferred] = field(default_factory=list)
+    pending: WeakSet[Deferred] = field(default_factory=WeakSet)
 
 
 class _Current(threading.local):
@@ -34,23 +39,37 @@ class Deferred:
     """`compute` gives the tensor. `state` says which steps of attention lead to it, and is None once it is computed."""
 
     def __init__(
-        self, state: Any, shape: list[int], dtype: Any, compute: Callable[[], Tensor], reads: Iterable[object]
+        self,
+        state: Any,
+        shape: list[int],
+        dtype: Any,
+        compute: Callable[[], Tensor],
+        reads: Iterable[object] = (),
+        parent: Deferred | None = None,
     ) -> None:
-        self.state, self.compute, self._shape, self._dtype = state, compute, shape, dtype
+        self.state, self.sizes, self._dtype, self.parent = state, shape, dtype, parent
+        self._compute: Callable[[], Tensor] | None = compute
+        self.steps: int = parent.steps + 1 if parent else 1
         self.tracks_gradient = is_grad_enabled()
         self._versions = [(it, version(it)) for it in reads if isinstance(it, Tensor)]
-        self._tensor: Tensor | None = None
+        self._tensor: Tensor = None
         self.is_used = False  # This is set when the fused op has run in its place.
-        self.layer_call = current.call or LayerCall(wants_weights=False)
-        self.layer_call.created.append(self)
+        self.layer_call = current.call or LayerCall(defers=True)
+        self.layer_call.pending.add(self)
 
     @property
-    def shape(self) -> list[int]:
-        return list(self._shape) if self._tensor is None else self._tensor.shape
+    def shape(self) -> Any:
+        return _Shape(self.sizes) if self._compute else self._tensor.shape
 
     @property
     def dtype(self) -> Any:
-        return self._dtype if self._tensor is None else self._tensor.dtype
+        return self._dtype if self._compute else self._tensor.dtype
+
+    def with_ancestors(self) -> Iterator[Deferred]:
+        step: Deferred | None = self
+        while step is not None:
+            yield step
+            step = step.parent
 
     def reads(self, tensor: object) -> bool:
         return any(it is tensor for it, _ in self._versions)
@@ -62,18 +81,19 @@ class Deferred:
                 "normdispatch cannot see; undo the patch of this layer with nd.patch(layer).undo()"
             )
 
+    def replace_computation(self, compute: Callable[[], Tensor]) -> None:
+        """The new one reads all that the steps so far have read."""
+        self._compute, self._versions = compute, [it for step in self.with_ancestors() for it in step._versions]
+
     def evaluated(self) -> Tensor:
-        if self._tensor is None:
+        if (compute := self._compute) is not None:
             self.check_inputs()
             is_same_mode = self.tracks_gradient == is_grad_enabled()
-            self._tensor = self.compute() if is_same_mode else call_isolated(None, self.tracks_gradient, self.compute)
-            self.state, self._versions = None, []
+            self._tensor = compute() if is_same_mode else call_isolated(None, self.tracks_gradient, compute)
+            # The earlier steps' tensors are freed as early as in the stock code.
+            self.state, self._compute, self.parent, self._versions = None, None, None, []
+            self.layer_call.pending.discard(self)
         return self._tensor
-
-    def release(self) -> None:
-        """It and its state refer to each other, and would otherwise hold their tensors until a collection."""
-        if self.state is not None:
-            self.state.values.clear()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.evaluated(), name)
@@ -110,7 +130,7 @@ def evaluate(value: Any) -> Any:
 def before_write(target: Any) -> Any:
     """What is still deferred may read the tensor that is about to change, so it is computed first."""
     if current.call and isinstance(target, Tensor | Deferred):
-        for deferred in current.call.created:
+        for deferred in list(current.call.pending):
             if not deferred.is_used or deferred.reads(target):
                 deferred.evaluated()
     return target

@@ -16,8 +16,9 @@ def _attend(query: Any, key: Any, value: Any, mask: Any = None, **options: Any) 
     if not all(map(is_plain, (query, key, value))) or query.ndim != 4:
         return None
     if mask is not None and mask.ndim < 4:
-        # Paddle reads the axes of a mask as [batch, queries, keys], or as the last of those.
-        mask = mask.unsqueeze(1) if mask.ndim == 3 else mask.reshape([1, 1, -1, mask.shape[-1]])
+        # Paddle's CPU code takes the first of three axes for the heads, and its flash kernel for the batch.
+        is_per_sample = mask.ndim == 3 and mask.shape[0] != query.shape[2]
+        mask = mask.unsqueeze(1) if is_per_sample else mask.reshape([*[1] * (4 - mask.ndim), *mask.shape])
     options |= {name: bool(options[name]) for name in ("causal", "training")}
     query, key, value, mask = on_one_device(*map(as_auto_cast_would, (query, key, value)), mask)
     return attention(query, key, value, mask, **options)

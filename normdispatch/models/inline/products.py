@@ -1,9 +1,10 @@
 """Batched products of any rank, through the guarded op that attention's steps use."""
 
+import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 from paddle import Tensor
 
 from normdispatch._paddle.amp import auto_cast_dtype
@@ -36,10 +37,8 @@ def as_auto_cast_would(tensor: Tensor) -> Tensor:
 def broadcast(a: Sequence[int], b: Sequence[int]) -> list[int] | None:
     if a == b:
         return list(a)
-    try:
-        return list(np.broadcast_shapes(tuple(a), tuple(b)))
-    except ValueError:
-        return None
+    pairs = list(itertools.zip_longest(reversed(a), reversed(b), fillvalue=1))[::-1]
+    return [max(pair) for pair in pairs] if all(x == y or 1 in (x, y) for x, y in pairs) else None
 
 
 def with_batch(tensor: Tensor, batch: Sequence[int], new_batch: Sequence[int]) -> Tensor:
@@ -51,7 +50,7 @@ def with_batch(tensor: Tensor, batch: Sequence[int], new_batch: Sequence[int]) -
 
 
 def batch_and_heads(batch: Sequence[int]) -> list[int]:
-    return [batch[0], 1] if len(batch) == 1 else [int(np.prod(batch[:-1])), batch[-1]]
+    return [batch[0], 1] if len(batch) == 1 else [math.prod(batch[:-1]), batch[-1]]
 
 
 def guarded_product(a: Tensor, b: Tensor, transpose_b: bool, batch: list[int]) -> Tensor:

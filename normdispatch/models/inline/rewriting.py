@@ -19,7 +19,7 @@ from typing import Any, Protocol
 _RUNTIME = "_normdispatch_"
 _OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.MatMult: "matmul"}
 # Through these names, a deferred value could leave a function unseen.
-_READ_THE_FRAME = frozenset({"locals", "eval", "exec", "currentframe", "_getframe"})
+_READ_THE_FRAME = frozenset({"locals", "vars", "dir", "globals", "eval", "exec", "currentframe", "_getframe"})
 # A method of an imported module is called by other instructions than any other method.
 _PADDING = frozenset({"PUSH_NULL", "EXTENDED_ARG", "NOP"})
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -83,6 +83,8 @@ def _definition(code: CodeType) -> ast.FunctionDef | None:
         return None
     definition = ast.increment_lineno(tree.body[0].body[0] if is_indented else tree.body[0], first - 1 - is_indented)
     if not isinstance(definition, ast.FunctionDef) or definition.name != code.co_name:
+        return None
+    if getattr(definition, "type_params", None):  # These put the function in one more scope.
         return None
     definition.decorator_list = []
     return definition

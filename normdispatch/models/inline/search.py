@@ -6,7 +6,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Iterable
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import paddle
@@ -14,6 +14,8 @@ import paddle
 from normdispatch.models.inline.rewriting import nested_code
 
 PRODUCTS = frozenset({"matmul", "bmm", "mm", "einsum"})
+# Code that watches a step's gradient needs that step in the graph.
+GRADIENT_HOOKS = frozenset({"register_hook", "retain_grads"})
 _NOT_FOLLOWED = frozenset({"paddle", "normdispatch", "numpy", *sys.stdlib_module_names})
 
 
@@ -30,7 +32,7 @@ def model_code(callee: Any) -> tuple[FunctionType, tuple[Any, ...]] | None:
     """
     function: object
     bound: tuple[Any, ...]
-    if inspect.ismethod(callee):
+    if isinstance(callee, MethodType):
         function, bound = callee.__func__, (callee.__self__,)
     elif isinstance(callee, FunctionType):
         function, bound = callee, ()
@@ -53,7 +55,7 @@ def ops_reached(function: FunctionType, owners: Iterable[object]) -> frozenset[s
     while pending:
         current = pending.pop()
         names = _names(current.__code__)
-        found |= names & {*PRODUCTS, "softmax", "weight"}
+        found |= names & {*PRODUCTS, *GRADIENT_HOOKS, "softmax", "weight"}
         for member in _members(current, names, places):
             if code := model_code(member):
                 places += [it for it in code[1] if not any(it is place for place in places)]
@@ -61,7 +63,7 @@ def ops_reached(function: FunctionType, owners: Iterable[object]) -> frozenset[s
                 seen.add(code[0])
             elif isinstance(member, paddle.nn.Softmax):
                 found.add("softmax")
-            elif inspect.isroutine(member) and (member.__module__ or "").startswith("paddle."):
+            elif inspect.isroutine(member) and (getattr(member, "__module__", None) or "").startswith("paddle."):
                 found.add(member.__name__)
     return frozenset(found)
 

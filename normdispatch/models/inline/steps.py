@@ -9,16 +9,15 @@ import math
 import numbers
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import paddle
 from paddle import Tensor
 
 from normdispatch._paddle.devices import draw_seed, is_grad_enabled
-from normdispatch._paddle.tensors import transpose
+from normdispatch._paddle.tensors import made_contiguous, transpose
 from normdispatch.dtypes import FLOATS, dtype_name
-from normdispatch.models.inline.deferred import Deferred, evaluate
+from normdispatch.models.inline.deferred import Deferred, current, evaluate
 from normdispatch.models.inline.products import (
     as_auto_cast_would,
     batch_and_heads,
@@ -31,11 +30,12 @@ from normdispatch.models.inline.products import (
 from normdispatch.ops.attention.op import seeded_attention
 
 _SWAP_HEADS_AND_SEQUENCE = [0, 2, 1, 3]
+# Evaluating a step recurses through those before it, so a loop of steps has to end somewhere.
+_MAX_STEPS = 16
 _EQUATION = re.compile(r"([a-zA-Z]+),([a-zA-Z]+)->([a-zA-Z]+)")
 
 
-@dataclass(eq=False)
-class Scores:
+class Scores(NamedTuple):
     """`query @ key * scale + masks`, and what followed. Each mask has the batch axes that the scores had then."""
 
     query: Tensor
@@ -47,31 +47,38 @@ class Scores:
     is_normalised: bool = False
     dropout: float = 0.0
     seed: Tensor | None = None
-    values: list[Deferred] = field(default_factory=list)  # These are all the deferred tensors that led here.
+
+
+class Output(NamedTuple):
+    """The fused op's result, as [batch, queries, heads, dim]. The layer expects the heads before the queries."""
+
+    tensor: Tensor
 
 
 class Step(NamedTuple):
+    after: Deferred
     scores: Scores
     shape: list[int]
     dtype: Any
 
 
+def _state(x: object) -> Scores | Output | None:
+    is_open = type(x) is Deferred and x.steps < _MAX_STEPS and x.tracks_gradient == is_grad_enabled()
+    return x.state if is_open else None  # type: ignore[attr-defined]
+
+
 def _scores(x: object, is_normalised: bool | None = None) -> Scores | None:
     """Return the state of `x`, if it is still deferred and has or has not been through the softmax."""
-    if type(x) is not Deferred or x.state is None or x.tracks_gradient != is_grad_enabled():
-        return None
-    scores: Scores = x.state
-    return scores if is_normalised in (None, scores.is_normalised) else None
+    state = _state(x)
+    return state if type(state) is Scores and is_normalised in (None, state.is_normalised) else None
 
 
 def _next(x: Deferred, **changes: Any) -> Step:
-    return Step(replace(x.state, values=list(x.state.values), **changes), x.shape, x.dtype)
+    return Step(x, x.state._replace(**changes), x.sizes, x.dtype)
 
 
 def defer(step: Step, compute: Callable[[], Tensor], reads: tuple[object, ...]) -> Deferred:
-    deferred = Deferred(step.scores, step.shape, step.dtype, compute, reads)
-    step.scores.values.append(deferred)
-    return deferred
+    return Deferred(step.scores, step.shape, step.dtype, compute, reads, step.after)
 
 
 def _matmul(x: Any, y: Any, transpose_x: bool = False, transpose_y: bool = False) -> Tensor | Deferred | None:
@@ -91,8 +98,10 @@ def _matmul(x: Any, y: Any, transpose_x: bool = False, transpose_y: bool = False
     batch = broadcast(x_batch, y_batch)
     if batch is None or inner != y_inner or x.dtype != y.dtype:
         return None
-    step = Step(Scores(x, y, bool(transpose_y), batch), [*batch, rows, columns], x.dtype)
-    return defer(step, functools.partial(guarded_product, x, y, bool(transpose_y), batch), (x, y))
+    compute = functools.partial(guarded_product, x, y, bool(transpose_y), batch)
+    if not (current.call and current.call.defers):
+        return compute()
+    return Deferred(Scores(x, y, bool(transpose_y), batch), [*batch, rows, columns], x.dtype, compute, (x, y))
 
 
 def _last_two_swapped(tensor: Tensor) -> Tensor:
@@ -122,17 +131,30 @@ def _einsum(equation: Any, x: Any, y: Any) -> Tensor | Deferred | None:
 
 
 def _ordered(tensor: Any, axes: str, wanted: str) -> Any:
-    return tensor if axes == wanted else paddle.transpose(evaluate(tensor), [axes.index(it) for it in wanted])
+    if axes == wanted:
+        return tensor
+    perm = [axes.index(it) for it in wanted]
+    output = _transpose(tensor, perm)
+    return paddle.transpose(evaluate(tensor), perm) if output is None else output
 
 
-def _attend(weights: Deferred, value: Tensor, transpose_value: bool) -> Tensor | None:
+def _transpose(x: Any, perm: Any) -> Tensor | None:
+    """Nearly every layer moves the heads back to where the fused op has left them."""
+    state = _state(x)
+    is_back = type(state) is Output and isinstance(perm, list | tuple) and list(perm) == _SWAP_HEADS_AND_SEQUENCE
+    return state.tensor if is_back else None  # type: ignore[union-attr]
+
+
+def _attend(weights: Deferred, value: Tensor, transpose_value: bool) -> Tensor | Deferred | None:
     scores: Scores = weights.state
     value = _last_two_swapped(value) if transpose_value else value
-    (*batch, _, keys), (*value_batch, value_keys, _) = weights.shape, value.shape
-    if keys != value_keys or broadcast(batch, value_batch) != batch:
+    (*batch, queries, keys), (*value_batch, value_keys, dim) = weights.sizes, value.shape
+    steps = list(weights.with_ancestors())
+    # A step that the layer has read is in its graph, and the output's gradient must pass through it.
+    if keys != value_keys or broadcast(batch, value_batch) != batch or any(it.state is None for it in steps):
         return None
-    for deferred in scores.values:
-        deferred.check_inputs()
+    for step in steps:
+        step.check_inputs()
     # The masks' own batch axes are used, so that the masks need not be expanded.
     pair = batch_and_heads(scores.masks[-1][1] if scores.masks else scores.batch)
     query = transpose(with_batch(scores.query, scores.batch, pair), _SWAP_HEADS_AND_SEQUENCE)
@@ -140,6 +162,8 @@ def _attend(weights: Deferred, value: Tensor, transpose_value: bool) -> Tensor |
     key = transpose(with_batch(scores.key, scores.batch, pair), key_axes)
     value = transpose(with_batch(value, batch, pair), _SWAP_HEADS_AND_SEQUENCE)
     query, key, value, mask, seed = on_one_device(query, key, value, _mask(scores, pair), scores.seed)
+    if mask is not None and is_grad_enabled() and len(scores.masks) == 1:
+        mask = mask.clone()  # The backward pass reads it, and the caller may reuse its own before then.
     options: dict[str, Any] = {"mask": mask, "scale": scores.scale}
     options |= {"dropout": scores.dropout, "seed": seed} if scores.dropout else {}
     run = functools.partial(seeded_attention, query, key, value, **options)
@@ -147,23 +171,31 @@ def _attend(weights: Deferred, value: Tensor, transpose_value: bool) -> Tensor |
     call = weights.layer_call
     output, applied = run(return_weights=True) if call.wants_weights else (run(), None)
 
-    @functools.cache
-    def applied_weights() -> Tensor:
-        call.read_weights_late |= applied is None
-        return run(return_weights=True)[1] if applied is None else applied
-
     def weights_like(shape: list[int], dtype: Any) -> Tensor:
-        found = applied_weights()
-        found = found if found.shape == shape else found.reshape(shape)
+        nonlocal applied
+        if applied is None:
+            call.read_weights_late, applied = True, run(return_weights=True)[1]
+        found = applied if applied.shape == shape else applied.reshape(shape)
         return found if found.dtype == dtype else found.astype(dtype)
 
     # The layer may still return its weights, which must then be those that were applied.
-    for deferred in scores.values:
-        deferred.is_used = True
-        if deferred.state is scores:
-            deferred.compute = functools.partial(weights_like, deferred.shape, deferred.dtype)
-    output = with_batch(transpose(output, _SWAP_HEADS_AND_SEQUENCE), pair, batch)
-    return output if output.dtype == value.dtype else output.astype(value.dtype)
+    for step in steps:
+        step.is_used = True
+        if step.state is scores:
+            step.replace_computation(functools.partial(weights_like, step.sizes, step.dtype))
+    output = output if output.dtype == value.dtype else output.astype(value.dtype)
+    compute = functools.partial(_with_heads_first, output, pair, batch)
+    return Deferred(Output(output), [*batch, queries, dim], output.dtype, compute) if pair == batch else compute()
+
+
+def _with_heads_first(output: Tensor, pair: list[int], batch: list[int]) -> Tensor:
+    """The result is contiguous, as a product is. It is a copy if the backward pass will read `output`."""
+    swapped = transpose(output, _SWAP_HEADS_AND_SEQUENCE)
+    if not swapped.is_contiguous():
+        swapped = made_contiguous(swapped)
+    elif not output.stop_gradient:
+        swapped = swapped.clone()
+    return with_batch(swapped, pair, batch)
 
 
 def _mask(scores: Scores, pair: list[int]) -> Tensor | None:
@@ -197,7 +229,7 @@ def _divide(x: Any, y: Any) -> Step | None:
 def _add(x: Any, y: Any) -> Step | None:
     if (scores := _scores(x, is_normalised=False)) is None:
         return _add(y, x) if _scores(y, is_normalised=False) else None
-    mask, shape = evaluate(y), x.shape
+    mask, shape = evaluate(y), x.sizes
     if x.state is None or not is_plain(mask) or broadcast(shape, mask.shape) != shape:
         return None
     # The sum has the wider dtype. A later mask is at least as wide as an earlier one, so none is narrowed.
@@ -214,7 +246,7 @@ def _wider(a: Any, b: Any) -> Any:
 def _cast(x: Any, dtype: Any) -> Step | Deferred | None:
     if (scores := _scores(x)) is None or (name := _float_name(dtype)) is None:
         return None
-    return Step(scores, x.shape, getattr(paddle, name))
+    return Step(x, scores, x.sizes, getattr(paddle, name))
 
 
 def _float_name(dtype: Any) -> str | None:
@@ -227,14 +259,15 @@ def _reshape(x: Any, shape: Any) -> Step | None:
     scores = _scores(x)
     if scores is None or not isinstance(shape, list | tuple) or not all(type(it) is int and it for it in shape):
         return None
-    size, known = math.prod(x.shape), math.prod(it for it in shape if it != -1)
+    size, known = math.prod(x.sizes), math.prod(it for it in shape if it != -1)
     shape = [size // known if it == -1 else it for it in shape]
-    is_same = len(shape) > 2 and shape[-2:] == x.shape[-2:] and math.prod(shape) == size and min(shape) > 0
-    return Step(scores, shape, x.dtype) if is_same else None
+    is_same = len(shape) > 2 and shape[-2:] == x.sizes[-2:] and math.prod(shape) == size and min(shape) > 0
+    return Step(x, scores, shape, x.dtype) if is_same else None
 
 
-def _softmax(x: Any, axis: Any = -1, dtype: Any = None) -> Step | None:
-    if not _scores(x, is_normalised=False) or type(axis) is not int or axis not in (-1, len(x.shape) - 1):
+def _softmax(x: Any, axis: Any, dtype: Any = None) -> Step | None:
+    """The axis has no default here, because Paddle's several softmaxes differ in theirs."""
+    if not _scores(x, is_normalised=False) or type(axis) is not int or axis not in (-1, len(x.sizes) - 1):
         return None
     if dtype is None:
         return _next(x, is_normalised=True)
@@ -266,6 +299,7 @@ STEPS: dict[str, Callable[..., Any]] = {
     "astype": _cast,
     "cast": _cast,
     "reshape": _reshape,
+    "transpose": _transpose,
     "softmax": _softmax,
     "dropout": _dropout,
 }

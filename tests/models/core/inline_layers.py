@@ -1,5 +1,6 @@
 """Attention as users spell it. Each layer takes query, key and value as [batch, heads, sequence, dim], and a mask."""
 
+import functools
 import math
 
 import paddle
@@ -89,7 +90,32 @@ class Functional(nn.Layer):
         return F.scaled_dot_product_attention(q, k, v, attn_mask=mask)
 
 
-FUSED = [Operators, Methods, Einsum, RankThree, Windows, OneKeyHead, Helpers, Subclass, Recomputed]
+class WritesOutput(Operators):
+    def forward(self, q, k, v, mask):
+        output = super().forward(q, k, v, mask)
+        assert output.is_contiguous()
+        return output.scale_(2)
+
+
+class ReusesMask(Operators):
+    def forward(self, q, k, v, mask):
+        mask = mask.detach().clone()
+        output = super().forward(q, k, v, mask).transpose([0, 2, 1, 3])
+        mask.zero_()
+        return output
+
+
+class Registered(nn.Layer):
+    def __init_subclass__(cls, name):
+        cls.registered_as = name
+
+
+class WithSubclassHook(Registered, Operators, name="attention"):
+    pass
+
+
+FUSED = [WritesOutput, ReusesMask, WithSubclassHook]
+FUSED += [Operators, Methods, Einsum, RankThree, Windows, OneKeyHead, Helpers, Subclass, Recomputed]
 
 
 class Selects(nn.Layer):
@@ -144,7 +170,43 @@ class Linear(nn.Layer):
         return q @ paddle.matmul(k, v, transpose_x=True)
 
 
-GUARDED = [Selects, OverQueries, ScalesWeights, WritesScores, WritesMask, FrozenScores, Collects, Linear]
+def _clear(tensor):
+    tensor.zero_()
+
+
+class WritesInHelper(nn.Layer):
+    def forward(self, q, k, v, mask):
+        mask = mask.detach().clone()
+        scores = paddle.matmul(q, k, transpose_y=True) + mask
+        _clear(mask)
+        return F.softmax(scores) @ v
+
+
+class HooksWeights(nn.Layer):
+    def forward(self, q, k, v, mask):
+        weights = F.softmax(paddle.matmul(q, k, transpose_y=True))
+        output = weights @ v
+        weights.register_hook(lambda grad: grad * 2)
+        return output
+
+
+class ReadsScores(nn.Layer):
+    def forward(self, q, k, v, mask):
+        scores = paddle.matmul(q, k, transpose_y=True)
+        weights = F.softmax(scores + mask)
+        return scores.square().mean() + weights @ v
+
+
+class ManySteps(nn.Layer):
+    def forward(self, q, k, v, mask):
+        scores = paddle.matmul(q, k, transpose_y=True)
+        for _ in range(500):
+            scores = scores * -1
+        return F.softmax(scores) @ v
+
+
+GUARDED = [WritesInHelper, HooksWeights, ReadsScores, ManySteps]
+GUARDED += [Selects, OverQueries, ScalesWeights, WritesScores, WritesMask, FrozenScores, Collects, Linear]
 
 
 class ReturnsWeights(nn.Layer):
@@ -167,14 +229,10 @@ class DropsWeights(nn.Layer):
         return (output, weights) if output_attentions else (output,)
 
 
-def _clear(tensor):
-    tensor.zero_()
-
-
 class WritesUnseen(nn.Layer):
     def forward(self, q, k, v, mask):
         scores = paddle.matmul(q, k, transpose_y=True) + mask
-        _clear(mask)
+        functools.partial(_clear, mask)()
         return F.softmax(scores) @ v
 
 

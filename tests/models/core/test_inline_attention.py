@@ -76,6 +76,25 @@ def test_paddles_attention_function_runs_as_the_fused_op():
     assert calls_of("attention") == 1
 
 
+@pytest.mark.parametrize("axes", [[QUERIES, KEYS], [HEADS, QUERIES, KEYS]])
+def test_a_mask_of_lower_rank_broadcasts_in_paddles_attention_function(axes):
+    layer, (*operands, _), mask = layers.Functional(), inputs(), values(*axes)
+    nd.patch(layer)
+    assert_close(
+        layer(*operands, mask),
+        layers.Operators()(*(it.astype("float64") for it in (*operands, mask))).numpy().swapaxes(1, 2),
+    )
+
+
+def test_a_forward_that_is_replaced_after_the_patch_runs(monkeypatch):
+    layer = layers.Operators()
+    nd.patch(layer)
+    monkeypatch.setattr(layers.Operators, "forward", layers.Linear.forward)
+    assert_patch_keeps(layers.Operators())
+    assert calls_of("attention.matmul") == 2
+    np.testing.assert_array_equal(layer(*inputs()), layers.Linear()(*inputs()))
+
+
 def test_a_layer_that_always_returns_its_weights_runs_once_from_its_second_call():
     class Own(layers.ReturnsWeights):
         def forward(self, *tensors):
@@ -106,7 +125,7 @@ def test_returned_weights_are_those_that_were_applied_under_dropout():
 @pytest.mark.parametrize("wanted", [False, True])
 def test_weights_that_the_caller_drops_are_not_computed(wanted):
     assert_patch_keeps(layers.DropsWeights(), lambda layer: outputs_and_gradients(layer, output_attentions=wanted))
-    assert (calls_of("attention"), calls_of("masked_softmax")) == ((0, 1) if wanted else (1, 0))
+    assert (calls_of("attention"), calls_of("attention.matmul")) == ((0, 2) if wanted else (1, 0))
 
 
 def test_a_hook_gets_real_weights():
@@ -134,7 +153,7 @@ def test_multi_head_attention(cache, need_weights):
         return dict(enumerate(paddle.utils.flatten(outputs))) | gradients
 
     assert_patch_keeps(nn.MultiHeadAttention(12, HEADS, kdim=10, vdim=10, need_weights=need_weights), run)
-    assert (calls_of("attention"), calls_of("masked_softmax")) == ((0, 1) if need_weights else (1, 0))
+    assert (calls_of("attention"), calls_of("attention.matmul")) == ((0, 2) if need_weights else (1, 0))
 
 
 def test_dropout_is_replayed_under_recompute_and_off_in_eval():
