@@ -13,7 +13,7 @@ import paddle
 
 from normdispatch.models.code_names import names_in_forward
 from normdispatch.models.layer_norm import LayerNormSpec
-from normdispatch.models.norm_trial import MOST_CHANNELS, Run, run_stock
+from normdispatch.models.norm_trial import MOST_CHANNELS, Run, needs_missing_instructions, run_stock
 from normdispatch.models.rms_norm import RMSNormSpec, takes_one_input
 from normdispatch.models.rounding import Rounding, first_to_input, first_to_weight, once_to_input
 from normdispatch.nn.class_swap import stock_class
@@ -33,7 +33,13 @@ def probe(layer: paddle.nn.Layer) -> RMSNormSpec | Run | None:
         return run
     with np.errstate(all="ignore"):
         spec = next((it for it in _candidates(run, _parameter_names(layer)) if run.fits(it)), None)
-    return run if spec is None else replace(spec, rounding=_rounding(layer, spec))
+        if spec is None:
+            return run
+        # A line that is right only in inference would take away a dropout, say, from training.
+        in_training = run_stock(layer, cls, training=True)
+        if not (isinstance(in_training, Run) and in_training.fits(spec)):
+            return run
+        return replace(spec, rounding=_rounding(layer, spec))
 
 
 def _parameter_names(layer: paddle.nn.Layer) -> list[str]:
@@ -50,7 +56,9 @@ def _is_safe_to_run(layer: paddle.nn.Layer) -> bool:
         return False
     if not all(len(shape) == 1 and 1 < shape[0] <= MOST_CHANNELS and shape == shapes[0] for shape in shapes):
         return False
-    names = set(names_in_forward(cls))
+    names = set(names_in_forward(layer, cls, through_modules=True))
+    if needs_missing_instructions(names):
+        return False
     return any(map(_TAKES_STATISTICS.search, names)) and not any(map(_TALKS_TO_RANKS.search, names))
 
 

@@ -93,19 +93,26 @@ def _with_advice(layer: paddle.nn.Layer, decision: ClassSwap | Skip) -> ClassSwa
 
 def _unknown_norm(layer: paddle.nn.Layer) -> Skip | None:
     cls = stock_class(layer)
-    if cls.__module__.startswith("paddle.nn.") or (layer._sub_layers and not any(layer._parameters)):
+    if cls.__module__.startswith("paddle.nn.") or not isinstance(found := probe(layer), RMSNormSpec):
+        return None
+    kind = "a LayerNorm" if found.is_centred else "an RMSNorm"
+    return Skip(f"unknown class that computes {kind}; to patch it, run {registering_line(cls, found)}")
+
+
+def looks_like_norm_rule(layer: paddle.nn.Layer) -> Skip | None:
+    """A name proves little, so this rule is for the layers that no other rule knows."""
+    cls = stock_class(layer)
+    if cls.__module__.startswith("paddle.nn.") or any(it.__module__.startswith("normdispatch.") for it in cls.__mro__):
+        return None
+    if layer._sub_layers and not layer._parameters:
         return None  # A norm that it holds is judged separately.
-    found = probe(layer)
-    if isinstance(found, RMSNormSpec):
-        kind = "a LayerNorm" if found.is_centred else "an RMSNorm"
-        return Skip(f"unknown class that computes {kind}; to patch it, run {registering_line(cls, found)}")
     named = re.search("(rms|layer|group|instance)_?(layer_?)?norm", " ".join(it.__name__ for it in cls.__mro__).lower())
     # T5LayerNorm and its many copies are RMSNorms, and have just these attributes.
     is_like_t5 = list(layer._parameters) == ["weight"] and "variance_epsilon" in vars(layer)
     if not (named or is_like_t5):
         return None
     family = "rms" if is_like_t5 or named is None else named[1]
-    if found is not None or family not in ("rms", "layer"):
+    if probe(layer) is not None or family not in ("rms", "layer"):
         return Skip("unknown class that is named like a norm, but is no RMSNorm or LayerNorm over the last axis")
     if inspect.isfunction(cls.forward) and cls.forward is not paddle.nn.Layer.forward and not takes_one_input(cls):
         return Skip(f"unknown class whose forward takes more than one input; call nd.{family}_norm in it")

@@ -9,8 +9,10 @@ import copy
 import inspect
 import random
 import warnings
-from collections.abc import Hashable, Iterator
+from collections import deque
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
+from types import MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -67,29 +69,34 @@ class Run:
 _runs: dict[object, Run | str] = {}
 
 
-def run_stock(layer: paddle.nn.Layer, cls: LayerClass, x_dtype: str = "float32", rank: int = 3) -> Run | str:
+def run_stock(
+    layer: paddle.nn.Layer, cls: LayerClass, x_dtype: str = "float32", rank: int = 3, training: bool = False
+) -> Run | str:
     """Run `cls.forward` once for each class and configuration. Return the run, or why there is none."""
     methods = tuple(it for base in cls.__mro__[:-2] for it in vars(base).values() if inspect.isfunction(it))
     shapes = tuple((name, tuple(it.shape)) for name, it in _tensors(layer).items())
     config = getattr(layer, "config", None)
     mode = paddle.in_dynamic_mode(), bool(amp_state())
-    key = stock_class(layer), cls, methods, shapes, _settings(layer), _settings(config), mode, x_dtype, rank
+    key = stock_class(layer), cls, methods, shapes, _settings(layer), _settings(config), mode, x_dtype, rank, training
     if key not in _runs:
         try:
             with _on_host_without_trace():
-                _runs[key] = _run(layer, cls, x_dtype, rank)
+                _runs[key] = _run(layer, cls, x_dtype, rank, training)
         except Exception as error:  # Stock code may need any kernel or package.
             _runs[key] = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:80]}"
     return _runs[key]
 
 
-def _run(layer: paddle.nn.Layer, cls: LayerClass, x_dtype: str, rank: int) -> Run:
-    if _NEED_AVX512.intersection(names_in_forward(cls)) and not _has_avx512():
+def _run(layer: paddle.nn.Layer, cls: LayerClass, x_dtype: str, rank: int, training: bool) -> Run:
+    if needs_missing_instructions(names_in_forward(layer, cls)):
         raise RuntimeError("Paddle's fused norms need AVX-512")
     generator, place = np.random.default_rng(0), host_place()
     stand_in = object.__new__(stock_class(layer))
     state = vars(stand_in)
     state.update({name: copy.copy(it) if isinstance(it, (dict, list, set)) else it for name, it in vars(layer).items()})
+    used, copies = set(names_in_forward(layer, cls, through_modules=True)), {id(layer): stand_in}
+    state.update({name: _private(it, used, copies) for name, it in vars(layer).items() if name in used})
+    state["training"] = training
     for name, tensor in _tensors(layer).items():
         holder = next((it for it in (stand_in._parameters, stand_in._buffers) if name in it), state)
         holder[name] = from_values(generator.uniform(0.5, 1.5, tuple(tensor.shape)), "float32", place)
@@ -97,7 +104,7 @@ def _run(layer: paddle.nn.Layer, cls: LayerClass, x_dtype: str, rank: int) -> Ru
     shape = (len(_ROW_SIZES), 2, _width(layer))
     rows = (generator.normal(size=shape) + 0.5) * _ROW_SIZES[:, None, None]
     x = from_values(rows if rank == 3 else rows[:, 0], x_dtype, place)
-    has_gate = "gate" in inspect.signature(cls.forward).parameters
+    has_gate = "gate" in list(inspect.signature(cls.forward).parameters)[2:]
     gate = from_values(generator.normal(size=tuple(x.shape)), x_dtype, place) if has_gate else None
     given = _values(x), None if gate is None else _values(gate)  # The stock code may work in place.
     y = cls.forward(stand_in, x) if gate is None else cls.forward(stand_in, x, gate=gate)
@@ -106,6 +113,27 @@ def _run(layer: paddle.nn.Layer, cls: LayerClass, x_dtype: str, rank: int) -> Ru
     if not isinstance(y, Tensor):
         return Run(stand_in, *given, np.empty(0), x_dtype)
     return Run(stand_in, *given, _values(y), tensor_dtype(y))
+
+
+def _private(value: Any, used: set[str], copies: dict[int, Any]) -> Any:
+    """Copy what the stock code could change, such as a meter or a generator. Other layers are too large for that."""
+    if id(value) in copies:
+        return copies[id(value)]
+    if isinstance(value, (np.ndarray, np.random.Generator, np.random.RandomState, random.Random)):
+        return copy.deepcopy(value)
+    if isinstance(value, MethodType):
+        return MethodType(value.__func__, _private(value.__self__, used, copies))
+    if isinstance(value, (type, ModuleType, paddle.nn.Layer, Tensor)):
+        return value
+    if not isinstance(value, (dict, list, set, deque)) and not getattr(value, "__dict__", None):
+        return value
+    private = copies[id(value)] = copy.copy(value)
+    if isinstance(value, (dict, list)):
+        for key in value if isinstance(value, dict) else range(len(value)):
+            private[key] = _private(value[key], used, copies)
+    elif private is not value and hasattr(value, "__dict__"):
+        vars(private).update({name: _private(it, used, copies) for name, it in vars(value).items() if name in used})
+    return private
 
 
 @contextlib.contextmanager
@@ -123,6 +151,10 @@ def _on_host_without_trace() -> Iterator[None]:
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
         yield
+
+
+def needs_missing_instructions(names: Iterable[str]) -> bool:
+    return not _NEED_AVX512.isdisjoint(names) and not _has_avx512()
 
 
 def _has_avx512() -> bool:

@@ -88,29 +88,34 @@ class RMSNormSpec:
         )
 
     def _is_plain_in_float32(self) -> bool:
-        """Return whether a float32 call needs nothing but the weight, epsilon and offset."""
-        roundings = [self.rounding] if self.branch is None else [self.rounding, self.branch.rounding]
+        """Return whether a float32 call, outside the branch, needs nothing but the weight, epsilon and offset."""
         return (
             isinstance(self.epsilon, str)
             and self.bias is None
             and self.begin_norm_axis == -1
-            and all(rounding(paddle.float32, paddle.float32) == Casts(paddle.float32) for rounding in roundings)
+            and _keeps_float32(self.rounding)
         )
 
     def _with_float32_shortcut(self) -> Normalise:
         weight_name, epsilon_name, offset = self.weight, str(self.epsilon), self.weight_offset
         op, in_general = type(self).op, self._normalise
+        # The branch is asked about only if it makes a difference in float32, as T5's does.
+        rounds = self.branch.is_taken if self.branch and not _keeps_float32(self.branch.rounding) else None
 
         # This runs on every call, so it avoids Layer.__getattr__, comparing dtypes and reading the config. Each of
         # those costs ten times as much as element_size().
         def normalise(layer: paddle.nn.Layer, x: Tensor, **overrides: Any) -> Tensor:
-            if type(x) is Tensor and x.element_size() == 4 and not overrides:
+            if type(x) is Tensor and x.element_size() == 4 and not overrides and not (rounds and rounds(layer)):
                 weight = layer._parameters.get(weight_name)
                 if weight is not None and weight.element_size() == 4:
                     return op(x, weight, getattr(layer, epsilon_name), weight_offset=offset)
             return in_general(layer, x, **overrides)
 
         return normalise
+
+
+def _keeps_float32(rounding: Rounding) -> bool:
+    return rounding(paddle.float32, paddle.float32) == Casts(paddle.float32)
 
 
 def _parameter(layer: paddle.nn.Layer, name: str | None, x: Tensor) -> Tensor | None:

@@ -11,7 +11,7 @@ from normdispatch.models.attention_rule import attention_rule
 from normdispatch.models.decisions import Skip, full_name, replaced_forward, swap_or_skip
 from normdispatch.models.devices import device_faster_in_stock
 from normdispatch.models.losses import LossFix
-from normdispatch.models.norm_rule import SINGLE_OP_IS_FASTER, norm_rule
+from normdispatch.models.norm_rule import SINGLE_OP_IS_FASTER, looks_like_norm_rule, norm_rule
 from normdispatch.models.releases import unnamed_release
 from normdispatch.nn.class_swap import ClassSwap, earlier_swap, stock_class
 from normdispatch.nn.stock_batch_norm import STOCK_CLASSES, BatchNormForward, base_of
@@ -45,7 +45,7 @@ def batch_norm_rule(layer: paddle.nn.Layer) -> ClassSwap | Skip | None:
     return swap_or_skip(layer, base, BatchNormForward(synced))
 
 
-RULES = (norm_rule, loss_rule, batch_norm_rule, attention_rule)
+RULES = (norm_rule, loss_rule, batch_norm_rule, attention_rule, looks_like_norm_rule)
 
 
 def decide(layer: paddle.nn.Layer) -> ClassSwap | Skip | None:

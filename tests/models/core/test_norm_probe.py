@@ -1,5 +1,9 @@
 """A layer of an unknown class is judged by what it computes."""
 
+from collections import deque
+from types import ModuleType, SimpleNamespace
+
+import numpy as np
 import paddle
 import pytest
 from paddle.nn import functional
@@ -102,3 +106,106 @@ def test_other_layers_are_not_listed_and_few_are_run():
     model = paddle.nn.LayerList([large, *(layer_class(forward, "weight")() for forward in forwards)])
     assert nd.patch(model).skipped == ()
     assert runs == ["pooling", "constant"]
+
+
+def test_a_layer_that_is_a_norm_only_in_inference_gets_no_line():
+    def forward(self, x):
+        return functional.dropout(normalised(x, 1e-6), 0.5, training=self.training)
+
+    layer = layer_class(forward, name="MyRMSNorm")()
+    layer.eval()
+    assert "is no RMSNorm or LayerNorm" in nd.patch(layer).skipped[0].reason
+
+
+def test_a_trial_changes_nothing_that_the_layer_holds():
+    def forward(self, x):
+        self.total += self.generator.random()
+        self.meter.calls += 1
+        self.history["sizes"].append(x.shape)
+        self.recent.append(x.shape)
+        return normalised(x, 1e-6)
+
+    held = {"total": np.zeros(1), "meter": SimpleNamespace(calls=0), "history": {"sizes": []}, "recent": deque()}
+    layer = layer_class(forward, generator=np.random.default_rng(0), **held)()
+    layer.meter.owner = layer.history["owner"] = layer
+    layer.history["itself"] = layer.history
+    assert "computes an RMSNorm" in nd.patch(layer).skipped[0].reason
+    assert (layer.total[0], layer.meter.calls, layer.history["sizes"], len(layer.recent)) == (0, 0, [], 0)
+    assert layer.generator.random() == np.random.default_rng(0).random()
+
+
+class ChoosesItsMethod(paddle.nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.weight = self.create_parameter([WIDTH])
+        self.chosen = self.plain
+
+    def plain(self, x):
+        return normalised(x, 1e-6) * self.weight
+
+    def forward(self, x):
+        return self.chosen(x)
+
+
+class HasStaticMethod(paddle.nn.Layer):
+    @staticmethod
+    def scaled(x):
+        return normalised(x, 1e-6)
+
+    def forward(self, gate):
+        return self.scaled(gate)
+
+
+@pytest.mark.parametrize("cls", [ChoosesItsMethod, HasStaticMethod])
+def test_a_norm_is_found_behind_any_kind_of_method(cls):
+    assert "computes an RMSNorm" in nd.patch(cls()).skipped[0].reason
+
+
+WAITS = []
+
+
+def wait_for_ranks(x):
+    return WAITS.append(1) or paddle.distributed.all_reduce(x)
+
+
+class Shared(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(context, x):
+        return wait_for_ranks(x)
+
+
+helpers = ModuleType("helpers")
+helpers.share = wait_for_ranks
+
+
+def closing_over(share):
+    return lambda self, x: share(x.mean())
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: Shared.apply(x.mean()),
+        lambda self, x: helpers.share(x.mean()),
+        lambda self, x: self.held(x.mean()),
+        closing_over(wait_for_ranks),
+    ],
+)
+def test_a_collective_is_not_run_wherever_the_code_keeps_it(forward):
+    WAITS.clear()
+    nd.patch(layer_class(forward, held=wait_for_ranks)())
+    assert WAITS == []
+
+
+class PreLayerNormAttention(paddle.nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.scale = self.create_parameter([1])
+
+    def forward(self, x):
+        return paddle.matmul(functional.softmax(paddle.matmul(x, x, transpose_y=True) * self.scale), x)
+
+
+def test_a_name_like_a_norms_does_not_keep_attention_from_being_patched():
+    patch = nd.patch(PreLayerNormAttention())
+    assert (len(patch.patched), patch.skipped) == (1, ())

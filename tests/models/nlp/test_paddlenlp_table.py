@@ -133,6 +133,14 @@ def test_t5_rounds_to_float16_inside_auto_cast(x_dtype, weight_dtype):
     assert_patched_matches_stock(layer, x_dtype, call=call, via=["float16"])
 
 
+def test_t5_takes_the_float32_shortcut_outside_auto_cast(monkeypatch):
+    layer = build(load(f"{MODELS}.t5.modeling.T5LayerNorm"))
+    nd.patch(layer)
+    monkeypatch.setattr(RMSNormSpec, "rounding_of", lambda *_: pytest.fail("the call took the general path"))
+    layer(paddle.ones([2, *layer.weight.shape]))
+    assert nd.stats().calls == {("rms_norm", "cpu"): 1}
+
+
 @pytest.mark.parametrize("dtype", COARSEST_FIRST)
 @pytest.mark.parametrize("path", WEIGHTLESS, ids=short)
 def test_weightless_class_matches_stock(path, dtype):
