@@ -25,7 +25,7 @@ CORE_TESTS = $(addprefix tests/,dispatch ops nn cpu cuda vendor devices distribu
 # `make test` leaves the rest, which depends little on Paddle's release or starts many processes, to `make test-all`.
 QUICK_TESTS = $(addprefix tests/,dispatch ops nn released models/core cpu/test_cpu_pool.py)
 
-.PHONY: demo llama bench bench-sycl test test-all lint test-models test-packaging test-large test-native test-sycl \
+.PHONY: demo llama bench bench-sycl model-families test test-all lint test-models test-packaging test-large test-native test-sycl \
 	test-each-isa test-nlp2 gpu-check clean
 .SECONDARY:
 .SECONDEXPANSION:
@@ -39,7 +39,16 @@ llama: .venv/nlp/.ready
 bench: .venv/bench/.ready .venv/nlp/.ready
 	.venv/bench/bin/python benchmarks/run.py $(ARGS)
 	$(if $(ARGS),,.venv/nlp/bin/python benchmarks/decoder_layers.py)
+	$(if $(ARGS),,PYTHONPATH=tests .venv/nlp/bin/python benchmarks/patched_models.py)
 	$(if $(ARGS),,.venv/nlp/bin/python examples/llama.py)
+
+# The page keeps its text up to the first table, and is replaced only if no family fails.
+model-families: .venv/nlp/.ready .venv/formers/.ready
+	sed '/^## /,$$d' docs/model-families.md > build/model-families.md
+	.venv/nlp/bin/python tools/model_families.py paddlenlp >> build/model-families.md
+	echo >> build/model-families.md
+	.venv/formers/bin/python tools/model_families.py paddleformers >> build/model-families.md
+	mv build/model-families.md docs/model-families.md
 
 test:
 	$(MAKE) $(IN_PARALLEL) test-on-newest quick-test-on-oldest lint test-models test-packaging
