@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from normdispatch.nn.class_swap import ClassSwap
 
 _PATTERNS_SHOWN = 4
+_OTHER_OPS = "Other ops are not guarded. `normdispatch doctor your_script.py` checks those on your device."
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Patch:
         lines += _grouped("patched", ((it.name, f"{it.class_name} -> {it.description}") for it in self.patched))
         lines += _grouped("skipped", ((it.name, f"{it.class_name}: {it.reason}") for it in self.skipped))
         lines += (f"  note: {note}" for note in self.notes)
-        return "\n".join(lines)
+        return "\n".join([*lines, _OTHER_OPS])
 
     def _headline(self) -> str:
         count = len(self.patched)

@@ -34,13 +34,14 @@ def test_the_summary_groups_alike_layers():
         "  skipped 1 x MysteryRMSNorm: unknown class; if it is an RMSNorm, describe it with "
         "nd.register_rms_norm(MysteryRMSNorm, ...)",
         "    extra",
+        "Other ops are not guarded. `normdispatch doctor your_script.py` checks those on your device.",
     ]
 
 
 def test_the_summary_stays_short_when_names_differ():
     model = paddle.nn.LayerDict({name: Norm() for name in "abcdefg"})
     patch = nd.patch(model)
-    assert str(patch).splitlines()[-1] == "    a, b, c, d and 3 more"
+    assert str(patch).splitlines()[-2] == "    a, b, c, d and 3 more"
     assert [layer.name for layer in patch.patched] == list("abcdefg")
 
 
