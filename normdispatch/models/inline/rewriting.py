@@ -40,6 +40,8 @@ class Runtime(Protocol):
 
 def rewritten(function: FunctionType, runtime: Runtime) -> FunctionType | None:
     """Return None if the source is missing or out of date, or the function cannot be rewritten safely."""
+    if _RUNTIME in function.__code__.co_freevars:  # It was rewritten with the function that defines it.
+        return function
     code = _rewritten_code(function.__code__, function.__code__.co_filename, function.__qualname__, runtime.methods)
     if code is None:
         return None

@@ -51,6 +51,14 @@ class Windows(nn.Layer):
         return paddle.matmul(F.softmax(scores), v)
 
 
+class NestedHelper(nn.Layer):
+    def forward(self, q, k, v, mask):
+        def merged(output):
+            return output.transpose([0, 2, 1, 3]).flatten(2)
+
+        return merged(paddle.matmul(F.softmax(paddle.matmul(q, k, transpose_y=True) + mask), v))
+
+
 class OneKeyHead(nn.Layer):
     def forward(self, q, k, v, mask):
         return paddle.matmul(F.softmax(mask + paddle.matmul(q, k[:, :1], transpose_y=True)), v[:, :1])
@@ -114,7 +122,7 @@ class WithSubclassHook(Registered, Operators, name="attention"):
     pass
 
 
-FUSED = [WritesOutput, ReusesMask, WithSubclassHook]
+FUSED = [WritesOutput, ReusesMask, WithSubclassHook, NestedHelper]
 FUSED += [Operators, Methods, Einsum, RankThree, Windows, OneKeyHead, Helpers, Subclass, Recomputed]
 
 
