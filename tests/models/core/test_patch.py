@@ -8,7 +8,7 @@ import normdispatch as nd
 from models.accuracy import StockRun
 from models.comparing import WIDTH, assert_close, assert_patched_matches_stock, rms_norm_calls, set_random_weight
 from models.core.layers import Model, Norm, NormPipe, output, sample
-from normdispatch.models import patching
+from normdispatch.models import rules
 
 
 def dispatched_calls(model):
@@ -229,7 +229,7 @@ def failing_rule(layer):
 def test_a_failure_leaves_the_model_as_it_was(monkeypatch, rule):
     model = Model()
     nd.patch(model.blocks[0])
-    monkeypatch.setattr(patching, "RULES", (*patching.RULES, lambda it: rule(it) if it is model.last else None))
+    monkeypatch.setattr(rules, "RULES", (lambda it: rule(it) if it is model.last else None, *rules.RULES))
     with pytest.raises(RuntimeError, match="broken"):
         nd.patch(model)
     assert dispatched_calls(model) == 1
