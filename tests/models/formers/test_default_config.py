@@ -5,7 +5,7 @@ from paddleformers.transformers import LlamaConfig, LlamaForCausalLM
 
 import normdispatch as nd
 from models.accuracy import StockRun
-from models.language_models import gradients
+from models.language_models import calls_of, gradients
 
 
 def small_llama():
@@ -28,8 +28,11 @@ def test_the_default_config_runs_on_a_cpu_only_when_patched():
     with pytest.raises(RuntimeError, match="fused_rms_norm_ext"):
         logits_and_gradients(model)
 
-    assert len(nd.patch(model).patched) == 8  # five norms, two attention layers and the loss
+    assert len(nd.patch(model).patched) == 9  # five norms, two attention layers, the rotary layer and the loss
     nd.reset_stats()
     StockRun(unfused, logits_and_gradients).assert_matches(logits_and_gradients(model))
     expected = {("rms_norm", "cpu"): 5, ("attention", "cpu"): 2}
-    assert nd.stats().calls == nd.stats().backward_calls == expected
+    assert nd.stats().backward_calls == expected
+    # The rotary layer has one batched product, of frequencies and positions, and neither has a gradient.
+    assert calls_of("attention.matmul") == 1
+    assert {key: count for key, count in nd.stats().calls.items() if key[0] != "attention.matmul"} == expected

@@ -7,4 +7,7 @@ def test_a_llama_that_an_earlier_release_pickled_is_still_patched():
     model = load_pickle("paddleformers_llama")
     assert_gives_the_stored_result("paddleformers_llama", logits(model))
     assert (calls_of("rms_norm"), calls_of("attention")) == (3, 1)
-    assert [layer.already_patched for layer in nd.patch(model).patched] == [True] * 5
+    patched = nd.patch(model).patched
+    assert sum(layer.already_patched for layer in patched) == 5
+    # That release did not guard the product in the rotary layer.
+    assert [layer.name for layer in patched if not layer.already_patched] == ["model.rotary_emb"]
