@@ -131,7 +131,9 @@ def attend(
     batch, queries, heads, dim = query_states.shape
     keys, mask, indices, is_flash = key_states.shape[1], attention_mask, None, config.use_flash_attention
     if is_flash and attn_mask_startend_row_indices is not None:
-        mask, indices = None, attn_mask_startend_row_indices.reshape([batch, -1, keys, 1])
+        mask, indices = None, attn_mask_startend_row_indices
+        if indices.ndim < 4:
+            indices = indices.reshape([batch, -1, indices.shape[-1], 1])
     causal = mask is None and (queries == keys or bool(is_flash))
     if mask is None and not causal:
         # The stock triangle starts at the first key, where `causal` and flash attention end at the last.
@@ -256,12 +258,14 @@ class PaddingAdapter(_Adapter):
         return super().fits(layer, base) and layer.config.use_flash_attention and uses_name(base.forward, _CAUSAL_TEST)
 
     def adapt(self, stock: Forward) -> Forward:
-        return with_globals(stock, **{_CAUSAL_TEST: _hides_no_earlier_key})
+        return with_globals(stock, **{_CAUSAL_TEST: _is_causal})
 
 
-def _hides_no_earlier_key(mask: Tensor) -> bool:
+def _is_causal(mask: Tensor) -> bool:
+    """The stock test also passes a mask that shows later keys, such as that of a prefix language model."""
     queries, keys = mask.shape[-2:]
-    return bool((paddle.triu(mask, keys - queries + 1) == mask).all())
+    later = paddle.triu(paddle.ones_like(mask), keys - queries + 1)
+    return bool(((mask == 0) == (later == 0)).all())
 
 
 _FAMILIES = {

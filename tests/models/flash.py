@@ -24,6 +24,11 @@ def _packed_densely(model):
     return logits_and_gradients(model, attention_mask=paddle.to_tensor(visible[:, None]))
 
 
+def _with_a_visible_prefix(model):
+    visible = np.tri(LENGTH, dtype=bool) | (np.arange(LENGTH) < 4)
+    return logits_and_gradients(model, attention_mask=paddle.to_tensor(np.tile(visible, [BATCH, 1, 1, 1])))
+
+
 _padded = functools.partial(logits_and_gradients, attention_mask=left_padding())
 
 # For each call: how the flash model runs, how the plain one does, and how often each layer attends.
@@ -31,6 +36,7 @@ CALLS = {
     "unmasked": (logits_and_gradients, logits_and_gradients, 1),
     "padded": (_padded, _padded, 1),
     "cached": (decode, decode, 3),
+    "prefix": (_with_a_visible_prefix, _with_a_visible_prefix, 1),
     "packed": (_packed_sparsely, _packed_densely, 1),
 }
 

@@ -148,7 +148,7 @@ def test_copies_stay_patched_and_other_models_stay_stock(family):
 
 
 @every_family
-@pytest.mark.parametrize("call", ["unmasked", "padded", "cached"])
+@pytest.mark.parametrize("call", ["unmasked", "padded", "cached", "prefix"])
 def test_flash_attention_matches_the_plain_model(family, call):
     assert_flash_matches_dense(small_model(family, use_flash_attention=True), small_model(family), call)
 
@@ -156,6 +156,26 @@ def test_flash_attention_matches_the_plain_model(family, call):
 @pytest.mark.parametrize("family", ["Llama", "Qwen2", "Qwen2Moe"])
 def test_flash_attention_over_packed_documents(family):
     assert_flash_matches_dense(small_model(family, use_flash_attention=True), small_model(family), "packed")
+
+
+def test_a_second_bound_for_each_key_is_not_taken_for_a_second_head():
+    flash, plain = (attention_layer("Llama", use_flash_attention=it) for it in (True, False))
+    x, positions = random_tensor([BATCH, LENGTH, 64]), paddle.arange(LENGTH)
+    bounds = paddle.stack([positions + 2, positions + 4], axis=1).clip(max=LENGTH).astype("int32")
+    behind = positions.unsqueeze(1) - positions
+    hidden = (behind < 0) | (behind == 2) | (behind == 3)
+    mask = (-1e9 * hidden.astype("float32")).expand([BATCH, 1, -1, -1])
+    inputs = {"position_ids": positions.expand([BATCH, -1])}
+    stock = StockRun(plain, lambda it: it(x.astype(it.o_proj.weight.dtype), attention_mask=mask, **inputs))
+    nd.patch(flash)
+    stock.assert_matches(flash(x, attn_mask_startend_row_indices=bounds.expand([BATCH, 1, -1, -1]), **inputs))
+
+
+def test_patching_again_keeps_the_padding_of_a_model_that_was_switched_to_flash_attention():
+    model = small_model("Llama")
+    nd.patch(model)
+    model.config.use_flash_attention = True
+    assert_flash_matches_dense(model, small_model("Llama"), "cached")
 
 
 def test_flash_attention_with_alibi():
