@@ -4,6 +4,7 @@ from normdispatch import _paddle as _paddle  # It comes first, since it says wha
 from normdispatch import compat as compat
 from normdispatch import nn as nn
 from normdispatch._paddle.devices import Device as Device
+from normdispatch.diagnostics.in_process import doctor as doctor
 from normdispatch.diagnostics.in_process import report as report
 from normdispatch.dispatch.arguments import device_of as device_of
 from normdispatch.dispatch.contract import CONTRACT_VERSION as CONTRACT_VERSION
@@ -27,6 +28,7 @@ from normdispatch.dispatch.statistics import stats as stats
 from normdispatch.errors import DispatchWarning as DispatchWarning
 from normdispatch.errors import KernelError as KernelError
 from normdispatch.errors import NoKernelError as NoKernelError
+from normdispatch.errors import ScriptError as ScriptError
 from normdispatch.errors import SettingError as SettingError
 from normdispatch.errors import SyncError as SyncError
 from normdispatch.errors import UnallocatedTensorError as UnallocatedTensorError

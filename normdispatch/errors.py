@@ -26,6 +26,10 @@ class SettingError(ValueError):
     """A setting has a value that is not valid. One from a plugin reaches the user too, and does not skip the plugin."""
 
 
+class ScriptError(ValueError):
+    """The doctor cannot examine this script. The message says why."""
+
+
 class UnallocatedTensorError(ValueError):
     """An input has a shape but no memory."""
 

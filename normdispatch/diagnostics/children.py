@@ -14,7 +14,7 @@ import tempfile
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from normdispatch.errors import printable
 
@@ -74,6 +74,18 @@ class Children:
         if pool.error is not None:
             raise pool.error
         return pool.outcomes
+
+
+def exit_cause(code: int) -> str:
+    if code >= 0:
+        return f"exited with code {code}"
+    return f"was killed by {signal.Signals(-code).name if -code in list(signal.Signals) else f'signal {-code}'}"
+
+
+def output_tail(output: IO[bytes], count: int = 12) -> str:
+    output.seek(max(output.seek(0, os.SEEK_END) - 4000, 0))
+    lines = [line for line in output.read().decode(errors="replace").splitlines() if line.strip()]
+    return "".join([". Its last output:" if lines else "", *(f"\n  {printable(line)}" for line in lines[-count:])])
 
 
 class _Pool:
@@ -164,7 +176,7 @@ class _Child:
         if kind == ERROR:
             raise StartError(printable(detail))
         if kind != "ready" and stage[0] == "note":
-            raise StartError(f"a child process {detail} while {printable(stage[1])}{self._stderr_tail()}")
+            raise StartError(f"a child process {detail} while {printable(stage[1])}{output_tail(self._stderr)}")
         if kind != "ready":
             self._fatal_plugins[stage[1]] = detail
         return kind == "ready"
@@ -189,14 +201,7 @@ class _Child:
         except subprocess.TimeoutExpired:
             self.kill()
             return "stopped answering"
-        if code >= 0:
-            return f"exited with code {code}"
-        return f"was killed by {signal.Signals(-code).name if -code in list(signal.Signals) else f'signal {-code}'}"
-
-    def _stderr_tail(self, count: int = 12) -> str:
-        self._stderr.seek(0)
-        lines = [line for line in self._stderr.read()[-4000:].decode(errors="replace").splitlines() if line.strip()]
-        return "".join([". Its last output:" if lines else "", *(f"\n  {printable(line)}" for line in lines[-count:])])
+        return exit_cause(code)
 
     def kill(self) -> None:
         self._process.kill()

@@ -12,10 +12,11 @@ from collections.abc import Sequence
 from normdispatch import __version__
 from normdispatch.diagnostics.check import make_check
 from normdispatch.diagnostics.children import DEFAULT_TIME_LIMIT, Children, StartError
+from normdispatch.diagnostics.doctor.examination import examine
 from normdispatch.diagnostics.document import Printable
 from normdispatch.diagnostics.report import make_report
 from normdispatch.diagnostics.terminal import show, showing_progress
-from normdispatch.errors import SettingError
+from normdispatch.errors import ScriptError, SettingError
 from normdispatch.testing.suites import SUITES
 
 _FAILED, _UNUSABLE, _INTERRUPTED = 1, 2, 130
@@ -26,13 +27,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if not words or (words[0].startswith("-") and words[0] not in ("-h", "--help", "--version")):
         words.insert(0, "report")
     options = _parser().parse_args(words)
-    if options.imports:
-        sys.path.append(os.getcwd())  # It goes last, so that a checkout does not hide the installed package.
     try:
-        with showing_progress(Children(imports=options.imports, time_limit=options.time_limit)) as children:
-            result, code = _run(options, children)
+        result, code = _run(options)
         _print(result, options.format)
-    except (SettingError, StartError) as error:
+    except (ScriptError, SettingError, StartError) as error:
         print(f"normdispatch: {error}", file=sys.stderr)
         return _UNUSABLE
     except KeyboardInterrupt:
@@ -42,10 +40,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return code
 
 
-def _run(options: argparse.Namespace, children: Children) -> tuple[Printable, int]:
-    if options.command == "report":
-        return make_report(children, options.device, options.op, options.dtype, options.bench), 0
-    check = make_check(children, options.backend, options.device, options.op, options.dtype)
+def _run(options: argparse.Namespace) -> tuple[Printable, int]:
+    if options.command == "doctor":
+        script = options.script[options.script[:1] == ["--"] :]
+        words = script if options.module is None else ["-m", *options.module, *script]
+        return examine(words, options.device, options.steps, options.time_limit), 0
+    if options.imports:
+        sys.path.append(os.getcwd())  # It goes last, so that a checkout does not hide the installed package.
+    with showing_progress(Children(imports=options.imports, time_limit=options.time_limit)) as children:
+        if options.command == "report":
+            return make_report(children, options.device, options.op, options.dtype, options.bench), 0
+        check = make_check(children, options.backend, options.device, options.op, options.dtype)
     return check, 0 if check.passed else _FAILED
 
 
@@ -81,6 +86,22 @@ def _parser() -> argparse.ArgumentParser:
             metavar="MODULE",
             help="a plugin that is not installed",
         )
+    doctor = commands.add_parser(
+        "doctor",
+        help="find and cure the faulty kernels in your own script, which runs many times",
+        usage="%(prog)s [options] (SCRIPT | -m MODULE) [its arguments ...]",
+    )
+    doctor.add_argument("script", nargs=argparse.REMAINDER, help="what would follow `python`")
+    doctor.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module, and its arguments")
+    doctor.add_argument("--device", help="the script's default device, such as npu or npu:1; default: Paddle's")
+    doctor.add_argument(
+        "--steps",
+        type=_count,
+        default=2,
+        metavar="N",
+        help="optimizer steps, or else calls of a model, after which a run ends (default: %(default)d)",
+    )
+    for command in (report, check, doctor):
         command.add_argument(
             "--time-limit",
             type=_seconds,
@@ -92,6 +113,12 @@ def _parser() -> argparse.ArgumentParser:
         forms.add_argument("--json", dest="format", action="store_const", const="json", help="for programs")
         forms.add_argument("--markdown", dest="format", action="store_const", const="markdown", help="for bug reports")
     return parser
+
+
+def _count(text: str) -> int:
+    if not text.strip().isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"must be a whole number above 0, not {text!r}")
+    return int(text)
 
 
 def _seconds(text: str) -> float:

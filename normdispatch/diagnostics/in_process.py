@@ -1,8 +1,10 @@
-"""`normdispatch.report()`: the report for the settings that this process has now."""
+"""`normdispatch.report()` and `normdispatch.doctor()`: the commands, called from Python."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import numbers
+import os
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -16,6 +18,7 @@ from normdispatch.dispatch.settings import scope, settings
 from normdispatch.ops.checks import finite_number
 
 if TYPE_CHECKING:
+    from normdispatch.diagnostics.doctor.diagnosis import Diagnosis
     from normdispatch.diagnostics.machine import Names
     from normdispatch.diagnostics.report import Report
 
@@ -41,8 +44,7 @@ def report(
     from normdispatch.diagnostics.report import make_report
     from normdispatch.diagnostics.terminal import showing_progress
 
-    if finite_number(time_limit, "time_limit") <= 0:
-        raise ValueError(f"time_limit must be above 0, not {time_limit}")
+    _check_time_limit(time_limit)
     known = inventory()
     registered = {kernel.backend for kernel in known.registered}
     installed = {kernel.backend for kernel in known.kernels if kernel not in known.registered}
@@ -63,6 +65,39 @@ def report(
         if name not in modules
     ]
     return replace(result, notes=tuple(notes))
+
+
+def doctor(
+    script: str | os.PathLike[str] | Sequence[object],
+    *arguments: object,
+    device: str | None = None,
+    steps: int = 2,
+    time_limit: float = DEFAULT_TIME_LIMIT,
+) -> Diagnosis:
+    """Find the faulty kernels in a script, which runs many times. Print the result, or read its `faults` and `advice`.
+
+    Args:
+        script, arguments: The words that would follow `python`, such as "train.py", "--lr", 0.1 or "-m", "train".
+            They may also come as one list.
+        device: The script's default device. By default, Paddle's.
+        steps: The optimizer steps, or else the calls of a model, after which each run ends.
+        time_limit: The seconds without progress, beyond the CPU's own, after which a run counts as hung.
+
+    Raises:
+        ScriptError: The script is missing, fails on the CPU too, is not repeatable, or gives nothing to compare.
+    """
+    from normdispatch.diagnostics.doctor.examination import examine
+
+    _check_time_limit(time_limit)
+    if isinstance(steps, bool) or not isinstance(steps, numbers.Integral) or steps < 1:
+        raise ValueError(f"steps must be a whole number above 0, not {steps!r}")
+    words = [*script, *arguments] if isinstance(script, list | tuple) else [script, *arguments]
+    return examine(words, device, int(steps), time_limit)
+
+
+def _check_time_limit(time_limit: float) -> None:
+    if finite_number(time_limit, "time_limit") <= 0:
+        raise ValueError(f"time_limit must be above 0, not {time_limit}")
 
 
 def _environment(unseen_backends: Collection[str]) -> dict[str, str]:

@@ -48,12 +48,16 @@ class Machine:
     backends: tuple[Backend, ...]
 
     def choose_devices(self, names: Names) -> list[str]:
-        """A type stands for its first device, and None for the first of every type."""
-        first_ids = {device_type(device): device for device in reversed(self.devices)}
-        if names is None:
-            return [device for device in self.devices if device in first_ids.values()]
-        chosen = _choose(_split(names), list(dict.fromkeys([*self.devices, *first_ids])), "device")
-        return list(dict.fromkeys(first_ids.get(name, name) for name in chosen))
+        return choose_devices(self.devices, names)
+
+
+def choose_devices(devices: Sequence[str], names: Names) -> list[str]:
+    """A type stands for its first device, and None for the first of every type."""
+    first_ids = {device_type(device): device for device in reversed(devices)}
+    if names is None:
+        return [device for device in devices if device in first_ids.values()]
+    chosen = _choose(_split(names), list(dict.fromkeys([*devices, *first_ids])), "device")
+    return list(dict.fromkeys(first_ids.get(name, name) for name in chosen))
 
 
 def device_type(device: str) -> str:

@@ -6,7 +6,7 @@ import contextlib
 import io
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import TextIO
 
@@ -85,3 +85,14 @@ def showing_progress(children: Children) -> Iterator[Children]:
             on_start=lambda title, jobs: bar.reset(task, description=title, total=jobs),
             on_done=lambda: bar.advance(task),
         )
+
+
+@contextlib.contextmanager
+def announcing_runs(warning: str) -> Iterator[Callable[[int, str], None]]:
+    """A log gets a line for each run, since the runs may take an hour."""
+    print(warning, file=sys.stderr, flush=True)
+    if not _is_decorated(sys.stderr):
+        yield lambda number, purpose: print(f"Run {number}: {purpose}", file=sys.stderr, flush=True)
+        return
+    with Console(stderr=True).status("") as status:
+        yield lambda number, purpose: status.update(Text(f"Run {number}: {purpose}"))

@@ -28,6 +28,15 @@ def retire_after_this_job() -> None:
     _must_exit = True
 
 
+def bind_to_parent() -> None:
+    if os.name == "posix":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Crashes are expected here, and Paddle's dumps are huge.
+    if sys.platform == "linux":  # A hung kernel must not outlive a parent that was killed.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
 def _send(kind: str, content: Any) -> None:
     if _pipe is not None:
         _pipe.write(json.dumps([kind, content]) + "\n")
@@ -69,12 +78,7 @@ def _main(setup: dict[str, Any]) -> None:
     jobs, _pipe = os.fdopen(os.dup(0), encoding="utf-8"), os.fdopen(os.dup(1), "w", encoding="utf-8")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    if os.name == "posix":
-        import resource
-
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Crashes are expected here, and Paddle's dumps are huge.
-    if sys.platform == "linux":  # A hung kernel must not outlive a parent that was killed.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    bind_to_parent()
     sys.path[:] = setup["path"]
     sys.modules["normdispatch.diagnostics.worker"] = sys.modules[__name__]  # The probes must reach this pipe.
     warnings.simplefilter("ignore")

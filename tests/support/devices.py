@@ -13,6 +13,11 @@ DEVICE_BUILDS = BUILDS / "devices"
 
 # What PaddleCustomDevice's custom_cpu does: the rank-4 product is never allocated, and the rank-3 one is wrong.
 BROKEN_MATMUL = "matmul:rank4=unallocated,matmul:rank3=wrong"
+# Three faults in ops that we do not guard, among four sound kernels.
+BROKEN_ACTIVATIONS = (
+    "gelu:always=off10,tanh_grad:always=negated,relu:past1000=aborts,"
+    "tanh:never=none,exp:never=none,sqrt:never=none,sigmoid:never=none"
+)
 
 
 def build_device(name, kernels=(), opaque=False):

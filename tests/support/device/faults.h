@@ -1,6 +1,7 @@
 // Planted faults, read from TEST_DEVICE_FAULTS: a list of kernel:when=fault.
-//   when:  always, never, rank2, rank3, rank4 (every input has that rank), large (4,096 results or more)
-//   fault: none, unallocated, zeros, wrong, off (by 5%), raises, crashes, hangs
+//   when:  always, never, rank2, rank3, rank4 (every input has that rank), large (4,096 results or more),
+//          past1000 (over 1,000 results)
+//   fault: none, unallocated, zeros, wrong, off (by 5%), off10 (by 10%), negated, raises, crashes, aborts, hangs
 #pragma once
 
 #include <unistd.h>
@@ -17,6 +18,7 @@
 inline std::string planted_fault(const std::string& kernel, std::vector<const phi::DenseTensor*> inputs, int64_t size) {
     std::vector<std::string> conditions{"always"};
     if (size >= 4096) conditions.push_back("large");
+    if (size > 1000) conditions.push_back("past1000");
     if (inputs.front()->dims().size() == inputs.back()->dims().size()) {
         conditions.push_back("rank" + std::to_string(inputs.front()->dims().size()));
     }
@@ -39,6 +41,7 @@ void run_kernel(const std::string& kernel, const phi::Context& context, std::vec
     if (fault == "unallocated") return;
     if (fault == "raises") PD_THROW("the " + kernel + " kernel failed to launch");
     if (fault == "crashes") std::raise(SIGSEGV);
+    if (fault == "aborts") std::abort();
     while (fault == "hangs") pause();
     T* results = to_host_address(context.Alloc<T>(output));
     compute(results);
@@ -46,6 +49,8 @@ void run_kernel(const std::string& kernel, const phi::Context& context, std::vec
         if (fault == "zeros") results[i] = 0;
         if (fault == "wrong") results[i] = results[i] / 2 + 1;
         if (fault == "off") results[i] *= T(1.05);
+        if (fault == "off10") results[i] *= T(1.1);
+        if (fault == "negated") results[i] = -results[i];
     }
 }
 

@@ -4,7 +4,8 @@
 
 #include "faults.h"
 
-namespace {
+// A named namespace tells `tanh` and its like from the C library's.
+namespace kernels {
 
 using Shape = std::vector<int64_t>;
 
@@ -88,9 +89,44 @@ void subtract(const phi::Context& context, const phi::DenseTensor& x, const phi:
     elementwise<T>("subtract", context, x, y, out, std::minus<T>());
 }
 
+#define UNARY(kernel, formula)                                                                      \
+    template <class T>                                                                              \
+    void kernel(const phi::Context& context, const phi::DenseTensor& input, phi::DenseTensor* out) { \
+        elementwise<T>(#kernel, context, input, input, out, [](double x, T) { return T(formula); }); \
+    }
+
+UNARY(rsqrt, 1 / std::sqrt(x))
+UNARY(relu, std::max(x, 0.0))
+UNARY(tanh, std::tanh(x))
+UNARY(exp, std::exp(x))
+UNARY(sqrt, std::sqrt(x))
+UNARY(sigmoid, 1 / (1 + std::exp(-x)))
+
 template <class T>
-void rsqrt(const phi::Context& context, const phi::DenseTensor& x, phi::DenseTensor* out) {
-    elementwise<T>("rsqrt", context, x, x, out, [](T value, T) { return 1 / std::sqrt(value); });
+void gelu(const phi::Context& context, const phi::DenseTensor& input, bool approximate, phi::DenseTensor* out) {
+    elementwise<T>("gelu", context, input, input, out, [&](double x, T) {
+        const double curve = std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x));
+        return T(x / 2 * (1 + (approximate ? curve : std::erf(x / std::sqrt(2.0)))));
+    });
+}
+
+template <class T>
+void tanh_grad(const phi::Context& context, const phi::DenseTensor& y, const phi::DenseTensor& grad,
+               phi::DenseTensor* out) {
+    elementwise<T>("tanh_grad", context, y, grad, out, [](double value, double g) { return T(g * (1 - value * value)); });
+}
+
+// The fault is planted in the step, since a wrong parameter would be too easy to find.
+template <class T>
+void sgd(const phi::Context& context, const phi::DenseTensor& parameter, const phi::DenseTensor& rate,
+         const phi::DenseTensor& grad, const paddle::optional<phi::DenseTensor>&, bool, phi::DenseTensor* out,
+         phi::DenseTensor*) {
+    const std::vector<T> before(elements<T>(parameter), elements<T>(parameter) + parameter.numel());
+    run_kernel<T>("sgd", context, {&grad}, out, [&](T* steps) {
+        for (size_t i = 0; i < before.size(); ++i) steps[i] = -*elements<T>(rate) * elements<T>(grad)[i];
+    });
+    T* results = to_host_address(out->data<T>());
+    for (size_t i = 0; i < before.size(); ++i) results[i] += before[i];
 }
 
 template <class T>
@@ -113,10 +149,10 @@ void softmax(const phi::Context& context, const phi::DenseTensor& x, int axis, p
     });
 }
 
-}  // namespace
+}  // namespace kernels
 
 // Through a second macro, so that DEVICE_NAME is expanded before Paddle's macro quotes it.
-#define REGISTER_ON(device, kernel) PD_BUILD_PHI_KERNEL(kernel, device, ALL_LAYOUT, kernel, float) {}
+#define REGISTER_ON(device, kernel) PD_BUILD_PHI_KERNEL(kernel, device, ALL_LAYOUT, kernels::kernel, float) {}
 #define REGISTER(kernel) REGISTER_ON(DEVICE_NAME, kernel)
 
 #ifdef WITH_matmul
@@ -145,4 +181,28 @@ REGISTER(rsqrt_grad)
 #endif
 #ifdef WITH_softmax
 REGISTER(softmax)
+#endif
+#ifdef WITH_relu
+REGISTER(relu)
+#endif
+#ifdef WITH_tanh
+REGISTER(tanh)
+#endif
+#ifdef WITH_tanh_grad
+REGISTER(tanh_grad)
+#endif
+#ifdef WITH_exp
+REGISTER(exp)
+#endif
+#ifdef WITH_sqrt
+REGISTER(sqrt)
+#endif
+#ifdef WITH_sigmoid
+REGISTER(sigmoid)
+#endif
+#ifdef WITH_gelu
+REGISTER(gelu)
+#endif
+#ifdef WITH_sgd
+REGISTER(sgd)
 #endif

@@ -1,0 +1,194 @@
+"""Wraps the calls of Paddle that a run is followed through, and ends the run after its steps or before it saves."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import io
+import pkgutil
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import paddle
+from paddle.jit.dy2static.program_translator import StaticFunction
+
+from normdispatch._paddle.devices import CPU
+from normdispatch._paddle.kernels import kernels_by_device, launched_name, trace_launches
+from normdispatch.diagnostics.doctor.recorder import Observer, Recorder
+from normdispatch.diagnostics.doctor.replay import Replayer
+from normdispatch.diagnostics.doctor.script import ONE_RANK
+
+if TYPE_CHECKING:
+    from normdispatch.diagnostics.doctor.child import Parent
+
+_WRITERS = (
+    "paddle.async_save",
+    "paddle.jit.save",
+    "paddle.static.save",
+    "paddle.static.save_inference_model",
+    "paddle.distributed.save_state_dict",
+    "paddle.onnx.export",
+)
+# A training step may gather the gradients of many calls, or follow an evaluation.
+_MOST_CALLS_IN_A_STEP = 200
+
+
+def start(parent: Parent, mode: str, device: str | None, steps: int, nudge: int = 0) -> None:
+    """`mode` is "survey", "record", "trace" to record with the launches, or "replay"."""
+    if mode == "survey":
+        parent.send("survey", _survey())
+        parent.end("")
+    if device is not None:
+        paddle.set_device(device)
+    paddle.seed(0)
+    if mode == "trace":
+        stop = trace_launches()
+        parent.before_ending = lambda: parent.send("launched", stop())
+    if mode == "replay":
+        paddle.jit.enable_to_static(False)
+    _end_before_writing(parent)
+    _Interceptor(parent, Replayer(parent.send) if mode == "replay" else Recorder(parent.send, nudge), steps).install()
+
+
+def _survey() -> tuple[list[str], str, dict[str, str]]:
+    """Return the devices, the default one, and the launched name of each kernel that the CPU could take over."""
+    from normdispatch.diagnostics.probes.survey import (
+        places,
+    )  # It imports every op, which other runs need not wait for.
+
+    kernels = kernels_by_device()
+    movable = kernels.pop(CPU) & set().union(*kernels.values())
+    return list(places()), paddle.get_device().lower(), {name: launched_name(name) for name in sorted(movable)}
+
+
+def _end_before_writing(parent: Parent) -> None:
+    save = paddle.save
+
+    def save_in_memory(obj: Any, path: Any, *arguments: Any, **keywords: Any) -> Any:
+        writer = save if isinstance(path, io.BytesIO) else parent.ending_at("paddle.save")
+        return writer(obj, path, *arguments, **keywords)
+
+    replacements: dict[int, Callable[..., Any]] = {id(save): save_in_memory}
+    replacements[id(paddle.distributed.spawn)] = lambda *arguments, **keywords: parent.end(ONE_RANK)
+    for path in _WRITERS:
+        with contextlib.suppress(AttributeError):
+            replacements[id(pkgutil.resolve_name(path))] = parent.ending_at(path)
+    # Paddle exports each of them from several modules.
+    for module in [it for name, it in sys.modules.items() if it and name.partition(".")[0] == "paddle"]:
+        vars(module).update({name: replacements[id(it)] for name, it in vars(module).items() if id(it) in replacements})
+
+
+class _Interceptor:
+    def __init__(self, parent: Parent, observer: Observer, steps: int) -> None:
+        self._parent, self._observer, self._steps = parent, observer, steps
+        self._wrapped: dict[tuple[Any, str], tuple[Any, Any]] = {}
+        self._thread = threading.local()
+        self._counts: collections.Counter[object] = collections.Counter()
+        self._counted: list[object] = []  # They are kept alive, so that their ids stay their own.
+        self._is_training = False
+
+    def install(self) -> None:
+        observer = self._observer
+        self._wrap(paddle.nn.Layer, "__call__", self._layer_call)
+        self._wrap(StaticFunction, "__call__", self._static_call)
+        self._wrap(paddle.Tensor, "backward", observer.backward)
+        self._wrap(paddle.inference, "create_predictor", observer.create_predictor)
+        self._wrap(paddle.inference.Predictor, "run", self._counted_call(observer.predictor_run))
+        self._wrap(paddle.static.Executor, "run", self._executor_run)
+        for name in ("numpy", "item"):
+            self._wrap(paddle.Tensor, name, self._read)
+        # Some optimizers call no inherited __init__.
+        paddle.optimizer.Optimizer.__new__ = staticmethod(self._new_optimizer)
+
+    def _wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+        original = getattr(owner, name)
+
+        def wrapper(first: Any = None, /, *arguments: Any, **keywords: Any) -> Any:
+            if not self._parent.is_listening or self._observer.is_busy:
+                return original(first, *arguments, **keywords)
+            return around(original, first, arguments, keywords)
+
+        self._wrapped[owner, name] = original, functools.wraps(original)(wrapper)
+        setattr(owner, name, wrapper)
+
+    @contextlib.contextmanager
+    def _unwrapped(self) -> Iterator[None]:
+        """A tracer must see Paddle's own methods, or it would trace ours."""
+        try:
+            for (owner, name), (original, _) in self._wrapped.items():
+                setattr(owner, name, original)
+            yield
+        finally:
+            for (owner, name), (_, wrapper) in self._wrapped.items():
+                setattr(owner, name, wrapper)
+
+    def _layer_call(self, call: Any, layer: Any, arguments: Any, keywords: Any) -> Any:
+        if not paddle.in_dynamic_mode():
+            return call(layer, *arguments, **keywords)
+        if self._observer.is_outside_layers:
+            self._count_call(layer)
+        return self._observer.layer_call(call, layer, arguments, keywords)
+
+    def _static_call(self, call: Any, function: Any, arguments: Any, keywords: Any) -> Any:
+        def untraced(*arguments: Any, **keywords: Any) -> Any:
+            with self._unwrapped():
+                return call(*arguments, **keywords)
+
+        if isinstance(self._observer, Replayer) or not self._observer.is_outside_layers:
+            return (call if isinstance(self._observer, Replayer) else untraced)(function, *arguments, **keywords)
+        return self._layer_call(untraced, function, arguments, keywords)
+
+    def _counted_call(self, around: Callable[..., Any]) -> Callable[..., Any]:
+        def counted(call: Any, model: Any, arguments: Any, keywords: Any) -> Any:
+            self._count_call(model)
+            return around(call, model, arguments, keywords)
+
+        return counted
+
+    def _executor_run(self, call: Any, executor: Any, arguments: Any, keywords: Any) -> Any:
+        """A run that fetches nothing sets the parameters up."""
+        if not keywords.get("fetch_list", arguments[2] if len(arguments) > 2 else None):
+            return call(executor, *arguments, **keywords)
+        return self._counted_call(self._observer.executor_run)(call, executor, arguments, keywords)
+
+    def _read(self, call: Any, tensor: Any, arguments: Any, keywords: Any) -> Any:
+        if threading.current_thread() is threading.main_thread() and self._observer.is_outside_layers:
+            self._observer.read(tensor, self._steps)
+        return call(tensor, *arguments, **keywords)
+
+    def _new_optimizer(self, cls: type, *arguments: Any, **keywords: Any) -> Any:
+        self._is_training |= paddle.in_dynamic_mode()
+        for name in ("step", "minimize"):
+            owner = next(it for it in cls.__mro__ if name in vars(it))
+            if (owner, name) not in self._wrapped:
+                self._wrap(owner, name, self._optimizer_step)
+        return object.__new__(cls)
+
+    def _optimizer_step(self, call: Any, optimizer: Any, arguments: Any, keywords: Any) -> Any:
+        if not paddle.in_dynamic_mode() or getattr(self._thread, "is_stepping", False):
+            return call(optimizer, *arguments, **keywords)
+        self._thread.is_stepping = True
+        try:
+            result = self._observer.optimizer_step(call, optimizer, arguments, keywords)
+        finally:
+            self._thread.is_stepping = False
+        if self._count(optimizer) >= self._steps:
+            self._end()
+        return result
+
+    def _count_call(self, model: object) -> None:
+        """Without an optimizer, a step is a call of a model. The count by class stops a loop that makes new ones."""
+        calls, of_class = self._count(model), self._count(type(model))
+        if (calls > self._steps and not self._is_training) or of_class > self._steps * _MOST_CALLS_IN_A_STEP:
+            self._end()
+
+    def _count(self, thing: object) -> int:
+        self._counted += [] if id(thing) in self._counts else [thing]
+        self._counts[id(thing)] += 1
+        return self._counts[id(thing)]
+
+    def _end(self) -> None:
+        self._parent.end(f"after {self._steps} {'step' if self._steps == 1 else 'steps'}")
