@@ -45,9 +45,9 @@ SIZES = {
 # Some models read an option that their config lacks, or tie one size to another.
 OPTIONS: dict[str, dict[str, Any]] = {
     "deepseek_v3": {"rope_scaling": {"type": "yarn", "factor": 2, "original_max_position_embeddings": LENGTH}},
-    "layoutxlm": {"coordinate_size": 8, "shape_size": 16},
     "nezha": {"use_relative_position": True},
     "qwen": {"seq_length": LENGTH},
+    "qwen3_next": {"layer_types": ["linear_attention", "full_attention"]},
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local", "lsh"]},
     "yuan": dict.fromkeys(["reset_attention_mask", "reset_position_ids", "use_loss_mask", "causal_mask"], False)
     | {"eod_token": 0, "sep_token": 1, "max_position_embeddings": LENGTH, "num_key_value_heads": HEADS},
@@ -65,7 +65,7 @@ def placeholder(name: str) -> Any:
     if name.startswith("_"):
         raise AttributeError(name)
     # These are enumerations, whose members are the defaults of arguments.
-    return Mock() if name.endswith("Type") else type(name, (), {})
+    return Mock() if name.endswith("Type") else type(name, (), {"transform_rules": {}})
 
 
 class PaddleFleetPlaceholder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
