@@ -67,6 +67,10 @@ def _has_deferred(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
 
 def call(callee: Any, /, *arguments: Any, **keywords: Any) -> Any:
     has_deferred = _has_deferred(arguments, keywords)
+    name = callee.__name__ if isinstance(callee, _ROUTINES) else ""
+    if name in _WRITERS or (name.endswith("_") and not name.startswith("_")):
+        for target in (getattr(callee, "__self__", None), *arguments):
+            before_write(target)
     if known := _paddle_functions().get(id(callee)):
         if has_deferred or known[0] in OPS:
             return _step(known[0], callee, arguments, keywords)
@@ -80,11 +84,7 @@ def call(callee: Any, /, *arguments: Any, **keywords: Any) -> Any:
             if has_deferred and not _are_named(function, len(bound), arguments, keywords):
                 return _stock(functools.partial(ours, *bound), arguments, keywords)
             return ours(*bound, *arguments, **keywords)
-    name = callee.__name__ if isinstance(callee, _ROUTINES) else ""
-    if name in _WRITERS or (name.endswith("_") and not name.startswith("_")):
-        for target in (getattr(callee, "__self__", None), *arguments):
-            before_write(target)
-    elif name.endswith("recompute") and arguments and inspect.isroutine(arguments[0]):
+    if name.endswith("recompute") and arguments and inspect.isroutine(arguments[0]):
         arguments = _for_recompute(arguments[0]), *arguments[1:]
     return _stock(callee, arguments, keywords) if has_deferred else callee(*arguments, **keywords)
 
