@@ -21,7 +21,7 @@ PYTHON_formers = 3.10
 PYTHON_diffusers = 3.10
 python_of = $(or $(PYTHON_$(1)),default)
 
-CORE_TESTS = $(addprefix tests/,dispatch ops nn cpu cuda vendor devices distributed diagnostics reliability released models/core)
+CORE_TESTS = $(addprefix tests/,dispatch ops nn cpu cuda vendor devices distributed diagnostics doctor reliability released models/core)
 # `make test` leaves the rest, which depends little on Paddle's release or starts many processes, to `make test-all`.
 QUICK_TESTS = $(addprefix tests/,dispatch ops nn released models/core cpu/test_cpu_pool.py)
 

@@ -12,14 +12,13 @@ _LAUNCH = " kernel launch"
 
 
 def kernels_by_device() -> dict[str, set[str]]:
-    """Return the names that a black list takes, by type of device. Strided kernels compute nothing, and are left out."""
+    """Return the names that a black list takes, by type of device. Strided kernels, being views, are left out."""
     found: dict[str, set[str]] = {}
     for name, keys in core._get_all_register_op_kernels().items():
         for key in keys:
             if "STRIDED" not in key:
-                found.setdefault(key.partition("Place(")[2].partition(")")[0].partition(":")[0].lower(), set()).add(
-                    name
-                )
+                device = key.partition("Place(")[2].partition(")")[0].partition(":")[0].lower()
+                found.setdefault(device, set()).add(name)
     return found
 
 

@@ -1,4 +1,4 @@
-"""Runs the user's script as `python` would. Paddle is left for the script to import, since it may set variables first."""
+"""Runs the user's script as `python` would. The script imports Paddle itself, since it may set variables first."""
 
 from __future__ import annotations
 

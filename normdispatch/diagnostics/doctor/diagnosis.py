@@ -53,6 +53,5 @@ class Diagnosis(Printable):
 
 def _entry(fault: Fault) -> tuple[Span, str]:
     label = f"{fault.status.upper()} {fault.kernel or ''}".strip()
-    return Span(
-        label, BAD
-    ), f"{f'in {fault.layer}' if fault.layer else 'outside any layer'}, {fault.phase}: {fault.detail}"
+    place = f"in {fault.layer}" if fault.layer else "outside any layer"
+    return Span(label, BAD), f"{place}, {fault.phase}: {fault.detail}"

@@ -46,8 +46,8 @@ _WHAT_WORKS = (
 )
 _NOT_REPEATABLE = (
     "the script is not repeatable: {0.layer} differed between two runs on the CPU ({0.detail}). The doctor seeds "
-    "Paddle, random and numpy.random. Give a fixed seed to any other generator, such as numpy.random.default_rng(), and "
-    "keep the clock, the order of threads and files that the script writes out of its data"
+    "Paddle, random and numpy.random. Give a fixed seed to any other generator, such as numpy.random.default_rng(), "
+    "and keep the clock, the order of threads and files that the script writes out of its data"
 )
 
 
@@ -81,8 +81,8 @@ class _Examination:
             reference = self._trial(self._all, "the same, without strided kernels")
         if _is_half_missing(reference):
             return self._replay(
-                "The CPU lacks a half-precision kernel that the script needs, so the black list can neither cure it nor "
-                "give a reference. Run the script in float32 to find and cure the kernels that are wrong there too."
+                "The CPU lacks a half-precision kernel that the script needs, so the black list can neither cure it "
+                "nor give a reference. Run the script in float32 to find and cure the kernels that are wrong there too."
             )
         self._accept(reference, "the script fails with every kernel on the CPU too")
         self._reference, self._patience = reference, self._time_limit + _SLOWEST_DEVICE * reference.longest_silence
@@ -94,7 +94,8 @@ class _Examination:
     def _survey(self, device: str | None) -> dict[str, str]:
         run = self._run("finding the device", {}, mode="survey")
         if run.survey is None:
-            self._accept(run, "the script fails before it has imported Paddle", "it never imports Paddle")
+            _raise_if_failed(run, "the script fails before it has imported Paddle")
+            raise ScriptError("the script never touches a device: it does not import Paddle")
         devices, default, kernels = run.survey
         accelerators = [name for name in choose_devices(devices, device) if name != _CPU]
         if device is not None and len(accelerators) != 1:
@@ -105,16 +106,12 @@ class _Examination:
         self._setup["device"] = device and self._device
         return dict(kernels)
 
-    def _accept(self, run: Run, if_failed: str, if_untouched: str = "it ran on the CPU alone") -> None:
+    def _accept(self, run: Run, if_failed: str) -> None:
         """Raise unless this run can be compared with others."""
-        if run.ending == ONE_RANK:
-            raise ScriptError(ONE_RANK)
-        if run.failure:
-            hint = ". Raise --time-limit if it needs longer" if run.failure.status == HANG else ""
-            raise ScriptError(f"{if_failed}: {run.failure.detail}{hint}{run.output}")
+        _raise_if_failed(run, if_failed)
         touched = [name for name in run.devices if name != _CPU]
-        if not touched and (run.records or not self._count > 1):
-            raise ScriptError(f"the script never touches the device: {if_untouched}")
+        if run.records and not touched:
+            raise ScriptError("the script never touches the device: it ran on the CPU alone")
         if not run.records:
             ended = f"it was ended {run.ending}, and by then " if run.ending else ""
             raise ScriptError(
@@ -133,9 +130,8 @@ class _Examination:
 
     def _variables(self, names: Sequence[str]) -> dict[str, str]:
         listed = ",".join(dict.fromkeys([*self._kept, *sorted(set(names) - {_STRIDE_FLAG})]))
-        return ({str(self._variable): listed} if listed else {}) | (
-            {_STRIDE_FLAG: "0"} if _STRIDE_FLAG in names else {}
-        )
+        flags = {_STRIDE_FLAG: "0"} if _STRIDE_FLAG in names else {}
+        return ({str(self._variable): listed} if listed else {}) | flags
 
     def _trial(self, names: Sequence[str], purpose: str = "", random: Sequence[str] | None = None) -> Run:
         """Random kernels are on the CPU unless `random` says which are."""
@@ -203,7 +199,8 @@ class _Examination:
         if (own := self._trial(names).own_list) is not None:
             self._kept += [name for name in own.split(",") if name and name not in self._random]
             self._notes.append(
-                f"The script or a library sets {self._variable} itself, which overrides an export. Put the value below there."
+                f"The script or a library sets {self._variable} itself, which overrides an export. "
+                "Put the value below there."
             )
         return self._diagnosis(faults, Advice(self._variables(names), tuple(sorted(names))))
 
@@ -222,6 +219,14 @@ class _Examination:
 
     def _diagnosis(self, faults: Sequence[Fault], advice: Advice | None) -> Diagnosis:
         return Diagnosis(self._device, self._count, tuple(faults), advice, tuple(self._notes))
+
+
+def _raise_if_failed(run: Run, what_failed: str) -> None:
+    if run.ending == ONE_RANK:
+        raise ScriptError(ONE_RANK)
+    if run.failure:
+        hint = ". Raise --time-limit if it needs longer" if run.failure.status == HANG else ""
+        raise ScriptError(f"{what_failed}: {run.failure.detail}{hint}{run.output}")
 
 
 def _fault(kernel: str, symptom: Symptom | None) -> Fault:

@@ -17,7 +17,8 @@ from paddle.jit.dy2static.program_translator import StaticFunction
 
 from normdispatch._paddle.devices import CPU
 from normdispatch._paddle.kernels import kernels_by_device, launched_name, trace_launches
-from normdispatch.diagnostics.doctor.recorder import Observer, Recorder
+from normdispatch.diagnostics.doctor.observer import Observer
+from normdispatch.diagnostics.doctor.recorder import Recorder
 from normdispatch.diagnostics.doctor.replay import Replayer
 from normdispatch.diagnostics.doctor.script import ONE_RANK
 
@@ -55,9 +56,8 @@ def start(parent: Parent, mode: str, device: str | None, steps: int, nudge: int 
 
 def _survey() -> tuple[list[str], str, dict[str, str]]:
     """Return the devices, the default one, and the launched name of each kernel that the CPU could take over."""
-    from normdispatch.diagnostics.probes.survey import (
-        places,
-    )  # It imports every op, which other runs need not wait for.
+    # It imports every op, which other runs need not wait for.
+    from normdispatch.diagnostics.probes.survey import places
 
     kernels = kernels_by_device()
     movable = kernels.pop(CPU) & set().union(*kernels.values())
@@ -93,7 +93,8 @@ class _Interceptor:
     def install(self) -> None:
         observer = self._observer
         self._wrap(paddle.nn.Layer, "__call__", self._layer_call)
-        self._wrap(StaticFunction, "__call__", self._static_call)
+        if not isinstance(observer, Replayer):  # A replay runs static functions eagerly.
+            self._wrap(StaticFunction, "__call__", self._static_call)
         self._wrap(paddle.Tensor, "backward", observer.backward)
         self._wrap(paddle.inference, "create_predictor", observer.create_predictor)
         self._wrap(paddle.inference.Predictor, "run", self._counted_call(observer.predictor_run))
@@ -137,8 +138,8 @@ class _Interceptor:
             with self._unwrapped():
                 return call(*arguments, **keywords)
 
-        if isinstance(self._observer, Replayer) or not self._observer.is_outside_layers:
-            return (call if isinstance(self._observer, Replayer) else untraced)(function, *arguments, **keywords)
+        if not self._observer.is_outside_layers:
+            return untraced(function, *arguments, **keywords)
         return self._layer_call(untraced, function, arguments, keywords)
 
     def _counted_call(self, around: Callable[..., Any]) -> Callable[..., Any]:

@@ -16,7 +16,7 @@ from paddle.base.framework import EagerParamBase
 
 from normdispatch._paddle.devices import call_isolated, default_place, host_place
 from normdispatch._paddle.tensors import copy_to, from_values, is_allocated, tensor_dtype
-from normdispatch.diagnostics.doctor.recorder import (
+from normdispatch.diagnostics.doctor.observer import (
     PREDICTOR,
     Observer,
     Send,
@@ -79,7 +79,7 @@ class Replayer(Observer):
 
     def _compare(self, layer: paddle.nn.Layer, name: str, inputs: Any) -> None:
         try:
-            found = _run(*_copied((layer, inputs), Tensor.detach), name, lambda: self._send("at", (name, BACKWARD)))
+            found = _run(_copied((layer, inputs), Tensor.detach), name, lambda: self._send("at", (name, BACKWARD)))
         except Exception as error:
             if self._runs_on_host(layer, name, inputs):
                 self._blame(layer, Symptom(RAISES, name, BACKWARD, f"it raised {describe_exception(error)}"))
@@ -153,16 +153,16 @@ def _on_host(layer: paddle.nn.Layer, name: str, inputs: Any, nudge: int, coarses
     paddle.set_default_dtype("float64" if default_dtype == "float64" else "float32")
     try:
         with default_place(host_place()):
-            run = functools.partial(_run, *_copied((layer, inputs), convert), name, lambda: None)
+            run = functools.partial(_run, _copied((layer, inputs), convert), name, lambda: None)
             return call_isolated(None, paddle.is_grad_enabled(), run)
     finally:
         paddle.set_default_dtype(default_dtype)
 
 
-def _run(layer: paddle.nn.Layer, inputs: Any, name: str, before_backward: Callable[[], None]) -> Any:
+def _run(call: tuple[paddle.nn.Layer, Any], name: str, before_backward: Callable[[], None]) -> dict[Key, Digest | None]:
+    layer, (arguments, keywords) = call
     if next(layer.children(), None) is not None:
         layer.eval()  # Dropout draws other numbers on the CPU, which would hide everything around it.
-    arguments, keywords = inputs
     leaves = {
         Key(name, INPUT_GRADIENT, path): it
         for path, it in tensors_in(arguments[0] if len(arguments) == 1 else arguments)

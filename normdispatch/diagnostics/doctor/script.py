@@ -22,7 +22,9 @@ from normdispatch.diagnostics.findings import RAISES, UNALLOCATED
 from normdispatch.dispatch.contract import FORWARD
 from normdispatch.errors import ScriptError, printable
 
-ONE_RANK = "the doctor follows one process. Run one rank: give it the script itself, without paddle.distributed.launch or spawn"
+ONE_RANK = (
+    "the doctor follows one process. Run one rank: give it the script, without paddle.distributed.launch or spawn"
+)
 
 _CHILD = os.path.join(os.path.dirname(__file__), "child.py")
 _SECONDS_BETWEEN_LOOKS = 0.05

@@ -46,8 +46,8 @@ void run_kernel(const std::string& kernel, const phi::Context& context, std::vec
     T* results = to_host_address(context.Alloc<T>(output));
     compute(results);
     for (int64_t i = 0, size = output->numel(); i < size; ++i) {
-        if (fault == "zeros") results[i] = 0;
-        if (fault == "wrong") results[i] = results[i] / 2 + 1;
+        if (fault == "zeros") results[i] = T(0);
+        if (fault == "wrong") results[i] = results[i] / T(2) + T(1);
         if (fault == "off") results[i] *= T(1.05);
         if (fault == "off10") results[i] *= T(1.1);
         if (fault == "negated") results[i] = -results[i];

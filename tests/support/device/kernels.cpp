@@ -1,4 +1,4 @@
-// Float32 kernels that are right unless a fault is planted. -DWITH_<kernel> registers one.
+// Float32 kernels, and a float16 softmax, that are right unless a fault is planted. -DWITH_<kernel> registers one.
 #include <algorithm>
 #include <cmath>
 
@@ -141,10 +141,10 @@ void softmax(const phi::Context& context, const phi::DenseTensor& x, int axis, p
     const int64_t width = x.dims().back();
     run_kernel<T>("softmax", context, {&x}, out, [&](T* results) {
         for (const T *row = elements<T>(x), *end = row + x.numel(); row < end; row += width) {
-            const double largest = *std::max_element(row, row + width);
+            const double largest = double(*std::max_element(row, row + width));
             double sum = 0;
-            for (int64_t i = 0; i < width; ++i) sum += std::exp(row[i] - largest);
-            for (int64_t i = 0; i < width; ++i) *results++ = T(std::exp(row[i] - largest) / sum);
+            for (int64_t i = 0; i < width; ++i) sum += std::exp(double(row[i]) - largest);
+            for (int64_t i = 0; i < width; ++i) *results++ = T(std::exp(double(row[i]) - largest) / sum);
         }
     });
 }
@@ -152,8 +152,8 @@ void softmax(const phi::Context& context, const phi::DenseTensor& x, int axis, p
 }  // namespace kernels
 
 // Through a second macro, so that DEVICE_NAME is expanded before Paddle's macro quotes it.
-#define REGISTER_ON(device, kernel) PD_BUILD_PHI_KERNEL(kernel, device, ALL_LAYOUT, kernels::kernel, float) {}
-#define REGISTER(kernel) REGISTER_ON(DEVICE_NAME, kernel)
+#define REGISTER_ON(device, kernel, ...) PD_BUILD_PHI_KERNEL(kernel, device, ALL_LAYOUT, kernels::kernel, __VA_ARGS__) {}
+#define REGISTER(kernel) REGISTER_ON(DEVICE_NAME, kernel, float)
 
 #ifdef WITH_matmul
 REGISTER(matmul)
@@ -180,7 +180,7 @@ REGISTER(rsqrt)
 REGISTER(rsqrt_grad)
 #endif
 #ifdef WITH_softmax
-REGISTER(softmax)
+REGISTER_ON(DEVICE_NAME, softmax, float, phi::dtype::float16)
 #endif
 #ifdef WITH_relu
 REGISTER(relu)
