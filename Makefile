@@ -25,13 +25,16 @@ CORE_TESTS = $(addprefix tests/,dispatch ops nn cpu cuda vendor devices distribu
 # `make test` leaves the rest, which depends little on Paddle's release or starts many processes, to `make test-all`.
 QUICK_TESTS = $(addprefix tests/,dispatch ops nn released models/core cpu/test_cpu_pool.py)
 
-.PHONY: demo llama bench bench-sycl model-families test test-all lint test-models test-packaging test-large test-native test-sycl \
+.PHONY: demo doctor llama bench bench-sycl model-families test test-all lint test-models test-packaging test-large test-native test-sycl \
 	test-each-isa test-nlp2 gpu-check clean
 .SECONDARY:
 .SECONDEXPANSION:
 
 demo: .venv/demo/.ready
 	.venv/demo/bin/python examples/demo.py
+
+doctor: .venv/demo/.ready
+	PYTHONPATH=tests .venv/demo/bin/python examples/doctor/on_faulty_device.py
 
 llama: .venv/nlp/.ready
 	.venv/nlp/bin/python examples/llama.py
