@@ -7,7 +7,7 @@ from support.doctor import PROGRAMS, SOUND, black_list, diagnose, faults_in, run
 from support.processes import TESTS, run_python
 
 MODEL = PROGRAMS / "model.py"
-BAD_GELU = "gelu:always=off10,tanh:never=none,matmul:never=none"
+BAD_GELU = "gelu:always=off10,tanh:never=none,matmul:never=none,add:never=none"
 
 
 def test_three_faults_of_which_one_hides_the_others():

@@ -96,6 +96,7 @@ class _Interceptor:
         if not isinstance(observer, Replayer):  # A replay runs static functions eagerly.
             self._wrap(StaticFunction, "__call__", self._static_call)
         self._wrap(paddle.Tensor, "backward", observer.backward)
+        self._wrap(paddle.inference.Config, "enable_custom_device", observer.enable_custom_device)
         self._wrap(paddle.inference, "create_predictor", observer.create_predictor)
         self._wrap(paddle.inference.Predictor, "run", self._counted_call(observer.predictor_run))
         self._wrap(paddle.static.Executor, "run", self._executor_run)

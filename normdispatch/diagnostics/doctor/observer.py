@@ -63,7 +63,7 @@ class Observer:
     def __init__(self, send: Send) -> None:
         self._send, self._thread = send, _Thread()
         self._names: dict[int, tuple[weakref.ref[Any], str]] = {}
-        self._configs: dict[int, Any] = {}
+        self._model_files: dict[int, tuple[str, str]] = {}
 
     @property
     def is_busy(self) -> bool:
@@ -86,19 +86,22 @@ class Observer:
         with self._running(type(optimizer).__name__, OPTIMIZER):
             return call(optimizer, *arguments, **keywords)
 
+    def enable_custom_device(self, call: Any, config: Any, arguments: Any, keywords: Any) -> Any:
+        """A config cannot be asked for its plug-in device afterwards."""
+        self._send("devices", {SOME_DEVICE: None})
+        return call(config, *arguments, **keywords)
+
     def create_predictor(self, call: Any, config: Any, arguments: Any, keywords: Any) -> Any:
         config = keywords.pop("config", config)
-        # The predictor takes the config over, and only its summary tells of a plug-in device.
-        is_on_device = config.use_gpu() or config.use_xpu() or "custom_device" in config.summary()
-        files = config.prog_file(), config.params_file()
+        if config.use_gpu() or config.use_xpu():
+            self._send("devices", {SOME_DEVICE: None})
+        files = config.prog_file(), config.params_file()  # The predictor takes the config over.
         with self._running(PREDICTOR):
             predictor = call(config, *arguments, **keywords)
-        self._configs[id(predictor)] = is_on_device, files
+        self._model_files[id(predictor)] = files
         return predictor
 
     def predictor_run(self, call: Any, predictor: Any, arguments: Any, keywords: Any) -> Any:
-        if self._configs.get(id(predictor), [True])[0]:
-            self._send("devices", {SOME_DEVICE: None})
         with self._running(PREDICTOR):
             result = call(predictor, *arguments, **keywords)
             with self._busy():

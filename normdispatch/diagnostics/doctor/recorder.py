@@ -52,6 +52,9 @@ class Recorder(Observer):
         if isinstance(owner := getattr(layer, "class_instance", None), paddle.nn.Layer):
             self._name_of(owner)
         name, is_tracked = self._name_of(layer), paddle.is_grad_enabled()
+        # A static program leaves its results on the CPU if its last kernel ran there.
+        for _, tensor in tensors_in([arguments, keywords]) if self.is_outside_layers else ():
+            self._note_device(tensor)
         with self._running(name):
             result = call(layer, *arguments, **keywords)
             self._record_all(name, OUTPUT, result)
@@ -109,6 +112,7 @@ class Recorder(Observer):
             if id(parameter) in self._parameters or not isinstance(parameter, Tensor):
                 continue
             self._parameters[id(parameter)] = parameter, name, printable(own_name)
+            self._note_device(parameter)
             self._on_gradient(parameter, functools.partial(self._record, name, GRADIENT, printable(own_name)))
             if self._nudge and _is_readable(parameter) and (dtype := tensor_dtype(parameter)) in FLOATS:
                 with self._busy():

@@ -107,7 +107,7 @@ class Replayer(Observer):
         given = [it.numpy() for it in arguments[0]] if arguments else None
         inputs = given or [predictor.get_input_handle(name).copy_to_cpu() for name in names]
         try:
-            config = paddle.inference.Config(*self._configs[id(predictor)][1])
+            config = paddle.inference.Config(*self._model_files[id(predictor)])
             on_host = paddle.inference.create_predictor(config)
             for name, values in zip(names, inputs, strict=True):
                 on_host.get_input_handle(name).copy_from_cpu(values)

@@ -14,7 +14,7 @@ class Samples(paddle.io.Dataset):
 
 
 layer = nn.TransformerEncoderLayer(32, 4, 64, dropout=0.1, activation="gelu")
-model = nn.Sequential(nn.TransformerEncoder(layer, 24), nn.Flatten(), nn.Linear(6 * 32, 4))
+model = nn.Sequential(nn.TransformerEncoder(layer, 12), nn.Flatten(), nn.Linear(6 * 32, 4))
 optimizer = paddle.optimizer.AdamW(parameters=model.parameters(), grad_clip=nn.ClipGradByGlobalNorm(1.0))
 for x, label in paddle.io.DataLoader(Samples(), batch_size=8, shuffle=True, num_workers=1):
     loss = nn.functional.cross_entropy(model(x + paddle.randn(x.shape) / 10), label)
