@@ -52,3 +52,8 @@ def parameters_of(optimizer: Any) -> list[Any]:
     with contextlib.suppress(AttributeError, TypeError):
         return [it for group in optimizer._param_groups for it in (group["params"] if type(group) is dict else [group])]
     return []
+
+
+def launch(name: str, *arguments: Any) -> Any:
+    """Run one kernel, for an op whose public function runs others too. The arguments are those of Paddle's ops.yaml."""
+    return getattr(core.eager.ops, name)(*arguments)

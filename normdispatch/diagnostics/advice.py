@@ -112,7 +112,7 @@ class _Findings:
         if row.is_strided and value_in(self._children, _STRIDE_FLAG).lower() not in ("0", "false"):
             yield _Setting(_STRIDE_FLAG, "0")
         if variable := black_list_variable(self._device):
-            yield _Setting(variable, row.op if primitive.name == row.name else row.backward_op)
+            yield _Setting(variable, row.op_of(primitive.name))
 
     def remeasure(self, settings: Collection[_Setting], targeted: Collection[str]) -> None:
         """Measure again. A crash or a hang is slow, so it is repeated only if a new setting may fix it."""

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from normdispatch.diagnostics.children import ERROR, HANG, Children, Job, Outcome
-from normdispatch.diagnostics.findings import RAISES, Primitive
+from normdispatch.diagnostics.findings import CPU_FALLBACK, RAISES, Primitive
 from normdispatch.diagnostics.machine import device_type
 from normdispatch.diagnostics.probes.primitive_table import ROWS
 
 _PROBE = "normdispatch.diagnostics.probes.primitives:audit"
+_KERNEL_NAMES = "normdispatch.diagnostics.probes.survey:kernel_names"
 _BLACK_LISTS = {"cpu": None, "gpu": None, "dcu": None, "ipu": None, "xpu": "XPU_BLACK_LIST"}
 
 # This maps each primitive to its row, in the order of the report.
@@ -39,8 +40,7 @@ def audit_primitives(children: Children, device: str, skipped_ops: Collection[st
     waiting = list(by_op.values())
     while waiting:
         jobs = [Job(_PROBE, {**arguments, "names": names}) for names in waiting]
-        # On the CPU, all the probes take less time than starting a second child.
-        outcomes = children.run(f"Paddle's ops on {device}", jobs, most_children=1 if device == "cpu" else 2)
+        outcomes = children.run(f"Paddle's ops on {device}", jobs)
         unfinished = []
         for names, outcome in zip(waiting, outcomes, strict=True):
             found |= {primitive.name: primitive for primitive in _primitives(outcome, names)}
@@ -50,8 +50,20 @@ def audit_primitives(children: Children, device: str, skipped_ops: Collection[st
     return in_order(found.values())
 
 
+def list_kernels(children: Children, device: str) -> list[str]:
+    (outcome,) = children.run(f"{device}: kernels", [Job(_KERNEL_NAMES, {"device": device})])
+    return outcome.value or []
+
+
+def untried_kernels(kernels: Sequence[str], primitives: Collection[Primitive]) -> tuple[str, ...]:
+    """A primitive that went to the CPU says nothing of the device's kernel."""
+    tried = {op for it in primitives if it.status != CPU_FALLBACK for op in ROW_OF[it.name].op_of(it.name).split(",")}
+    return tuple(kernel for kernel in kernels if kernel not in tried)
+
+
 def in_order(primitives: Collection[Primitive]) -> tuple[Primitive, ...]:
-    return tuple(sorted(primitives, key=lambda primitive: list(ROW_OF).index(primitive.name)))
+    by_name = {primitive.name: primitive for primitive in primitives}
+    return tuple(by_name[name] for name in ROW_OF if name in by_name)
 
 
 def _primitives(outcome: Outcome, names: list[str]) -> list[Primitive]:

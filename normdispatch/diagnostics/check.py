@@ -33,10 +33,12 @@ class Check(Printable):
 
 def make_check(children: Children, backend: str, device: Names, op: Names, dtype: Names) -> Check:
     choose_dtypes(dtype)  # A misspelt dtype need not wait for a child, whereas a plugin may define any op.
-    machine, catalogue = survey_machine(children)
     backend = backend.strip().lower()
-    groups = plan_check(machine, catalogue, backend, device, choose_cases(catalogue, op, dtype))
-    results = run_groups(children, f"Checking {backend}", groups, backend)
+    with children.reused() as children:
+        machine, catalogue = survey_machine(children)
+        groups = plan_check(machine, catalogue, backend, device, choose_cases(catalogue, op, dtype))
+        children = children.with_devices(list(dict.fromkeys(group.device for group in groups)))
+        results = run_groups(children, f"Checking {backend}", groups, backend)
     return conclude(machine, backend, groups, results, children.imports)
 
 

@@ -75,12 +75,24 @@ class Timing:
 
 
 @dataclass(frozen=True)
+class ProductSpeed:
+    """Paddle's float32 matrix product on the CPU, without and with some variables."""
+
+    gflops: float
+    variables: dict[str, str]
+    gflops_with_variables: float
+    is_advised: bool
+
+
+@dataclass(frozen=True)
 class DeviceReport:
     device: str  # such as "cpu" or "npu:0"
     cells: tuple[Cell, ...]
     primitives: tuple[Primitive, ...]
     advice: Advice | None = None  # None if nothing is faulty
     timings: tuple[Timing, ...] = ()
+    untried_kernels: tuple[str, ...] = ()  # as a black list names them
+    product_speed: ProductSpeed | None = None  # None if it was not measured
 
 
 @dataclass(frozen=True)

@@ -60,6 +60,11 @@ def choose_devices(devices: Sequence[str], names: Names) -> list[str]:
     return list(dict.fromkeys(first_ids.get(name, name) for name in chosen))
 
 
+def asks_for_cpu(names: Names) -> bool:
+    """Every machine has one, so this needs no survey."""
+    return names is None or "cpu" in _split(names)
+
+
 def device_type(device: str) -> str:
     return device.partition(":")[0]
 

@@ -4,15 +4,25 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from normdispatch.diagnostics.advice import find_advice
-from normdispatch.diagnostics.audit import audit_primitives
+from normdispatch.diagnostics.audit import audit_primitives, list_kernels, untried_kernels
 from normdispatch.diagnostics.children import Children, Job
 from normdispatch.diagnostics.document import Block, Printable
-from normdispatch.diagnostics.findings import FATAL, OK, UNTESTED, Cell, DeviceReport, Loss, Timing
-from normdispatch.diagnostics.machine import Cases, Machine, Names, choose_cases, choose_dtypes, survey_machine
+from normdispatch.diagnostics.findings import FATAL, OK, UNTESTED, Cell, DeviceReport, Loss, ProductSpeed, Timing
+from normdispatch.diagnostics.machine import (
+    Cases,
+    Machine,
+    Names,
+    asks_for_cpu,
+    choose_cases,
+    choose_dtypes,
+    survey_machine,
+)
+from normdispatch.diagnostics.mkl import compare_products, time_tuned_product
 from normdispatch.diagnostics.report_layout import lay_out_report
 from normdispatch.diagnostics.trials import Group, Trial, run_groups
 from normdispatch.dispatch.contract import BACKWARD, FORWARD
@@ -32,19 +42,29 @@ class Report(Printable):
 
 def make_report(children: Children, device: Names, op: Names, dtype: Names, bench: bool) -> Report:
     dtypes = choose_dtypes(dtype)  # A misspelt dtype need not wait for a child, whereas a plugin may define any op.
-    machine, catalogue = survey_machine(children)
-    if not (cases := choose_cases(catalogue, op, dtypes, for_report=True)):
-        ops = dict.fromkeys(op for op, _ in choose_cases(catalogue, op, None))
-        raise SettingError(f"{', '.join(ops)} is never called in {', '.join(dtypes)}")
-    devices = [_report_on(children, device, cases, bench) for device in machine.choose_devices(device)]
+    if isinstance(device, Iterator):
+        device = list(device)  # It is read twice.
+    with children.reused() as children:
+        with ThreadPoolExecutor() as beside:  # The survey leaves a core idle.
+            tuned = beside.submit(time_tuned_product, children) if asks_for_cpu(device) else None
+            machine, catalogue = survey_machine(children)
+        if not (cases := choose_cases(catalogue, op, dtypes, for_report=True)):
+            ops = dict.fromkeys(op for op, _ in choose_cases(catalogue, op, None))
+            raise SettingError(f"{', '.join(ops)} is never called in {', '.join(dtypes)}")
+        children = children.with_devices(machine.choose_devices(device))
+        speeds = {"cpu": compare_products(children, tuned.result())} if tuned else {}
+        devices = [_report_on(children, name, cases, bench, speeds.get(name)) for name in children.devices]
     return Report(machine, tuple(devices))
 
 
-def _report_on(children: Children, device: str, cases: Cases, bench: bool) -> DeviceReport:
-    cells = _measure(children, device, cases)
+def _report_on(children: Children, device: str, cases: Cases, bench: bool, speed: ProductSpeed | None) -> DeviceReport:
+    """The advice comes last, because its variables need new children."""
+    kernels = list_kernels(children, device)
     primitives = audit_primitives(children, device)
+    cells = _measure(children, device, cases)
+    timings = _time(children, device, cells) if bench else ()
     advice = find_advice(children, device, cells, primitives, functools.partial(_measure_again, device, cases))
-    return DeviceReport(device, cells, primitives, advice, _time(children, device, cells) if bench else ())
+    return DeviceReport(device, cells, primitives, advice, timings, untried_kernels(kernels, primitives), speed)
 
 
 def _measure(children: Children, device: str, cases: Cases) -> tuple[Cell, ...]:

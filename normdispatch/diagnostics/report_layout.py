@@ -20,7 +20,16 @@ from normdispatch.diagnostics.document import (
     format_error,
     section,
 )
-from normdispatch.diagnostics.findings import NO_KERNEL, UNTESTED, Cell, DeviceReport, Primitive, Timing
+from normdispatch.diagnostics.findings import (
+    NO_KERNEL,
+    UNTESTED,
+    Advice,
+    Cell,
+    DeviceReport,
+    Primitive,
+    ProductSpeed,
+    Timing,
+)
 from normdispatch.diagnostics.machine import Machine
 
 _PHASES = {"forward": "fwd", "backward": "bwd"}
@@ -37,9 +46,10 @@ def lay_out_report(
     for report in devices:
         blocks += [Heading(f"Device {report.device}", 1), *_table(report.cells), *_failures(report.cells)]
         blocks += [*_losses(report.cells, in_full), *_primitives(report.primitives, in_full)]
+        blocks += _untried(report)
         blocks += _timings(report.timings)
     for report in devices:
-        blocks += _advice(report, in_full)
+        blocks += [*_product_speed(report.product_speed, in_full), *_advice(report, in_full)]
     return blocks
 
 
@@ -136,6 +146,14 @@ def _primitives(primitives: Sequence[Primitive], in_full: bool) -> list[Block]:
     return section("Paddle's own ops", 2, rows)
 
 
+def _untried(report: DeviceReport) -> Iterator[Block]:
+    text = f"This report did not try {len(report.untried_kernels):,} of the device's kernels."
+    if report.device != "cpu":  # The doctor compares a device with the CPU.
+        text += " To test those that your script runs, at its own shapes: normdispatch doctor SCRIPT"
+    if report.primitives:
+        yield Paragraph(text, QUIET)
+
+
 def _timings(timings: Sequence[Timing]) -> Iterator[Block]:
     if not timings:
         return
@@ -159,6 +177,18 @@ def _advice(report: DeviceReport, in_full: bool) -> Iterator[Block]:
         yield Code(shell_line(advice))
     if advice.uncured:
         yield Paragraph(f"No setting cured {_names(advice.uncured, in_full)}.", BAD)
+
+
+def _product_speed(speed: ProductSpeed | None, in_full: bool) -> Iterator[Block]:
+    if speed is None or not (speed.is_advised or in_full):
+        return
+    yield Heading("Speed of the CPU's matrix product", 1)
+    figures = f"Paddle's reaches {speed.gflops:.0f} GFLOPS here, and {speed.gflops_with_variables:.0f}"
+    if speed.is_advised:
+        yield Paragraph(f"{figures} in a new process with:")
+        yield Code(shell_line(Advice(speed.variables, ())))
+    else:
+        yield Paragraph(f"{figures} with {', '.join(speed.variables)}, which is no clear gain.")
 
 
 def _names(names: Sequence[str], in_full: bool) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import gc
 import importlib
 import json
 import os
@@ -45,8 +46,12 @@ def _send(kind: str, content: Any) -> None:
 
 def _start(imports: list[str], fatal_plugins: dict[str, str]) -> None:
     note("importing Paddle")
+    gc.disable()  # Paddle's import makes many objects and little garbage, so collecting only slows it.
     import normdispatch._api  # noqa: F401
     from normdispatch.dispatch.registry import inventory, load_plugin
+
+    gc.freeze()
+    gc.enable()
 
     def announce(name: str) -> None:
         if name in fatal_plugins:

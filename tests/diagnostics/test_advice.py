@@ -89,7 +89,9 @@ def test_the_black_list_cures_a_device_and_the_composed_op_that_crashed_on_it():
     children = Children(device_environment("npu", faults, opaque=True) | {BLACK_LIST: "softmax"})
     cells = rerun(children, ())
     assert cells[0].status == CRASH
-    assert find_advice(children, "npu:0", cells, audit_primitives(children, "npu:0"), rerun) == Advice(
+    with children.reused() as children:
+        advice = find_advice(children, "npu:0", cells, audit_primitives(children, "npu:0"), rerun)
+    assert advice == Advice(
         {BLACK_LIST: "softmax,elementwise_mul,elementwise_div,rsqrt_grad", "FLAGS_use_stride_kernel": "0"},
         ("multiply", "divide", "rsqrt backward", "contiguous", "slice backward", "rms_norm float32 forward"),
     )

@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 from paddle.base import core
 
-from normdispatch.diagnostics.audit import audit_primitives, black_list_variable
+from normdispatch._paddle.kernels import kernels_by_device
+from normdispatch.diagnostics.audit import audit_primitives, black_list_variable, untried_kernels
 from normdispatch.diagnostics.children import CRASH, HANG, Children
-from normdispatch.diagnostics.findings import CPU_FALLBACK, MISSING, NATIVE, RAISES, UNALLOCATED, WRONG
+from normdispatch.diagnostics.findings import CPU_FALLBACK, MISSING, NATIVE, RAISES, UNALLOCATED, WRONG, Primitive
 from normdispatch.diagnostics.probes import primitives as probe
 from normdispatch.diagnostics.probes.primitive_table import ROWS
 from support.devices import BROKEN_MATMUL, device_environment
@@ -17,9 +18,10 @@ PROGRAMS = Path(__file__).with_name("programs")
 
 FAULTS = (
     f"{BROKEN_MATMUL},bmm:always=zeros,add:large=wrong,multiply:large=crashes,divide:always=raises,"
-    "subtract:never=none,softmax:always=hangs,rsqrt_grad:always=wrong"
+    "subtract:never=none,softmax:always=hangs,rsqrt_grad:always=wrong,sgd:always=off,"
+    "gelu:never=none,relu:never=none,tanh:never=none,tanh_grad:never=none,sigmoid:never=none"
 )
-SPARED = {"CUSTOM_DEVICE_BLACK_LIST": "softmax,elementwise_mul"}
+TRAINED = [row for row in ROWS.values() if row.gradients]
 EXPECTED = {
     "matmul rank 3": (WRONG, "is off by"),
     "matmul rank 4": (UNALLOCATED, "returns a tensor without memory"),
@@ -29,25 +31,20 @@ EXPECTED = {
     "divide": (RAISES, "raises .*the divide kernel failed to launch"),
     "rsqrt backward": (WRONG, "is off by"),
     "softmax": (HANG, "did not finish in 3 s"),
+    "sgd": (WRONG, "is off by"),
     "contiguous": (MISSING, "needs a kernel"),
     "slice backward": (MISSING, "needs a kernel"),
 }
 
 
-def audit_of(faults, **variables):
-    children = Children(device_environment("npu", faults, opaque=True) | variables, time_limit=3)
-    return {primitive.name: primitive for primitive in audit_primitives(children, "npu:1")}
+def audit_of(faults, skipped_ops=(), **variables):
+    with Children(device_environment("npu", faults, opaque=True) | variables, time_limit=3).reused() as children:
+        return {primitive.name: primitive for primitive in audit_primitives(children, "npu:1", skipped_ops)}
 
 
 @pytest.fixture(scope="module")
 def faulty():
     return audit_of(FAULTS)
-
-
-def test_everything_is_native_on_the_cpu():
-    found = audit_primitives(Children(), "cpu")
-    assert [primitive for primitive in found if primitive.status != NATIVE] == []
-    assert len(found) == sum(2 if row.gradients else 1 for row in ROWS.values())
 
 
 def test_each_planted_fault_is_named_and_nothing_else_is_blamed(faulty):
@@ -59,6 +56,7 @@ def test_each_planted_fault_is_named_and_nothing_else_is_blamed(faulty):
 
 def test_hidden_fallbacks_are_told_from_the_devices_own_kernels(faulty):
     assert {faulty[name].status for name in ("matmul rank 2", "matmul rank 3 by 2", "subtract")} == {NATIVE}
+    assert {faulty[name].status for name in ("gelu", "gelu by tanh", "relu", "tanh backward", "sigmoid")} == {NATIVE}
     assert {faulty[name].status for name in ("rsqrt", "sum", "where", "subtract backward")} == {CPU_FALLBACK}
 
 
@@ -68,7 +66,9 @@ def test_the_backward_of_a_faulty_forward_is_not_judged(faulty):
 
 
 def test_an_ops_other_forms_are_tried_after_a_crash_but_not_after_a_hang():
-    found = audit_of(FAULTS.replace(BROKEN_MATMUL, "matmul:rank2=crashes,matmul:rank4=hangs"), **SPARED)
+    faults = FAULTS.replace(BROKEN_MATMUL, "matmul:rank2=crashes,matmul:rank4=hangs")
+    others = {row.op for row in ROWS.values()} - {"matmul_v2", "softmax"}
+    found = audit_of(faults, others, CUSTOM_DEVICE_BLACK_LIST="softmax")
     assert {name: it.status for name, it in found.items() if re.fullmatch("matmul.*(?<!backward)", name)} == {
         "matmul rank 2": CRASH,
         "matmul rank 3": NATIVE,
@@ -94,7 +94,55 @@ def test_each_row_runs_only_the_kernel_that_its_black_list_name_stands_for():
         backward = kernels.get(row.backward_name, set()) - kernels[row.name]
         if row.gradients and backward != {core._get_phi_kernel_name(row.backward_op)}:
             strays[row.backward_name] = backward
-    assert strays == {"reshape": set(), "reshape backward": set()}  # Paddle gives these two to every device
+    on_every_device = "reshape", "reshape backward", "flatten", "flatten backward"
+    assert strays == {name: set() for name in on_every_device}
+
+
+def test_each_name_is_spelt_as_a_black_list_takes_it():
+    """The test above would also accept a kernel's own name, which a black list ignores."""
+    known = kernels_by_device()["cpu"]
+    ops = [op for row in ROWS.values() for op in (row.op, row.backward_op)[: 2 if row.gradients else 1]]
+    assert [op for op in ops if known.isdisjoint(op.split(","))] == []
+    assert "fill_any" in ops
+
+
+def test_a_kernel_is_tried_only_if_it_ran_on_the_device():
+    found = [Primitive("gelu", WRONG), Primitive("tanh", CPU_FALLBACK), Primitive("tanh backward", NATIVE)]
+    kernels = ["conv3d", "gelu", "gelu_grad", "tanh", "tanh_grad"]
+    assert untried_kernels(kernels, found) == ("conv3d", "gelu_grad", "tanh")
+
+
+@pytest.fixture
+def audit_here(monkeypatch):
+    def audit(*rows):
+        notes = []
+        monkeypatch.setattr(probe.worker, "note", notes.append)
+        for row in rows:
+            monkeypatch.setitem(ROWS, row.name, row)
+        probe.audit("cpu", [row.name for row in rows], [])
+        return [Primitive(**note["found"]) for note in notes if "found" in note]
+
+    return audit
+
+
+def test_everything_is_native_on_the_cpu(audit_here):
+    found = audit_here(*ROWS.values())
+    assert [primitive for primitive in found if primitive.status != NATIVE] == []
+    assert len(found) == sum(2 if row.gradients else 1 for row in ROWS.values())
+
+
+def test_every_row_notices_a_last_result_or_gradient_that_is_one_percent_off(audit_here):
+    def spoilt(function):
+        def call(*arguments):
+            *sound, last = probe._several(function(*arguments))
+            return *sound, last * 1.01 if last.dtype == np.float64 else np.roll(last, 1)
+
+        return call
+
+    forwards = audit_here(*[row._replace(expect=spoilt(row.expect), gradients=None) for row in ROWS.values()])
+    assert [it.name for it in forwards if it.status != WRONG] == []
+    backwards = audit_here(*[row._replace(gradients=spoilt(row.gradients)) for row in TRAINED])
+    assert [it.name for it in backwards if it.status == WRONG] == [row.backward_name for row in TRAINED]
 
 
 @pytest.mark.parametrize(
@@ -106,13 +154,10 @@ def test_each_row_runs_only_the_kernel_that_its_black_list_name_stands_for():
         (lambda y: y.astype("float64"), "returns float64"),
     ],
 )
-def test_a_spoilt_result_is_wrong(monkeypatch, spoil, detail):
-    notes = []
-    monkeypatch.setattr(probe.worker, "note", notes.append)
-    monkeypatch.setitem(ROWS, "exp", ROWS["exp"]._replace(run=lambda paddle, x: spoil(x.exp())))
-    probe.audit("cpu", ["exp"], [])
-    assert notes[-1]["found"]["status"] == WRONG
-    assert re.match(detail, notes[-1]["found"]["detail"])
+def test_a_spoilt_result_is_wrong(audit_here, spoil, detail):
+    (found,) = audit_here(ROWS["exp"]._replace(run=lambda paddle, x: spoil(x.exp())))
+    assert found.status == WRONG
+    assert re.match(detail, found.detail)
 
 
 def test_only_plugin_devices_and_xpus_have_a_black_list():

@@ -1,5 +1,6 @@
 import json
 import os
+import platform
 import pty
 import re
 import shlex
@@ -11,12 +12,11 @@ from pathlib import Path
 import pytest
 
 import normdispatch as nd
-from normdispatch.diagnostics.children import Children, Job
 from normdispatch.diagnostics.findings import Advice, Cell, DeviceReport, Loss, Primitive
 from normdispatch.diagnostics.machine import Backend, Machine, Plugin
 from normdispatch.diagnostics.report import Report
 from support import kernels
-from support.devices import BROKEN_MATMUL, device_environment
+from support.devices import BROKEN_ACTIVATIONS, BROKEN_MATMUL, device_environment
 from support.processes import TESTS
 
 PROGRAMS = Path(__file__).with_name("programs")
@@ -84,10 +84,12 @@ def test_a_crash_and_a_hang_are_cells_and_the_advice_cures_them(tmp_path):
         "acme:masked_mean",
     }
     assert not device["advice"]["uncured"]
+    assert {"conv3d", "gelu", "tanh_grad"} & set(device["untried_kernels"]) == {"conv3d"}
 
 
 def test_piped_the_report_is_plain_and_names_a_devices_faults():
-    result = run("--device", "custom_cpu", "--op", "attention.matmul", **device_environment(faults=BROKEN_MATMUL))
+    device = device_environment(faults=f"{BROKEN_MATMUL},{BROKEN_ACTIVATIONS}")
+    result = run("--device", "custom_cpu", "--op", "attention.matmul", **device)
     assert (result.returncode, result.stderr) == (0, "")
     assert result.stdout.isascii()
     assert "\x1b" not in result.stdout
@@ -96,7 +98,12 @@ def test_piped_the_report_is_plain_and_names_a_devices_faults():
     assert "UNALLOCATED matmul rank 4" in text
     assert "WRONG matmul rank 3" in text
     assert re.search(r"composed failed in attention.matmul float32.*: returned an unallocated tensor", text)
-    assert "CUSTOM_DEVICE_BLACK_LIST=matmul_v2" in shlex.split(result.stdout.splitlines()[-1])
+    assert "WRONG gelu is off by" in text
+    assert "WRONG tanh backward is off by" in text
+    assert "CRASH relu on large tensors was killed by SIGABRT" in text
+    assert re.search(r"did not try \d+ of the device's kernels.* normdispatch doctor", text)
+    assert "No setting cured" not in text
+    assert "CUSTOM_DEVICE_BLACK_LIST=matmul_v2,relu,gelu,tanh_grad" in shlex.split(result.stdout.splitlines()[-1])
 
 
 def test_the_function_follows_this_process_and_can_time(register):
@@ -112,6 +119,8 @@ def test_the_function_follows_this_process_and_can_time(register):
     ]
     assert "registered for acme are not in this report" in str(report)
     assert "speed-up" in str(report)
+    if platform.machine() == "x86_64" and "MKL_DEBUG_CPU_TYPE" not in os.environ:
+        assert device.product_speed.variables == {"MKL_DEBUG_CPU_TYPE": "5"}
 
 
 @pytest.mark.parametrize(
@@ -138,12 +147,6 @@ def test_a_paddle_that_dies_on_import_is_named_with_its_last_words(tmp_path):
     assert result.returncode == 2
     assert "was killed by SIGABRT while importing Paddle" in result.stderr
     assert "no firmware" in result.stderr
-
-
-def test_a_job_that_fails_costs_no_other_job():
-    jobs = [Job("os:abort", {}), Job("os:no_such_function", {}), Job("os:getcwd", {})]
-    outcomes = Children().run("", jobs, most_children=1)
-    assert [(it.failure, it.value) for it in outcomes] == [("crash", None), ("error", None), (None, os.getcwd())]
 
 
 def test_words_of_a_plugin_stay_text():

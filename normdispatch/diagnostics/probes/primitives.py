@@ -13,7 +13,8 @@ from paddle import Tensor
 from normdispatch._paddle.tensors import is_allocated
 from normdispatch.diagnostics import worker
 from normdispatch.diagnostics.findings import CPU_FALLBACK, MISSING, NATIVE, RAISES, UNALLOCATED, WRONG, Primitive
-from normdispatch.diagnostics.probes.primitive_table import ROWS, SIZES, Row
+from normdispatch.diagnostics.probes.primitive_table import ROWS
+from normdispatch.diagnostics.probes.primitive_table.row import SIZES, Row
 from normdispatch.diagnostics.probes.survey import device_answers
 from normdispatch.dispatch.tolerances import tolerance
 from normdispatch.dtypes import Array
@@ -36,8 +37,16 @@ def audit(device: str, names: list[str], black_list: list[str]) -> None:
     It stops early if the device is left unusable. The backward of a faulty forward cannot be judged, and is left out.
     """
     worker.note({"trying": names[0], "size": "small"})
+    previous = paddle.get_device()
     paddle.set_device(device)
-    for row in (ROWS[name] for name in names):
+    try:
+        _audit_rows([ROWS[name] for name in names], black_list)
+    finally:
+        paddle.set_device(previous)  # This child may go on to other jobs.
+
+
+def _audit_rows(rows: Sequence[Row], black_list: list[str]) -> None:
+    for row in rows:
         found = _examine(row.name, row, _forward, not set(row.op.split(",")).isdisjoint(black_list))
         if row.gradients is not None and not found.is_faulty:
             found = _examine(row.backward_name, row, _backward, row.backward_op in black_list)
@@ -68,34 +77,45 @@ def _examine(name: str, row: Row, setup: _Setup, is_black_listed: bool) -> Primi
 def _forward(row: Row, size: str) -> tuple[Callable[[], Sequence[Any]], Sequence[Array]]:
     arrays = _inputs(row, size)
     tensors = [_tensor(array) for array in arrays]
-    return lambda: [row.run(paddle, *tensors)], [row.expect(*arrays)]
+    return lambda: _several(row.run(paddle, *tensors)), _several(row.expect(*arrays))
+
+
+def _several(results: Any) -> tuple[Any, ...]:
+    return results if isinstance(results, tuple) else (results,)
 
 
 def _backward(row: Row, size: str) -> tuple[Callable[[], Sequence[Any]], Sequence[Array]]:
     assert row.gradients is not None
     arrays = _inputs(row, size)
-    tensors = [_tensor(array, trainable=array.dtype == np.float64) for array in arrays]
     y = row.expect(*arrays)
     grad = _values(np.random.default_rng(1), "", y.shape, size)
-    leaves = [tensor for tensor in tensors if not tensor.stop_gradient]
-    call = functools.partial(paddle.grad, row.run(paddle, *tensors), leaves, _tensor(grad))
-    return call, row.gradients(grad, y, *arrays)
+    expected = row.gradients(grad, y, *arrays)
+    trained = [position for position, array in enumerate(arrays) if array.dtype == np.float64][: len(expected)]
+    tensors = [_tensor(array, trainable=position in trained) for position, array in enumerate(arrays)]
+    leaves = [tensors[position] for position in trained]
+    return functools.partial(paddle.grad, row.run(paddle, *tensors), leaves, _tensor(grad)), expected
 
 
 @functools.lru_cache(maxsize=len(SIZES))
 def _inputs(row: Row, size: str) -> list[Array]:
     random = np.random.default_rng(0)
     parts = (text.partition(":") for text in row.inputs.split())
-    return [_values(random, kind, [SIZES[size][axis] for axis in axes], size) for axes, _, kind in parts]
+    return [
+        _values(random, kind, [SIZES[size].get(axis) or int(axis) for axis in axes], size) for axes, _, kind in parts
+    ]
 
 
 def _values(random: np.random.Generator, kind: str, shape: Sequence[int], size: str) -> Array:
     if kind == "index":
         return random.integers(SIZES[size]["m"], size=shape)
+    if kind == "order":
+        return random.permutation(SIZES[size]["m"])[: shape[0]]
+    if kind == "fraction":
+        return random.uniform(0.05, 0.95, shape).astype(np.float32).astype(np.float64)
     normal = random.standard_normal(shape, np.float32)
     if kind == "bool":
         return normal > 0
-    floats = {"": normal, "positive": np.abs(normal) + np.float32(0.5), "whole": normal.round()}
+    floats = {"": normal, "wide": 4 * normal, "positive": np.abs(normal) + np.float32(0.5), "whole": normal.round()}
     return np.asarray(floats[kind], np.float64)
 
 

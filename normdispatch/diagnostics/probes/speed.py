@@ -1,4 +1,4 @@
-"""Timing the chosen backend beside the composed path."""
+"""Timing the chosen backend beside the composed path, and Paddle's matrix product."""
 
 from __future__ import annotations
 
@@ -8,8 +8,10 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
+import numpy as np
 import paddle
 
+from normdispatch._paddle.devices import default_place
 from normdispatch._paddle.tensors import read_elements
 from normdispatch.diagnostics.findings import Timing
 from normdispatch.diagnostics.probes.survey import places
@@ -22,6 +24,7 @@ from normdispatch.testing.run import CaseRun
 from normdispatch.testing.suites import all_suites
 
 _BATCHES, _SECONDS_A_BATCH = 5, 0.02
+_PRODUCT_SIZE, _PRODUCTS = 512, 20
 
 
 def time_op(device: str, op: str, phase: str) -> dict[str, Any]:
@@ -50,6 +53,21 @@ def time_op(device: str, op: str, phase: str) -> dict[str, Any]:
         except (KernelError, OSError):  # A backward raises the latter.
             pass
     return asdict(Timing(op, tuple(trainable[0].shape), case.dtype, phase, backend, chosen, composed))
+
+
+def product_gflops() -> float | None:
+    """Return the speed of the CPU's best run, which other work disturbs least, or None if the result is wrong."""
+    note("timing")
+    values = np.random.default_rng(0).integers(-4, 5, (_PRODUCT_SIZE, _PRODUCT_SIZE)).astype(np.float32)
+    seconds = []
+    with default_place(paddle.CPUPlace()):
+        x = paddle.to_tensor(values, place=paddle.CPUPlace())
+        for _ in range(_PRODUCTS):
+            start = time.perf_counter()
+            product = paddle.matmul(x, x)
+            seconds.append(time.perf_counter() - start)
+    is_right = np.array_equal(product.numpy(), values @ values)  # Sums of small whole numbers are exact.
+    return 2e-9 * _PRODUCT_SIZE**3 / min(seconds) if is_right else None
 
 
 def _microseconds(step: Callable[[], Any]) -> float:

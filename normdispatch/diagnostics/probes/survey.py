@@ -13,7 +13,8 @@ import paddle
 
 import normdispatch
 from normdispatch._paddle.devices import CPU, xpu_count
-from normdispatch.diagnostics.machine import Backend, Machine, Plugin
+from normdispatch._paddle.kernels import kernels_by_device
+from normdispatch.diagnostics.machine import Backend, Machine, Plugin, device_type
 from normdispatch.diagnostics.worker import note
 from normdispatch.dispatch.contract import PROJECT
 from normdispatch.dispatch.registry import inventory
@@ -47,6 +48,15 @@ def device_answers(place: Any = None) -> bool:
         return bool(paddle.to_tensor(np.ones(1, np.float32), place=place).numpy()[0] == 1)
     except Exception:
         return False
+
+
+def open_devices(devices: list[str]) -> bool:
+    return all(device_answers(places()[device]) for device in devices)
+
+
+def kernel_names(device: str) -> list[str]:
+    """They are spelt as a black list takes them."""
+    return sorted(kernels_by_device().get(device_type(device), ()))
 
 
 def survey() -> Machine:
