@@ -1,5 +1,6 @@
 """The doctor loses nothing, and says why where it cannot help."""
 
+import functools
 import json
 import signal
 import subprocess
@@ -106,7 +107,9 @@ def test_an_interrupt_leaves_no_child(script, tmp_path):
         pathlib.Path({str(marker)!r}).write_text(f"{{os.getpid()}} {{helper.pid}}")
         time.sleep(600)
     """
-    with subprocess.Popen(**doctor_command(GELU, script(source))) as doctor:
+    # A shell starts a background job, which this test may be, with the signal ignored.
+    heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(**doctor_command(GELU, script(source)), preexec_fn=heed) as doctor:
         try:
             wait_until(lambda: marker.exists() and marker.read_text())
         finally:

@@ -29,9 +29,10 @@ SOME_DEVICE = "?"
 def tensors_in(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     if isinstance(value, Tensor | np.ndarray):
         yield path, value
-    elif isinstance(value, Mapping | list | tuple) or (dataclasses.is_dataclass(value) and hasattr(value, "__dict__")):
-        items = value.items() if isinstance(value, Mapping) else None
-        for key, item in items or (enumerate(value) if isinstance(value, list | tuple) else vars(value).items()):
+    elif dataclasses.is_dataclass(value) and hasattr(value, "__dict__"):
+        yield from tensors_in(dict(vars(value)), path)
+    elif isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from tensors_in(item, f"{path}[{printable(key)}]")
 
 
