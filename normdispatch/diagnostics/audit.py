@@ -40,7 +40,8 @@ def audit_primitives(children: Children, device: str, skipped_ops: Collection[st
     waiting = list(by_op.values())
     while waiting:
         jobs = [Job(_PROBE, {**arguments, "names": names}) for names in waiting]
-        outcomes = children.run(f"Paddle's ops on {device}", jobs)
+        # All the probes take less time than starting a second child.
+        outcomes = children.run(f"Paddle's ops on {device}", jobs, most_children=1)
         unfinished = []
         for names, outcome in zip(waiting, outcomes, strict=True):
             found |= {primitive.name: primitive for primitive in _primitives(outcome, names)}

@@ -60,9 +60,9 @@ def make_report(children: Children, device: Names, op: Names, dtype: Names, benc
 def _report_on(children: Children, device: str, cases: Cases, bench: bool, speed: ProductSpeed | None) -> DeviceReport:
     """The advice comes last, because its variables need new children."""
     kernels = list_kernels(children, device)
-    primitives = audit_primitives(children, device)
     cells = _measure(children, device, cases)
     timings = _time(children, device, cells) if bench else ()
+    primitives = audit_primitives(children, device)
     advice = find_advice(children, device, cells, primitives, functools.partial(_measure_again, device, cases))
     return DeviceReport(device, cells, primitives, advice, timings, untried_kernels(kernels, primitives), speed)
 
