@@ -120,7 +120,10 @@ def copy_to(tensor: Tensor, place: Any) -> Tensor:
     otherwise=lambda tensor, start, stop: tensor.numpy().reshape(-1)[start:stop],
 )
 def read_elements(tensor: Tensor, start: int, stop: int) -> Array:
-    """A flat range of a contiguous tensor. Unlike numpy(), it copies only that range."""
+    """A flat range of a contiguous tensor. Unlike numpy(), it copies only that range of a large one."""
+    # On a plug-in device each copy of a range waits for another thread, for 40 to 300 us, and numpy() does not.
+    if HAS_ACCELERATOR and tensor.place.is_custom_place() and math.prod(tensor.shape) <= 1 << 17:
+        return np.array(tensor.numpy().reshape(-1)[start:stop])
     flat = core.DenseTensor()
     flat._share_data_with(tensor.get_tensor())
     flat._set_dims([math.prod(tensor.shape)])

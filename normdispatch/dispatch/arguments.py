@@ -30,8 +30,8 @@ def check_tensor(name: str, value: Any) -> None:
     if not is_allocated(value):
         raise UnallocatedTensorError(
             f"{name} has shape {list(value.shape)} but holds no memory. The op that produced it is at fault, or it "
-            "was cleared or never initialised. Run `normdispatch report`: it tests the device's ops, and prints the "
-            "line that cures them, such as CUSTOM_DEVICE_BLACK_LIST=matmul_v2. GLOG_v=3 logs each op as it runs."
+            "was cleared or never initialised. Run `normdispatch doctor` on your script: it prints the "
+            "line that cures it, such as CUSTOM_DEVICE_BLACK_LIST=matmul_v2. GLOG_v=3 logs each op as it runs."
         )
     if not value.is_dense():
         raise TypeError(f"{name} must be a dense tensor, not a sparse one")

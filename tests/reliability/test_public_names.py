@@ -13,6 +13,7 @@ import normdispatch.testing
 import normdispatch_cpu
 from normdispatch.diagnostics import command_line, findings, machine
 from normdispatch.diagnostics.check import Check
+from normdispatch.diagnostics.doctor.diagnosis import Diagnosis, Fault
 from normdispatch.diagnostics.report import Report
 from normdispatch.dispatch.op import OPS
 
@@ -48,7 +49,7 @@ def public_names():
             yield from describe(f"{module.__name__}.{name}", getattr(module, name))
     for name, op in sorted(OPS.items()):
         yield f"kernel {name}({', '.join(op.positional)}) with {', '.join(sorted(op.features)) or 'no features'}"
-    for record in (Report, Check, *vars(findings).values(), *vars(machine).values()):
+    for record in (Report, Check, Diagnosis, Fault, *vars(findings).values(), *vars(machine).values()):
         if dataclasses.is_dataclass(record) and not record.__module__.endswith("children"):
             yield f"json {record.__name__}: {', '.join(field.name for field in dataclasses.fields(record))}"
     for name, parser in command_line._parser()._actions[-1].choices.items():
@@ -56,7 +57,10 @@ def public_names():
 
 
 def still_holds(released, current):
-    """A function may have gained parameters with defaults at its end, and a kernel's op may have gained features."""
+    """A function may have gained parameters with defaults at its end, a kernel's op features, and JSON fields."""
+    if released.startswith(("json ", "command ")):
+        (old, old_words), (new, words) = (line.replace(",", "").partition(": ")[::2] for line in (released, current))
+        return old == new and set(old_words.split()) <= set(words.split())
     if released.startswith("kernel "):
         (old, old_features), (new, features) = (line.partition(" with ")[::2] for line in (released, current))
         return old == new and set(old_features.split(", ")) <= {*features.split(", "), "no features"}
@@ -70,6 +74,8 @@ def still_holds(released, current):
         ("f(x, y=1)", "f(x, y=10)", False),
         ("f(x)", "f(x, y)", False),
         ("f", "format", False),
+        ("json F: a, b", "json F: a, b, c", True),
+        ("json F: a, b", "json F: a, c", False),
         ("kernel f(x) with a, c", "kernel f(x) with a, b, c", True),
         ("kernel f(x) with a, c", "kernel f(x) with a, b", False),
     ],
