@@ -3,7 +3,7 @@
 import pytest
 
 from support.devices import BROKEN_ACTIVATIONS, BROKEN_MATMUL, run_on_device
-from support.doctor import PROGRAMS, SOUND, black_list, diagnose, faults_in, run_doctor
+from support.doctor import PROGRAMS, SOUND, UNSTRIDED, black_list, diagnose, faults_in, run_doctor
 from support.processes import TESTS, run_python
 
 MODEL = PROGRAMS / "model.py"
@@ -81,17 +81,15 @@ def test_a_list_that_the_script_sets_is_kept(tmp_path):
     script.write_text(f'import os\nos.environ["CUSTOM_DEVICE_BLACK_LIST"] = "tanh"\n{MODEL.read_text()}')
     found = diagnose("tanh:always=wrong,gelu:always=wrong", script, "infer")
     assert (list(faults_in(found)), black_list(found)) == (["gelu"], "tanh,gelu")
-    assert "overrides an export" in found["notes"][-1]
+    assert "override an export" in found["notes"][-1]
 
 
 def test_a_sound_device_gets_no_advice():
-    found = diagnose(SOUND, PROGRAMS / "noisy.py")
+    found = diagnose(SOUND, PROGRAMS / "noisy.py", **UNSTRIDED)
     assert (found["faults"], found["advice"]) == ([], None)
 
 
 @pytest.mark.large
 def test_a_small_fault_shows_through_the_same_noise():
-    assert (
-        black_list(diagnose(SOUND.replace("softmax:never=none", "softmax:always=off"), PROGRAMS / "noisy.py"))
-        == "softmax"
-    )
+    faults = SOUND.replace("softmax:never=none", "softmax:always=off")
+    assert black_list(diagnose(faults, PROGRAMS / "noisy.py", **UNSTRIDED)) == "softmax"

@@ -11,7 +11,7 @@ import pytest
 
 import normdispatch as nd
 from support.devices import run_on_device
-from support.doctor import PROGRAMS, diagnose, doctor_command, run_doctor
+from support.doctor import PROGRAMS, UNSTRIDED, diagnose, doctor_command, run_doctor
 
 GELU = "gelu:always=off10"
 
@@ -82,7 +82,7 @@ def test_no_checkpoint_is_overwritten_from_python(tmp_path):
     checkpoint.write_text("a month of training")
     program = "import sys, normdispatch as nd; print(nd.doctor(*sys.argv[1:], steps=5).to_json())"
     result = run_on_device(program, faults="gelu:never=none", arguments=[PROGRAMS / "model.py", "save", checkpoint])
-    assert "before paddle.save could write" in json.loads(result.stdout)["notes"][0]
+    assert "before paddle.save" in json.loads(result.stdout)["notes"][0]
     assert checkpoint.read_text() == "a month of training"
 
 
@@ -97,6 +97,47 @@ def test_no_other_way_of_saving_writes(script, tmp_path, saving):
     """
     assert diagnose("gelu:never=none", script(source))["advice"] is None
     assert not list(tmp_path.glob("saved*"))
+
+
+@pytest.mark.parametrize(
+    "harm",
+    [
+        "shutil.rmtree(path.parent)",
+        *(pytest.param(it, marks=pytest.mark.large) for it in ("path.unlink()", "paddle.save(x, open(path, 'wb'))")),
+    ],
+)
+def test_a_script_cannot_clear_its_old_checkpoint_first(script, tmp_path, harm):
+    checkpoint = tmp_path / "output" / "model.pdparams"
+    checkpoint.parent.mkdir()
+    checkpoint.write_text("a month of training")
+    source = f"""
+        import pathlib, shutil, paddle
+        x, path = paddle.nn.GELU()(paddle.ones([3])), pathlib.Path({str(checkpoint)!r})
+        {harm}
+    """
+    assert "before a change to a checkpoint" in diagnose("gelu:never=none", script(source))["notes"][0]
+    assert checkpoint.read_text() == "a month of training"
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(
+    "source",
+    [
+        "x = paddle.randn([64, 64]); q = paddle.linalg.qr(x)[0]\nwhile True: print((x @ q @ q.T - x).max().item())",
+        "import os; assert os.path.isabs(__file__); paddle.ones([1]).numpy()",
+        "paddle.ones([1]).numpy()\ntry: open('no cache')\nexcept OSError: paddle.save({}, 'cache')",
+    ],
+    ids=["an endless loop that prints rounding", "its own path", "a save while it handles an error"],
+)
+def test_ordinary_scripts_raise_no_alarm(script, source):
+    found = diagnose("matmul:never=none", script(f"import paddle\n{source}"), **UNSTRIDED)
+    assert found["advice"] is None
+
+
+@pytest.mark.large
+def test_a_shared_activation_does_not_end_the_run(script):
+    source = "import paddle; act = paddle.nn.Tanh(); paddle.nn.GELU()(act(act(act(paddle.ones([3])))))"
+    assert [it["kernel"] for it in diagnose(GELU, script(source))["faults"]] == ["gelu"]
 
 
 def test_an_interrupt_leaves_no_child(script, tmp_path):

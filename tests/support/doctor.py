@@ -8,6 +8,8 @@ from support.processes import TESTS, python_command, run_python
 PROGRAMS = TESTS / "doctor" / "programs"
 # These are right, but round differently from the CPU's kernels.
 SOUND = ",".join(f"{name}:never=none" for name in ("matmul", "softmax", "gelu", "tanh", "tanh_grad", "sqrt", "exp"))
+# The test device has no kernel to make a tensor contiguous, which the doctor would rightly report.
+UNSTRIDED = {"FLAGS_use_stride_kernel": "0"}
 _MAIN = "import sys; from normdispatch.diagnostics.command_line import main; sys.exit(main())"
 
 

@@ -56,7 +56,7 @@ class Parent:
         """Return what replaces a function that writes. A script may call it while it handles a device's error."""
 
         def end(*arguments: Any, **keywords: Any) -> NoReturn:
-            self.end(f"before {name} could write", sys.exc_info()[1])
+            self.end(f"before {name}", sys.exc_info()[1])
 
         return end
 
@@ -85,8 +85,9 @@ def _keep_black_lists(parent: Parent) -> None:
 
     def putenv(name: Any, value: Any) -> None:
         if os.fsencode(name) in on_trial:
-            parent.send("own_list", os.fsdecode(value))
-            value = b",".join(filter(None, [os.fsencode(value), on_trial[os.fsencode(name)]]))
+            ours = on_trial[os.fsencode(name)] or b""
+            parent.send("own_list", os.fsdecode(os.fsencode(value).replace(ours, b"")))
+            value = b",".join(filter(None, [os.fsencode(value), ours]))
         put(name, value)
 
     os.putenv = putenv
@@ -98,7 +99,7 @@ def _run(words: list[str]) -> None:
         runpy.run_module(words[1], run_name="__main__", alter_sys=True)
     else:
         sys.argv, sys.path[0] = words, os.path.dirname(os.path.realpath(words[0]))
-        runpy.run_path(words[0], run_name="__main__")
+        runpy.run_path(os.path.abspath(words[0]), run_name="__main__")
     for thread in threading.enumerate():
         if not thread.daemon and thread is not threading.current_thread():
             thread.join()
@@ -107,6 +108,7 @@ def _run(words: list[str]) -> None:
 def _main(setup: dict[str, Any], words: list[str]) -> None:
     # This is the doctor's own release, whichever the script's folder holds.
     sys.path[0] = os.path.abspath(os.path.join(__file__, *[os.pardir] * 4))
+    from normdispatch.diagnostics.doctor import checkpoints
     from normdispatch.diagnostics.worker import bind_to_parent
 
     bind_to_parent()
@@ -116,16 +118,18 @@ def _main(setup: dict[str, Any], words: list[str]) -> None:
         from normdispatch.diagnostics.doctor.interception import start
 
         start(parent, **setup)
+        checkpoints.guard_paddle(paddle, parent.ending_at)
 
     actions: dict[str, Callable[[Any], object]] = {
         "paddle": start_recording,
         "numpy.random": lambda module: module.seed(0),
-        "safetensors": lambda module: setattr(module, "serialize_file", parent.ending_at("safetensors")),
+        **checkpoints.library_guards(parent.ending_at),
     }
     sys.meta_path.insert(0, _AfterImport(actions))
     for name in actions.keys() & sys.modules.keys():
         actions[name](sys.modules[name])
     _keep_black_lists(parent)
+    checkpoints.guard_files(parent.ending_at)
     random.seed(0)
     try:
         _run(words)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -65,13 +66,15 @@ class _Examination:
         self._patience, self._count = time_limit * _FIRST_RUNS_PATIENCE, 0
         self._notes: list[str] = []
         self._trials: dict[frozenset[str], Run] = {}
+        self._own: dict[str, None] = {}  # The script or a library lists these kernels itself.
+        self._handled_error: str | None = None
 
     def diagnose(self, device: str | None) -> Diagnosis:
         kernels = self._survey(device)
         self._variable = black_list_variable(self._device)
         if self._variable is None:
             return self._replay(f"Paddle has no black list for {self._device}.")
-        self._kept = [name for name in os.environ.get(self._variable, "").split(",") if name]
+        self._kept = [name for name in [*os.environ.get(self._variable, "").split(","), *self._own] if name]
         self._random = sorted(kernels.keys() & _RANDOM - {*self._kept})
         self._all = [name for name in kernels if name not in (*self._random, *self._kept)]
 
@@ -126,7 +129,14 @@ class _Examination:
     def _run(self, purpose: str, variables: dict[str, str], **setup: Any) -> Run:
         self._count += 1
         self._on_run(self._count, purpose)
-        return run_script(self._words, self._setup | setup, variables, self._patience)
+        run = run_script(self._words, self._setup | setup, variables, self._patience)
+        self._own |= dict.fromkeys(re.findall(r"\w+", run.own_list or ""))
+        # A script may save while it handles an error. That is a fault only if the reference did not meet it too.
+        if run.ending and not self._trials:
+            self._handled_error = run.error
+        if run.ending and run.error and run.error == self._handled_error:
+            run.failure = None
+        return run
 
     def _variables(self, names: Sequence[str]) -> dict[str, str]:
         listed = ",".join(dict.fromkeys([*self._kept, *sorted(set(names) - {_STRIDE_FLAG})]))
@@ -196,10 +206,10 @@ class _Examination:
         if not self._cures(names):
             self._notes.append("The cure did not hold in a new process, so some fault shows only now and then.")
             return self._diagnosis(faults, Advice({}, (), tuple(sorted(names))))
-        if (own := self._trial(names).own_list) is not None:
-            self._kept += [name for name in own.split(",") if name and name not in self._random]
+        if self._own:
+            self._kept += self._own
             self._notes.append(
-                f"The script or a library sets {self._variable} itself, which overrides an export. "
+                f"The script or a library sets {self._variable} itself, which may override an export. "
                 "Put the value below there."
             )
         return self._diagnosis(faults, Advice(self._variables(names), tuple(sorted(names))))

@@ -1,13 +1,10 @@
-"""Wraps the calls of Paddle that a run is followed through, and ends the run after its steps or before it saves."""
+"""Wraps the calls of Paddle that a run is followed through, and ends the run after its steps."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
 import functools
-import io
-import pkgutil
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -21,18 +18,11 @@ from normdispatch.diagnostics.doctor.observer import Observer
 from normdispatch.diagnostics.doctor.recorder import Recorder
 from normdispatch.diagnostics.doctor.replay import Replayer
 from normdispatch.diagnostics.doctor.script import ONE_RANK
+from normdispatch.errors import printable
 
 if TYPE_CHECKING:
     from normdispatch.diagnostics.doctor.child import Parent
 
-_WRITERS = (
-    "paddle.async_save",
-    "paddle.jit.save",
-    "paddle.static.save",
-    "paddle.static.save_inference_model",
-    "paddle.distributed.save_state_dict",
-    "paddle.onnx.export",
-)
 # A training step may gather the gradients of many calls, or follow an evaluation.
 _MOST_CALLS_IN_A_STEP = 200
 
@@ -50,7 +40,7 @@ def start(parent: Parent, mode: str, device: str | None, steps: int, nudge: int 
         parent.before_ending = lambda: parent.send("launched", stop())
     if mode == "replay":
         paddle.jit.enable_to_static(False)
-    _end_before_writing(parent)
+    paddle.distributed.spawn = lambda *arguments, **keywords: parent.end(ONE_RANK)
     _Interceptor(parent, Replayer(parent.send) if mode == "replay" else Recorder(parent.send, nudge), steps).install()
 
 
@@ -64,23 +54,6 @@ def _survey() -> tuple[list[str], str, dict[str, str]]:
     return list(places()), paddle.get_device().lower(), {name: launched_name(name) for name in sorted(movable)}
 
 
-def _end_before_writing(parent: Parent) -> None:
-    save = paddle.save
-
-    def save_in_memory(obj: Any, path: Any, *arguments: Any, **keywords: Any) -> Any:
-        writer = save if isinstance(path, io.BytesIO) else parent.ending_at("paddle.save")
-        return writer(obj, path, *arguments, **keywords)
-
-    replacements: dict[int, Callable[..., Any]] = {id(save): save_in_memory}
-    replacements[id(paddle.distributed.spawn)] = lambda *arguments, **keywords: parent.end(ONE_RANK)
-    for path in _WRITERS:
-        with contextlib.suppress(AttributeError):
-            replacements[id(pkgutil.resolve_name(path))] = parent.ending_at(path)
-    # Paddle exports each of them from several modules.
-    for module in [it for name, it in sys.modules.items() if it and name.partition(".")[0] == "paddle"]:
-        vars(module).update({name: replacements[id(it)] for name, it in vars(module).items() if id(it) in replacements})
-
-
 class _Interceptor:
     def __init__(self, parent: Parent, observer: Observer, steps: int) -> None:
         self._parent, self._observer, self._steps = parent, observer, steps
@@ -88,7 +61,7 @@ class _Interceptor:
         self._thread = threading.local()
         self._counts: collections.Counter[object] = collections.Counter()
         self._counted: list[object] = []  # They are kept alive, so that their ids stay their own.
-        self._is_training = False
+        self._is_training, self._reads = False, 0
 
     def install(self) -> None:
         observer = self._observer
@@ -159,6 +132,10 @@ class _Interceptor:
     def _read(self, call: Any, tensor: Any, arguments: Any, keywords: Any) -> Any:
         if threading.current_thread() is threading.main_thread() and self._observer.is_outside_layers:
             self._observer.read(tensor, self._steps)
+            self._reads += 1
+            # A loop without any layer or optimizer has nothing else to count.
+            if not self._counts and self._reads > self._steps * _MOST_CALLS_IN_A_STEP:
+                self._end(self._reads, "read of a tensor")
         return call(tensor, *arguments, **keywords)
 
     def _new_optimizer(self, cls: type, *arguments: Any, **keywords: Any) -> Any:
@@ -178,19 +155,24 @@ class _Interceptor:
         finally:
             self._thread.is_stepping = False
         if self._count(optimizer) >= self._steps:
-            self._end()
+            self._end(self._steps, "step of the optimizer")
         return result
 
     def _count_call(self, model: object) -> None:
         """Without an optimizer, a step is a call of a model. The count by class stops a loop that makes new ones."""
         calls, of_class = self._count(model), self._count(type(model))
-        if (calls > self._steps and not self._is_training) or of_class > self._steps * _MOST_CALLS_IN_A_STEP:
-            self._end()
+        # One activation may serve a model many times in a step.
+        is_model = not isinstance(model, paddle.nn.Layer) or bool(model.parameters())
+        if is_model and calls > self._steps and not self._is_training:
+            self._end(calls - 1, f"call of {type(model).__name__}")
+        if of_class > self._steps * _MOST_CALLS_IN_A_STEP:
+            self._end(of_class - 1, f"call of {type(model).__name__}")
 
     def _count(self, thing: object) -> int:
         self._counted += [] if id(thing) in self._counts else [thing]
         self._counts[id(thing)] += 1
         return self._counts[id(thing)]
 
-    def _end(self) -> None:
-        self._parent.end(f"after {self._steps} {'step' if self._steps == 1 else 'steps'}")
+    def _end(self, count: int, unit: str) -> None:
+        noun, space, rest = printable(unit).partition(" ")
+        self._parent.end(f"after {count} {noun}{'s' * (count != 1)}{space}{rest}")

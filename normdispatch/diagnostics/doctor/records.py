@@ -104,7 +104,9 @@ def _limits(reference: Records, nudged_runs: Sequence[Records]) -> Iterator[tupl
     roots = {key: math.sqrt(max(math.prod(it.shape), 1)) for key, it in digests.items()}
     largest = dict.fromkeys(_PHASES, 0.0)
     for key, it in digests.items():
-        if key.phase != FORWARD:
+        if key.kind == READ:
+            largest[READ] = 1.0  # A script may print a residual, which is nothing but rounding.
+        elif key.phase != FORWARD:
             largest[key.kind] = max(largest[key.kind], it.norm / roots[key])
     for key, it in digests.items():
         moved = max((it.distance(run.get(key)) for run in nudged_runs), default=0.0)

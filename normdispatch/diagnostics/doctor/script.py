@@ -14,6 +14,7 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 from normdispatch.diagnostics.children import CRASH, HANG, exit_cause, output_tail
@@ -81,10 +82,7 @@ def run_script(words: Sequence[str], setup: Mapping[str, Any], variables: Mappin
             sender.close()
             has_hung = _listen(run, receiver, process, time_limit)
         finally:
-            # The group holds the script's own children too, such as a DataLoader's workers.
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+            _end_group(process)
         run.output = output_tail(output)
     if has_hung:
         run.failure = Symptom(HANG, *run.at, f"the script made no progress for {time_limit:.0f} s")
@@ -94,6 +92,27 @@ def run_script(words: Sequence[str], setup: Mapping[str, Any], variables: Mappin
     elif run.ending is None and process.returncode:
         run.failure = Symptom(CRASH, *run.at, f"the script {exit_cause(process.returncode)}")
     return run
+
+
+def _end_group(process: subprocess.Popen[bytes]) -> None:
+    """The group holds the script's children too. A DataLoader's workers would leave their batches in shared memory."""
+    batches = []
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        try:
+            os.killpg(process.pid, signal.SIGSTOP)
+            batches = [path for path in Path("/dev/shm").glob("paddle_*_*") if _group_of(path) == process.pid]
+        finally:
+            os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+    for path in batches:
+        path.unlink(missing_ok=True)
+
+
+def _group_of(batch: Path) -> int | None:
+    """Paddle names the file after the process that made it."""
+    with contextlib.suppress(ValueError, OSError):
+        return os.getpgid(int(batch.name.split("_")[1]))
+    return None
 
 
 def _listen(run: Run, receiver: Connection, process: subprocess.Popen[bytes], time_limit: float) -> bool:
