@@ -11,6 +11,7 @@ from paddle import Tensor
 from normdispatch._paddle.devices import Device, call_isolated, is_grad_enabled
 from normdispatch._paddle.tensors import tensor_dtype
 from normdispatch._paddle.tracing import hidden_from_tracers
+from normdispatch.autograd.copies import off_pinned_memory
 from normdispatch.autograd.empty import zero_results
 from normdispatch.dispatch.arguments import SYMBOLIC, common_device
 from normdispatch.dispatch.contract import TensorSpec
@@ -49,6 +50,7 @@ def fused_rms_norm(
     quantised = finite_number(quant_scale, "quant_scale") > 0
     if quantised:
         _check_quantisation(quant_round_type, quant_max_bound, quant_min_bound)
+    x, residual, _ = off_pinned_memory((x, residual, norm_weight))
     named = {"x": x, "norm_weight": norm_weight, "norm_bias": norm_bias, "bias": bias, "residual": residual}
     tensors = {name: tensor for name, tensor in named.items() if tensor is not None or name == "x"}
     trailing = normalised_shape(tensors, begin_norm_axis)  # The check is here so that errors use our names.

@@ -28,6 +28,10 @@ HAS_ACCELERATOR = bool(
     or paddle.device.get_all_custom_device_type()
 )
 
+# These builds have page-locked host memory, in which a DataLoader yields its batches.
+HAS_PINNED_MEMORY = bool(paddle.is_compiled_with_cuda() or paddle.is_compiled_with_xpu())
+_HAS_GPU = bool(paddle.is_compiled_with_cuda())
+
 is_grad_enabled: Callable[[], bool] = symbol(CORE + "_has_grad", paddle.is_grad_enabled)
 set_grad_enabled: Callable[[bool], object] = symbol(CORE + "_set_has_grad", paddle.set_grad_enabled)
 is_capturing_graph: Callable[[], bool] = symbol(CORE + "is_cuda_graph_capturing")
@@ -55,13 +59,30 @@ class Device:
             _restore_mode(*previous)
 
 
+def is_pinned(place: Any) -> bool:
+    return HAS_PINNED_MEMORY and "_pinned" in str(place)
+
+
+def is_gpu(place: Any) -> bool:
+    return _HAS_GPU and str(place).startswith("Place(gpu:")
+
+
 def device_at(place: Any) -> Device:
+    """Pinned memory counts as the default device's, since Paddle's ops compute on it there."""
+    if is_pinned(place):
+        place = _generic_place(paddle.get_device())
     if place.is_cpu_place():
         return Device(CPU, 0, place)
     if place.is_custom_place():
         return Device(printable(place.custom_device_type()).lower(), place.custom_device_id(), place)
     name, _, index = str(place).removeprefix("Place(").removesuffix(")").partition(":")
     return Device(name, int(index or 0), place)
+
+
+@functools.cache
+def _generic_place(device: str) -> Any:
+    """Only a tensor gives out the kind of place that can be asked what it is."""
+    return paddle.to_tensor([0], place=device).place
 
 
 @needs(CORE + "Place._equals", otherwise=lambda tensor, place: str(tensor.place) == str(place))
@@ -115,18 +136,37 @@ def _random_bits() -> int:
     return int(core.default_cpu_generator().random())
 
 
+def collective_place(backend: str, device: Device) -> Any:
+    """Where a communication library wants its tensors: gloo on the CPU, and the others on this rank's card."""
+    if backend.upper() == "GLOO":
+        return host_place()
+    if device.name != CPU:
+        return device.place
+    rank = paddle.distributed.ParallelEnv()
+    name = {"NCCL": "gpu", "BKCL": "xpu"}.get(backend.upper()) or rank.device_type.lower()
+    return place_of(name, rank.device_id)
+
+
 def xpu_count() -> int:
     return int(core.get_xpu_device_count()) if paddle.is_compiled_with_xpu() else 0
 
 
 def stream_reader(device: str, index: int) -> Callable[[], int]:
     """paddle.device.current_stream wraps these calls, slowly. Without them the kernel raises, and another serves."""
-    if device in (CPU, "xpu"):
-        raise ValueError(f"Paddle gives out no stream for {device}")
+    if device == CPU or (device == "xpu" and not hasattr(core, "_xpu_get_current_stream")):
+        raise ValueError(f"Paddle {paddle.__version__} gives out no stream for {device}")
     if device == "gpu":
         return lambda: core._get_current_stream(index).cuda_stream
+    if device == "xpu":
+        return lambda: core._xpu_get_current_stream(index).xpu_stream
     name = _plug_in_name(device)
     return lambda: core._get_current_custom_device_stream(name, index).raw_stream
+
+
+def wait_for(place: Any) -> None:
+    """A GPU's blocking copies use the legacy stream, which need not wait for Paddle's. Other devices' copies wait."""
+    if is_gpu(place):
+        core._get_current_stream(device_at(place).index).synchronize()
 
 
 def call_isolated(device: Device | None, grad: bool, function: Callable[..., Result], /, *arguments: Any) -> Result:

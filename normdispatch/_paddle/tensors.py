@@ -12,7 +12,7 @@ import paddle
 from paddle import Tensor
 from paddle.base import core
 
-from normdispatch._paddle.devices import HAS_ACCELERATOR, host_place
+from normdispatch._paddle.devices import HAS_ACCELERATOR, host_place, is_gpu, is_on, wait_for
 from normdispatch._paddle.symbols import OPS, STORAGE, TENSOR, missing_symbols, needs, symbol
 from normdispatch.dtypes import FLOATS, Array, dtype_name, narrow
 from normdispatch.errors import is_out_of_memory
@@ -79,7 +79,45 @@ def from_values(values: Array, dtype: str, place: Any) -> Tensor:
     return paddle.to_tensor(narrow(values, dtype), place=place)
 
 
+def to_array(tensor: Tensor) -> Array:
+    wait_for(tensor.place)
+    return np.asarray(tensor.numpy())
+
+
+_full: Callable[..., Tensor] = symbol(OPS + "full", lambda shape, value, dtype, _: paddle.full(shape, value, dtype))
+
+
+def scalar(value: float, dtype: str, place: Any) -> Tensor:
+    """A 0-d tensor that nobody may write to. An upload at every call would stall a device, and break a capture."""
+    if is_gpu(place):
+        return _full([], value, getattr(paddle, dtype), place)
+    return _uploaded(("scalar", repr(value), dtype), place, lambda: narrow(np.array(value), dtype))
+
+
+def integers(start: int, count: int, place: Any) -> Tensor:
+    """So many int64 values from `start` on, which nobody may write to. A GPU's arange reads its bounds on the host."""
+    if is_gpu(place):
+        return _full([count], 1, paddle.int64, place).cumsum(0) + _full([], start - 1, paddle.int64, place)
+    return _uploaded(("integers", start, count), place, lambda: np.arange(start, start + count, dtype=np.int64))
+
+
+_MOST_UPLOADS = 256
+_uploads: dict[Hashable, Tensor] = {}
+
+
+def _uploaded(name: Hashable, place: Any, make: Callable[[], Array]) -> Tensor:
+    """A plug-in device's own fill may be missing or wrong, so its constants come from the host, once."""
+    key = name, str(place)
+    if (tensor := _uploads.get(key)) is None:
+        if len(_uploads) >= _MOST_UPLOADS:
+            _uploads.clear()
+        tensor = _uploads[key] = paddle.to_tensor(make(), place=place)
+    return tensor.detach()
+
+
 def zeros(shape: Sequence[int], dtype: str, place: Any) -> Tensor:
+    if is_gpu(place):
+        return _full(list(shape), 0, getattr(paddle, dtype), place)
     return paddle.to_tensor(np.zeros(shape, np.uint16 if dtype == "bfloat16" else dtype), place=place)
 
 
@@ -108,19 +146,24 @@ def allocator(shape: list[int], dtype: str, place: Any) -> Callable[[], Tensor]:
     return allocate
 
 
-@needs(TENSOR + "_copy_to", otherwise=lambda tensor, place: paddle.to_tensor(tensor.numpy(), place=place))
+@needs(TENSOR + "_copy_to", otherwise=lambda tensor, place: paddle.to_tensor(to_array(tensor), place=place))
 def copy_to(tensor: Tensor, place: Any) -> Tensor:
-    copy = tensor._copy_to(place, True)
+    """A copy to a GPU is queued on Paddle's stream. Within one it is a kernel, which a graph can capture."""
+    if is_gpu(place) and is_on(tensor, place):
+        return tensor.detach().clone()
+    wait_for(tensor.place)
+    copy = tensor._copy_to(place, not is_gpu(place))
     copy.stop_gradient = True
     return copy
 
 
 @needs(
     *(STORAGE + name for name in ("_share_data_with", "_set_dims", "_slice", "_copy")),
-    otherwise=lambda tensor, start, stop: tensor.numpy().reshape(-1)[start:stop],
+    otherwise=lambda tensor, start, stop: to_array(tensor).reshape(-1)[start:stop],
 )
 def read_elements(tensor: Tensor, start: int, stop: int) -> Array:
     """A flat range of a contiguous tensor. Unlike numpy(), it copies only that range of a large one."""
+    wait_for(tensor.place)
     # On a plug-in device each copy of a range waits for another thread, for 40 to 300 us, and numpy() does not.
     if HAS_ACCELERATOR and tensor.place.is_custom_place() and math.prod(tensor.shape) <= 1 << 17:
         return np.array(tensor.numpy().reshape(-1)[start:stop])
@@ -166,7 +209,7 @@ def made_contiguous(own_view: Tensor) -> Tensor:
     except RuntimeError as error:
         if is_out_of_memory(error):
             raise
-        return copy_to(wrap_array(np.ascontiguousarray(own_view.numpy())), own_view.place)
+        return copy_to(wrap_array(np.ascontiguousarray(to_array(own_view))), own_view.place)
 
 
 def sgd_step(weight: Tensor, rate: Tensor, grad: Tensor) -> Tensor:

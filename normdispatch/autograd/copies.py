@@ -7,9 +7,9 @@ from typing import Any
 
 from paddle import Tensor
 
-from normdispatch._paddle import tensors
+from normdispatch._paddle import devices, tensors
 from normdispatch._paddle.devices import call_isolated, is_grad_enabled
-from normdispatch._paddle.tensors import Tensors, contiguous, copy_to, made_contiguous, tensor_dtype
+from normdispatch._paddle.tensors import Tensors, contiguous, copy_to, is_allocated, made_contiguous, tensor_dtype
 from normdispatch.autograd.attach import attach, can_attach
 
 Change = Callable[[Tensor], Tensor]
@@ -39,6 +39,18 @@ def transfer(tensor: Tensor, place: Any) -> Tensor:
     """A copy on `place`. Without `attach` it stays on its device, since Paddle's own transfer cuts the graph."""
     origin = tensor.place
     return linear_map(tensor, lambda t: copy_to(contiguous(t), place), lambda g: transfer(g, origin), Tensor.clone)
+
+
+def off_pinned_memory(values: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Move tensors in pinned memory to the others' device, as Paddle's ops do. Without any, return `values` itself."""
+    if not devices.HAS_PINNED_MEMORY:
+        return values
+    held = [it for it in values if isinstance(it, Tensor) and it.is_dense() and is_allocated(it)]
+    pinned = {id(it) for it in held if devices.is_pinned(it.place)}
+    if not pinned:
+        return values
+    place = devices.device_at(next((it for it in held if id(it) not in pinned), held[0]).place).place
+    return tuple(transfer(it, place) if id(it) in pinned else it for it in values)
 
 
 def distinct_copy(gradient: Tensor) -> Tensor:

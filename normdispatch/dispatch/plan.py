@@ -19,7 +19,7 @@ from normdispatch._paddle.devices import CPU, HAS_ACCELERATOR, Device, call_isol
 from normdispatch._paddle.tensors import Tensors, fingerprint
 from normdispatch._paddle.tracing import call_untranslated, set_frame_translator
 from normdispatch.autograd.attach import attach
-from normdispatch.autograd.copies import differentiable_operand, make_contiguous
+from normdispatch.autograd.copies import differentiable_operand, make_contiguous, off_pinned_memory
 from normdispatch.autograd.empty import zero_results
 from normdispatch.dispatch import health
 from normdispatch.dispatch.arguments import check_unchanged_since_forward, describe_call
@@ -60,7 +60,10 @@ def dispatch(op: Op, tensors: Arguments, options: tuple[Any, ...]) -> Any:
         plan = plan_cache.plans[key]
     except (KeyError, TypeError):  # An option that cannot be hashed raises the latter, and the checks will name it.
         plan = None
-    plan = plan or _new_plan(op, tensors, options, key)
+    if plan is None:
+        if (moved := off_pinned_memory(tensors)) is not tensors:
+            return dispatch(op, moved, options)
+        plan = _new_plan(op, tensors, options, key)
     trusted = plan.trusted_forward
     if trusted is None:
         return plan.forward(tensors)

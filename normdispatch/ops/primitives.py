@@ -12,7 +12,7 @@ import paddle
 from paddle import Tensor
 
 from normdispatch._paddle.devices import CPU, Device, call_isolated, device_at, host_place, is_grad_enabled
-from normdispatch._paddle.tensors import from_values, tensor_dtype
+from normdispatch._paddle.tensors import from_values, integers, scalar, tensor_dtype
 from normdispatch.autograd.attach import can_attach
 from normdispatch.autograd.copies import linear_map, make_contiguous, transfer
 from normdispatch.dispatch.arguments import is_symbolic
@@ -90,7 +90,7 @@ def constant(value: float, like: Tensor) -> Tensor:
     """A 0-d tensor in the dtype of `like`, and on its device rather than the default one."""
     if is_symbolic(like):
         return paddle.full([], value, like.dtype)
-    result = from_values(np.array(value), tensor_dtype(like), like.place)
+    result = scalar(value, tensor_dtype(like), like.place)
     # On a device without kernels, Paddle's backward raises if one operand is frozen.
     result.stop_gradient = like.stop_gradient
     return result
@@ -100,7 +100,7 @@ def positions(count: Any, like: Tensor, start: Any = 0) -> Tensor:
     """So many int64 values from `start` on, on the device of `like`."""
     if is_symbolic(like):
         return paddle.arange(count, dtype="int64") + start
-    return paddle.to_tensor(np.arange(start, start + count, dtype=np.int64), place=like.place)
+    return integers(start, count, like.place)
 
 
 def expand(tensor: Tensor, shape: Sequence[Any]) -> Tensor:

@@ -11,7 +11,7 @@ from support.processes import run_python
 
 PROGRAMS = Path(__file__).with_name("programs")
 # Only a kernel or a command's child process calls these, and each of them survives an error.
-OPTIONAL = {"_get_current_stream", "_get_current_custom_device_stream"}
+OPTIONAL = {"_get_current_stream", "_get_current_custom_device_stream", "_xpu_get_current_stream"}
 OPTIONAL |= {"_get_all_register_op_kernels", "_get_phi_kernel_name", "_Profiler", "_param_groups"}
 
 

@@ -11,6 +11,7 @@ from paddle import Tensor
 from normdispatch._paddle.devices import call_isolated, draw_seed, is_grad_enabled
 from normdispatch._paddle.tensors import Tensors, tensor_dtype
 from normdispatch._paddle.tracing import hidden_from_tracers, not_rewritten
+from normdispatch.autograd.copies import off_pinned_memory
 from normdispatch.dispatch.arguments import check_tensor, describe_call, is_symbolic
 from normdispatch.dispatch.contract import STRIDED, Call, TensorSpec
 from normdispatch.dispatch.explain import made_of_steps
@@ -72,7 +73,7 @@ def attention(
 def _with_preparation(
     tensors: tuple[Any, ...], options: tuple[Any, ...], dropout: Any, training: Any, return_weights: Any
 ) -> Any:
-    query, key, value, mask, padding_mask, sinks, indices, seed = tensors
+    query, key, value, mask, padding_mask, sinks, indices, seed = off_pinned_memory(tensors)
     if not 0 <= (rate := finite_number(dropout, "dropout")) <= 1:
         raise ValueError(f"dropout must be from 0 to 1, not {dropout}")
     options = *options, rate * flag(training, "training")

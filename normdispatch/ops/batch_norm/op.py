@@ -14,6 +14,7 @@ from paddle import Tensor, in_dynamic_mode
 from normdispatch._paddle.devices import call_isolated, is_grad_enabled
 from normdispatch._paddle.tensors import Tensors, fingerprint
 from normdispatch._paddle.tracing import hidden_from_tracers, is_traced
+from normdispatch.autograd.copies import off_pinned_memory
 from normdispatch.dispatch.arguments import SYMBOLIC, checked_specs, common_device, is_symbolic
 from normdispatch.dispatch.health import put_bounded
 from normdispatch.dispatch.notices import warn_once
@@ -56,7 +57,7 @@ def batch_norm(
         use_global_stats: Whether to normalise with the running statistics. None means `not training`.
     """
     options = training, momentum, epsilon, data_format, use_global_stats
-    operands = x, running_mean, running_var, weight, bias
+    operands = off_pinned_memory((x, running_mean))[0], running_mean, running_var, weight, bias
     signature = _checked_signature(operands, options)
     if signature.is_global:
         return _with_global_statistics(operands, signature)
@@ -85,7 +86,7 @@ def sync_batch_norm(
     docs/batch-norm.md has the limits of that.
     """
     options = training, momentum, epsilon, data_format, use_global_stats
-    operands = x, running_mean, running_var, weight, bias
+    operands = off_pinned_memory((x, running_mean))[0], running_mean, running_var, weight, bias
     signature = _checked_signature(operands, options)
     check_group(group)
     if signature.is_global:

@@ -18,8 +18,8 @@ import numpy as np
 import paddle.distributed as dist
 from paddle import Tensor
 
-from normdispatch._paddle.devices import Device, host_place, is_grad_enabled
-from normdispatch._paddle.tensors import copy_to, from_values, tensor_dtype, wrap_array
+from normdispatch._paddle.devices import Device, collective_place, is_grad_enabled, is_on
+from normdispatch._paddle.tensors import copy_to, from_values, tensor_dtype, to_array, wrap_array
 from normdispatch.autograd.copies import linear_map
 from normdispatch.dispatch.notices import warn_once
 from normdispatch.dtypes import Array
@@ -120,11 +120,11 @@ class Channel:
         message[_HEADER_BYTES : _HEADER_BYTES + data.size] = data
         ranks = self._group.nranks
         sent, received = wrap_array(message.view(np.int32)), wrap_array(np.zeros(ranks * message.size // 4, np.int32))
-        if self._group.backend.upper() != "GLOO":
-            sent, received = copy_to(sent, device.place), copy_to(received, device.place)
+        if not is_on(sent, place := collective_place(self._group.backend, device)):
+            sent, received = copy_to(sent, place), copy_to(received, place)
         try:
             dist.all_gather(received, sent, self._group)
-            gathered: Array = copy_to(received, host_place()).numpy()
+            gathered: Array = to_array(received)
         except (RuntimeError, OSError) as error:
             raise SyncError(
                 f"sync batch norm lost contact with another rank during {header}. That rank has died, is in "
@@ -213,7 +213,7 @@ class Ranks:
             raise SyncError("create_graph through a sync batch norm needs a non-empty, trainable input on every rank")
 
         def summed(tensor: Tensor) -> Tensor:
-            total = self._sum(Phase.SECOND_ORDER, tensor.numpy())
+            total = self._sum(Phase.SECOND_ORDER, to_array(tensor))
             return from_values(total, tensor_dtype(tensor), tensor.place)
 
         return linear_map(local, summed, self.differentiable_sum, summed)

@@ -11,7 +11,7 @@ import numpy as np
 from paddle import Tensor
 
 from normdispatch._paddle.devices import Device, call_isolated, host_place, is_grad_enabled
-from normdispatch._paddle.tensors import Tensors, tensor_dtype, view, zeros
+from normdispatch._paddle.tensors import Tensors, tensor_dtype, to_array, view, zeros
 from normdispatch.autograd.attach import attach, can_attach
 from normdispatch.autograd.copies import differentiable_operand, distinct_copy, make_contiguous, transfer
 from normdispatch.autograd.empty import zero_results
@@ -77,7 +77,7 @@ class Steps:
         x = tensors["x"] if by_paddle else call_isolated(self.device, False, make_contiguous, tensors["x"])
         statistics = call_isolated(None, grad, dispatch, MOMENTS, (x,), (self.channels_last,))
         if channel is not None:
-            local = reference.Moments(count, *(np.asarray(part.numpy()) for part in statistics))
+            local = reference.Moments(count, *map(to_array, statistics))
             ranks = Ranks(channel, self.device, running_mean, local, "x" in self.trainable)
             count, statistics = ranks.count, (ranks.mean, ranks.variance)
         y = call_isolated(None, grad, self._normalise, {**tensors, "x": x}, statistics)
@@ -174,7 +174,7 @@ class _Backward:
             return sums
         if create_graph:
             return [self.ranks.differentiable_sum(part) for part in sums]
-        return self.ranks.sum_gradients(np.stack([part.numpy() for part in sums]))
+        return self.ranks.sum_gradients(np.stack([to_array(part) for part in sums]))
 
     def _statistics_as_functions_of(self, x: Tensor, count: int) -> tuple[Tensor, Tensor]:
         local_mean, local_variance = dispatch(MOMENTS, (x,), (self.steps.channels_last,))

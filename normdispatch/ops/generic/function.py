@@ -12,7 +12,15 @@ import numpy as np
 from paddle import Tensor
 
 from normdispatch._paddle.devices import call_isolated, default_place, host_place, is_on_host
-from normdispatch._paddle.tensors import Tensors, contiguous, from_values, is_allocated, read_elements, tensor_dtype
+from normdispatch._paddle.tensors import (
+    Tensors,
+    contiguous,
+    from_values,
+    is_allocated,
+    read_elements,
+    tensor_dtype,
+    to_array,
+)
 from normdispatch._paddle.tracing import is_traced
 from normdispatch.autograd.copies import distinct_copy, make_contiguous, transfer
 from normdispatch.autograd.nested import Graph, gradients_of
@@ -182,7 +190,7 @@ class PlainFunction:
 
 def _values(tensor: Tensor, shape: tuple[int, ...], is_cut: bool) -> Array:
     """The tensor's values, or its first row repeated to fill `shape`."""
-    stored = read_elements(contiguous(tensor.detach()), 0, shape[-1]) if is_cut else np.asarray(tensor.numpy())
+    stored = read_elements(contiguous(tensor.detach()), 0, shape[-1]) if is_cut else to_array(tensor)
     return np.broadcast_to(widen(stored), shape).copy()
 
 
