@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.18...3.30)
+cmake_minimum_required(VERSION 3.26...3.30)
 project(normdispatch LANGUAGES NONE)
 
 # The native modules are optional: without them the package runs on composed Paddle ops.
@@ -22,7 +22,7 @@ if(NOT UNIX OR NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang|IntelLLVM"
   skip_native_module("the kernels need a POSIX system and a GCC or Clang with C++17")
 endif()
 
-find_package(Python 3.10 COMPONENTS Interpreter Development.Module)
+find_package(Python 3.10 COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 if(NOT Python_Development.Module_FOUND)
   skip_native_module("Python's headers were not found")
 endif()
@@ -31,6 +31,11 @@ execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
+
+set(module_options NOMINSIZE NB_DOMAIN normdispatch)
+if(SKBUILD_SABI_VERSION)
+  list(APPEND module_options BACKEND_MODULE nanobind_backend)
+endif()
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
@@ -43,7 +48,7 @@ set(kernel_sources ${plain_sources})
 list(FILTER kernel_sources INCLUDE REGEX "/kernels\\.cpp$")
 list(REMOVE_ITEM plain_sources ${kernel_sources})
 
-nanobind_add_module(_native NOMINSIZE NB_DOMAIN normdispatch ${plain_sources})
+nanobind_add_module(_native ${plain_sources} ${module_options})
 target_include_directories(_native PRIVATE ${native})
 target_compile_options(_native PRIVATE -fno-math-errno -Wall -Wextra)
 target_link_libraries(_native PRIVATE Threads::Threads)
@@ -75,6 +80,6 @@ endif()
 
 install(TARGETS _native LIBRARY DESTINATION normdispatch_cpu)
 
-nanobind_add_module(_speedups NOMINSIZE NB_DOMAIN normdispatch normdispatch/_paddle/_speedups.cpp)
+nanobind_add_module(_speedups normdispatch/_paddle/_speedups.cpp ${module_options})
 target_compile_options(_speedups PRIVATE -Wall -Wextra)
 install(TARGETS _speedups LIBRARY DESTINATION normdispatch/_paddle)

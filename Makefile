@@ -25,9 +25,10 @@ CORE_TESTS = $(addprefix tests/,dispatch ops nn cpu cuda vendor devices distribu
 # `make test` leaves the rest, which depends little on Paddle's release or starts many processes, to `make test-all`.
 QUICK_TESTS = $(addprefix tests/,dispatch ops nn released models/core cpu/test_cpu_pool.py)
 
-.PHONY: demo doctor llama bench bench-sycl model-families test test-all lint test-models test-packaging test-large test-native test-sycl \
-	test-each-isa test-nlp2 gpu-check clean
+.PHONY: demo dist doctor llama bench bench-sycl model-families test test-all lint test-models test-packaging test-large test-native test-sycl \
+	test-each-isa test-nlp2 test-dist gpu-check clean
 .SECONDARY:
+.DELETE_ON_ERROR:
 .SECONDEXPANSION:
 
 demo: .venv/demo/.ready
@@ -84,6 +85,9 @@ test-nlp2: .venv/nlp2/.ready
 test-packaging: .venv/newest/.ready
 	.venv/newest/bin/pytest -q tests/packaging
 
+test-dist: dist .venv/newest/.ready
+	.venv/newest/bin/pytest -q -m large tests/packaging
+
 test-large: .venv/newest/.ready
 	.venv/newest/bin/pytest -q -m large $(CORE_TESTS)
 
@@ -116,30 +120,36 @@ gpu-check:
 	done
 	$(ON_GPU) $(PYTHON) benchmarks/gpu.py
 
+# The wheel is built from the sdist, which so proves to be whole.
+dist: .venv/dist/.dependencies
+	rm -rf dist
+	.venv/dist/bin/python -m build --outdir dist .
+	.venv/dist/bin/twine check --strict dist/*
+
 clean:
 	rm -rf .venv build dist
 
-.venv/build-%/.tools: requirements/build.txt
-	"$$(tools/find-python $* $(CURDIR)/.venv/python-$* $(PYTHON) $(CONDA))" -m venv --clear .venv/build-$*
-	.venv/build-$*/bin/$(PIP_INSTALL) -r $<
-	touch $@
+# It holds the path of that Python.
+.venv/python-%.path:
+	mkdir -p .venv
+	tools/find-python $* $(CURDIR)/.venv/python-$* $(PYTHON) $(CONDA) > $@
 
-build/wheel-%/.built: .venv/build-%/.tools $(SOURCES)
-	rm -rf build/wheel-$*
-	PATH="$(CURDIR)/.venv/build-$*/bin:$$PATH" SKBUILD_BUILD_DIR=build/native-$* \
-		pip wheel --quiet --no-deps --no-build-isolation --wheel-dir build/wheel-$* .
+build/wheel/.built: .venv/build/.dependencies $(SOURCES)
+	rm -rf build/wheel
+	PATH="$(CURDIR)/.venv/build/bin:$$PATH" SKBUILD_BUILD_DIR=build/native \
+		pip wheel --quiet --no-deps --no-build-isolation --wheel-dir build/wheel .
 	touch $@
 
 no_deps_of = $(wildcard requirements/$(1).no-deps.txt)
 .venv/%/.dependencies: requirements/%.txt requirements/common.txt $$(call no_deps_of,$$*) \
-		.venv/build-$$(call python_of,$$*)/.tools
-	.venv/build-$(call python_of,$*)/bin/python -m venv --clear .venv/$*
+		.venv/python-$$(call python_of,$$*).path
+	"$$(cat .venv/python-$(call python_of,$*).path)" -m venv --clear .venv/$*
 	.venv/$*/bin/$(PIP_INSTALL) -r $<
 	$(if $(call no_deps_of,$*),.venv/$*/bin/$(PIP_INSTALL) --no-deps -r $(call no_deps_of,$*))
 	touch $@
 
-.venv/%/.ready: .venv/%/.dependencies build/wheel-$$(call python_of,$$*)/.built
-	.venv/$*/bin/$(PIP_INSTALL) --force-reinstall --no-deps build/wheel-$(call python_of,$*)/*.whl
+.venv/%/.ready: .venv/%/.dependencies build/wheel/.built
+	.venv/$*/bin/$(PIP_INSTALL) --force-reinstall --no-deps build/wheel/*.whl
 	touch $@
 
 .venv/sycl/.toolchain:

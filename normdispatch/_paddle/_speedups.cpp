@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
 namespace nb = nanobind;
 
@@ -13,17 +14,31 @@ nb::object checked(PyObject* result) {
     return nb::steal(result);
 }
 
-// Holds Tensor's own descriptors, to spare each call their look-up.
+// One of Tensor's attributes, with its descriptor's function, to spare each call their look-up.
+class Field {
+public:
+    Field(nb::handle type, const char* name)
+        : type_(type), descriptor_(type.attr(name)),
+          get_(reinterpret_cast<descrgetfunc>(PyType_GetSlot(Py_TYPE(descriptor_.ptr()), Py_tp_descr_get))) {
+        if (!get_) throw nb::type_error("a field of Tensor is not a descriptor");
+    }
+
+    nb::object of(nb::handle tensor) const { return checked(get_(descriptor_.ptr(), tensor.ptr(), type_.ptr())); }
+
+private:
+    nb::handle type_;
+    nb::object descriptor_;
+    descrgetfunc get_;
+};
+
 class Fingerprinter {
 public:
     Fingerprinter(nb::type_object tensor_type, nb::tuple dtypes, bool with_place)
-        : type_(tensor_type), dtypes_(dtypes), with_place_(with_place),
-          is_initialized_(type_.attr("_is_initialized")), is_dense_(type_.attr("is_dense")),
-          is_contiguous_(type_.attr("is_contiguous")), stop_gradient_(type_.attr("stop_gradient")),
-          dtype_(type_.attr("dtype")), shape_(type_.attr("shape")), place_(type_.attr("_place_str")) {
-        for (nb::handle field : {stop_gradient_, dtype_, shape_, place_}) {
-            if (!Py_TYPE(field.ptr())->tp_descr_get) throw nb::type_error("a field of Tensor is not a descriptor");
-        }
+        : type_(tensor_type), with_place_(with_place), is_initialized_(type_.attr("_is_initialized")),
+          is_dense_(type_.attr("is_dense")), is_contiguous_(type_.attr("is_contiguous")),
+          stop_gradient_(type_, "stop_gradient"), dtype_(type_, "dtype"), shape_(type_, "shape"),
+          place_(type_, "_place_str") {
+        for (nb::handle dtype : dtypes) dtypes_.push_back(nb::borrow(dtype));
     }
 
     nb::object fingerprint(nb::handle value) const {
@@ -49,13 +64,13 @@ private:
         if (!PyObject_TypeCheck(tensor.ptr(), reinterpret_cast<PyTypeObject*>(type_.ptr()))) return false;
         if (!ask(is_initialized_, tensor) || !ask(is_dense_, tensor)) return false;
         bytes += ask(is_contiguous_, tensor) ? 'c' : 's';
-        bytes += get(stop_gradient_, tensor).is(Py_True) ? 'f' : 't';
-        append(bytes, dtype_code(get(dtype_, tensor)));
-        const nb::object shape = get(shape_, tensor);
+        bytes += stop_gradient_.of(tensor).is(Py_True) ? 'f' : 't';
+        append(bytes, dtype_code(dtype_.of(tensor)));
+        const nb::object shape = shape_.of(tensor);
         if (!PyList_Check(shape.ptr())) return false;
-        append(bytes, PyList_GET_SIZE(shape.ptr()));
+        append(bytes, PyList_Size(shape.ptr()));
         for (nb::handle extent : nb::borrow<nb::list>(shape)) append(bytes, nb::cast<std::int64_t>(extent));
-        if (with_place_) (bytes += nb::str(get(place_, tensor)).c_str()) += '\0';
+        if (with_place_) (bytes += nb::str(place_.of(tensor)).c_str()) += '\0';
         return true;
     }
 
@@ -70,11 +85,7 @@ private:
     }
 
     static bool ask(nb::handle method, nb::handle tensor) {
-        return checked(PyObject_CallOneArg(method.ptr(), tensor.ptr())).is(Py_True);
-    }
-
-    nb::object get(nb::handle field, nb::handle tensor) const {
-        return checked(Py_TYPE(field.ptr())->tp_descr_get(field.ptr(), tensor.ptr(), type_.ptr()));
+        return checked(PyObject_CallFunctionObjArgs(method.ptr(), tensor.ptr(), nullptr)).is(Py_True);
     }
 
     static void append(std::string& bytes, std::int64_t number) {
@@ -82,9 +93,10 @@ private:
     }
 
     nb::object type_;
-    nb::tuple dtypes_;
+    std::vector<nb::object> dtypes_;
     bool with_place_;
-    nb::object is_initialized_, is_dense_, is_contiguous_, stop_gradient_, dtype_, shape_, place_;
+    nb::object is_initialized_, is_dense_, is_contiguous_;
+    Field stop_gradient_, dtype_, shape_, place_;
 };
 
 }  // namespace

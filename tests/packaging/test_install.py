@@ -18,16 +18,19 @@ CHECKOUT = TESTS.parent
 def install_and_run(source, target, **environment):
     command = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", target, source]
     subprocess.run(command, env={**os.environ, **environment}, cwd=target, check=True, timeout=900)
-    result = run_python(PROGRAM, path=[target])
+    result = run_python(PROGRAM, path=[target], arguments=[CHECKOUT / "README.md"])
     core, backend, *explanation = result.stdout.splitlines()
     assert Path(core).is_relative_to(target)
     assert Path(backend).is_relative_to(target)
     return "\n".join(explanation), result.stderr
 
 
-@pytest.mark.skipif(not (CHECKOUT / ".git").exists(), reason="this source tree is not a git checkout")
-def test_a_git_url_installs_with_the_cpu_kernels(tmp_path):
-    explanation, _ = install_and_run(f"git+{CHECKOUT.as_uri()}", tmp_path)
+@pytest.mark.large
+@pytest.mark.parametrize("source", ["*-abi3-*.whl", "*.tar.gz", "git"])
+def test_each_kind_of_install_has_the_cpu_kernels(source, tmp_path):
+    """`make test-dist` builds the files first."""
+    (found,) = [f"git+{CHECKOUT.as_uri()}"] if source == "git" else (CHECKOUT / "dist").glob(source)
+    explanation, _ = install_and_run(found, tmp_path)
     assert explanation.startswith("rms_norm on cpu: cpu")
     assert (tmp_path / "normdispatch" / "py.typed").exists()
 

@@ -1,9 +1,17 @@
-"""Make a call, and print where the packages are and which backend served it."""
+"""Run a page's examples and make a call. Print where the packages are, and which backend served it."""
+
+import contextlib
+import re
+import sys
+from pathlib import Path
 
 import normdispatch as nd
 import normdispatch_cpu
 from support.rms_norm import X, Y
 from support.tensors import assert_close, tensor
 
+with contextlib.redirect_stdout(sys.stderr):
+    for example in re.findall(r"```python\n(.*?)```", Path(sys.argv[1]).read_text(), re.DOTALL):
+        exec(example, {})
 assert_close(nd.rms_norm(tensor(X)), Y)
 print(nd.__file__, normdispatch_cpu.__file__, nd.explain(nd.rms_norm, tensor(X)), sep="\n")
