@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from .launch import DTYPES, Kernel
 
-RMS_NORM_FORWARD = Kernel("rms_norm.cu", "rms_norm_forward", "RmsNormForward", 2)
-RMS_NORM_BACKWARD = Kernel("rms_norm.cu", "rms_norm_backward", "RmsNormBackward")
+RMS_NORM_FORWARD = Kernel("row_norms.cu", "rms_norm_forward", "RowNormForward", 2)
+RMS_NORM_BACKWARD = Kernel("row_norms.cu", "rms_norm_backward", "RowNormBackward")
+LAYER_NORM_FORWARD = Kernel("row_norms.cu", "layer_norm_forward", "RowNormForward", 2)
+LAYER_NORM_BACKWARD = Kernel("row_norms.cu", "layer_norm_backward", "RowNormBackward")
 MASK_ADD_FORWARD = Kernel("masks.cu", "mask_add_forward", "Masks")
 MASK_ADD_BACKWARD = Kernel("masks.cu", "mask_add_backward", "Masks")
 SOFTMAX_FORWARD = Kernel("masks.cu", "masked_softmax_forward", "Masks")

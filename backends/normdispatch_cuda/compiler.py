@@ -10,6 +10,7 @@ from cuda.bindings import nvrtc
 
 from .catalogue import entry_name, entry_source
 from .launch import CudaError, Kernel
+from .releases import CUDA_12
 
 SOURCES = Path(__file__).parent / "kernels"
 
@@ -41,7 +42,8 @@ def compile_kernel(kernel: Kernel, dtype: str, architecture: int, options: tuple
     """Only this kernel of the file is compiled, so that a first call does not wait for the others."""
     known = [other for other in architectures() if other <= architecture]
     if not known:
-        raise CudaError(f"NVRTC {version()[0]} cannot compile for sm_{architecture}; install normdispatch[cuda12]")
+        advice = f"; with a Paddle for CUDA 11 or 12, {CUDA_12.advice}" if version()[0] > CUDA_12.major else ""
+        raise CudaError(f"NVRTC {version()[0]} cannot compile for sm_{architecture}{advice}")
     is_known = architecture in known
     target = f"sm_{architecture}" if is_known else f"compute_{max(known)}"
     name, text = entry_name(kernel, dtype), f'#include "{kernel.source}"\n{entry_source(kernel, dtype)}'

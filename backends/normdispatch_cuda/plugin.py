@@ -8,6 +8,8 @@ import paddle
 
 import normdispatch as nd
 
+from . import releases
+
 BACKEND = "cuda"
 
 
@@ -25,18 +27,22 @@ def normdispatch_kernels() -> Iterator[nd.Kernel | nd.Unavailable]:
 def _reason_to_be_off() -> str | None:
     if not paddle.is_compiled_with_cuda() or paddle.is_compiled_with_rocm():
         return "this Paddle is not built for NVIDIA's CUDA"
+    release = releases.release_for(paddle.version.cuda())
     try:
         from . import compiler, driver
     except ImportError as error:
-        return f"{error}; install normdispatch[cuda12] or normdispatch[cuda13], to match Paddle's CUDA"
+        return f"{error}; {release.advice}"
     try:
-        supported = driver.driver_version()
+        supported, _ = driver.driver_version()
     except Exception as error:  # each release of the bindings has its own type for a missing library
-        return f"no working NVIDIA driver: {error}"
+        return f"no working NVIDIA driver for CUDA {release.major}: {error}"
+    if supported < release.major:
+        return f"it needs a driver for CUDA {release.major}, and this one is for {supported}; update the driver"
     try:
-        installed = compiler.version()
+        releases.preload(release)
+        installed, _ = compiler.version()
     except Exception as error:
-        return f"NVRTC did not load; install normdispatch[cuda12] or normdispatch[cuda13]: {error}"
-    if installed[0] > supported[0]:
-        return f"NVRTC is of CUDA {installed[0]}, and the driver only of {supported[0]}; install normdispatch[cuda12]"
+        return f"NVRTC {release.major} did not load; {release.advice}: {error}"
+    if installed > supported:
+        return f"NVRTC is of CUDA {installed}, and the driver only of {supported}; {release.advice}"
     return None

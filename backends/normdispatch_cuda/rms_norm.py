@@ -23,6 +23,9 @@ class RmsNorm:
     epsilon: float = 1e-6
     weight_offset: float = 0.0
 
+    forward_kernel = RMS_NORM_FORWARD
+    backward_kernel = RMS_NORM_BACKWARD
+
     @property
     def total(self) -> str:
         return carrier(self.x, self.residual)
@@ -37,7 +40,7 @@ def plan_forward(gpu: Gpu, call: RmsNorm) -> Launch:
     """The result is called as launch(stream, x, residual, weight, bias, y, total)."""
     geometry = over_rows(call.rows, chunks_in(call.width, call.total))
     dtypes = call.x, call.residual, call.weight, call.bias, call.y, call.total
-    return bind(gpu, RMS_NORM_FORWARD, call.total, geometry, dtypes, call.fields)
+    return bind(gpu, call.forward_kernel, call.total, geometry, dtypes, call.fields)
 
 
 class BackwardPlan:
@@ -48,7 +51,7 @@ class BackwardPlan:
         resident = gpu.multiprocessors * max(1, MOST_THREADS // (geometry.x * geometry.y))
         geometry = geometry._replace(blocks=min(geometry.blocks, resident))
         dtypes = call.y, call.total, call.weight, call.total, call.total, "float32"
-        self._rows = bind(gpu, RMS_NORM_BACKWARD, dtype, geometry, dtypes, call.fields)
+        self._rows = bind(gpu, call.backward_kernel, dtype, geometry, dtypes, call.fields)
 
         self._weight_sum = self._bias_sum = None
         self._partial_bytes = aligned(4 * geometry.blocks * call.width) if wants_weight else 0

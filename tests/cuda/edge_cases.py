@@ -8,6 +8,7 @@ import without_paddle  # noqa: F401
 
 from normdispatch.dtypes import round_values
 from normdispatch.ops.batch_norm.cases import Case as BatchNorm
+from normdispatch.ops.layer_norm.cases import Case as LayerNorm
 from normdispatch.ops.masks.cases import Case as Masked
 from normdispatch.ops.masks.cases import Mask
 from normdispatch.ops.rms_norm.cases import Case as RmsNorm
@@ -55,6 +56,20 @@ def _rms_norm(dtype):
     for other in DTYPES:
         mixed = {"x": dtype, "residual": other, "weight": other, "bias": dtype}
         yield RmsNorm(f"wide_with_{other}", (2, 16403), mixed, {"out_dtype": other})
+
+
+def _layer_norm(dtype):
+    """The mean is large beside the spread, so that a lane past the row's end would show if it were counted."""
+    plain = dict.fromkeys(("x", "weight", "bias"), dtype)
+    full, centre = {**plain, "residual": dtype}, 1e4 if dtype == "float32" else 30.0
+    for width in _widths(dtype):
+        yield LayerNorm(f"width_{width}", (2, width), full, centre=centre)
+    wide_parameters = {"x": dtype, "weight": "float32", "bias": "float32"}
+    yield LayerNorm("wide_rows_in_turn", (3, 16500), wide_parameters, unaligned=True, centre=centre)
+    yield LayerNorm("rows_of_warps_in_turn", (13, 2100), full, centre=centre)
+    yield LayerNorm("wide_frozen_x", (2, 16500), plain, frozen=("x",), centre=centre)
+    yield LayerNorm("wide_frozen_parameters", (2, 16500), plain, frozen=("weight", "bias"), centre=centre)
+    yield Altered(LayerNorm("outlier_first", (2, 4100), plain), "x", _with_outlier)
 
 
 def _long_sums():
@@ -119,6 +134,7 @@ EDGE_CASES = list(
     itertools.chain(
         _long_sums(),
         *(_rms_norm(dtype) for dtype in DTYPES),
+        *(_layer_norm(dtype) for dtype in DTYPES),
         *(_masks(op, dtype) for op in ("mask_add", "masked_softmax") for dtype in DTYPES),
         *(_broadcasts(op) for op in ("mask_add", "masked_softmax")),
         *(_batch_norm(dtype, channels_last) for dtype in DTYPES for channels_last in (False, True)),

@@ -14,7 +14,7 @@ from edge_cases import EDGE_CASES
 from normdispatch.dtypes import narrow, round_values, widen
 from normdispatch.ops.case import MismatchError, incoming_gradients, measure_error
 from normdispatch.testing.suites import CASES, case_name
-from normdispatch_cuda import batch_norm, masks, rms_norm
+from normdispatch_cuda import batch_norm, layer_norm, masks, rms_norm
 from normdispatch_cuda.launch import DTYPES, item_bytes
 
 __all__ = ["EDGE_CASES", "SHARED_CASES", "case_name", "run_case"]
@@ -96,10 +96,11 @@ class Run:
                 raise MismatchError(f"a kernel changed {name}, which is an input")
 
 
-def _run_rms_norm(run):
+def _run_row_norm(run):
     case, trainable = run.case, set(run.case.trainable)
     options = {name: value for name, value in case.options.items() if name != "out_dtype"}
-    call = rms_norm.RmsNorm(math.prod(case.shape[:-1]), case.width, y=run.expected["y"].dtype, **case.dtypes, **options)
+    norm = layer_norm.LayerNorm if case.kernel_op == "layer_norm" else rms_norm.RmsNorm
+    call = norm(math.prod(case.shape[:-1]), case.width, y=run.expected["y"].dtype, **case.dtypes, **options)
     run.new_outputs("y", "total")
     rms_norm.plan_forward(run.card, call)(run.stream, *run.addresses("x", "residual", "weight", "bias", "y", "total"))
     run.judge_outputs("y", "total")
@@ -163,8 +164,7 @@ def _run_batch_norm(run):
 
 
 _RUNNERS = {
-    "rms_norm": _run_rms_norm,
-    "add_rms_norm": _run_rms_norm,
+    **dict.fromkeys(("rms_norm", "add_rms_norm", "layer_norm", "add_layer_norm"), _run_row_norm),
     "mask_add": _run_masks,
     "masked_softmax": _run_masks,
     "batch_norm": _run_batch_norm,

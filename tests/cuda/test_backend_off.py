@@ -20,4 +20,4 @@ def test_without_a_driver():
 
 
 def test_without_the_bindings():
-    assert run_python(PROGRAM, arguments=["bindings"]).stdout.count("install normdispatch[cuda12] or") == 2
+    assert run_python(PROGRAM, arguments=["bindings"]).stdout.count('pip install "cuda-bindings>=12.9,<13"') == 2

@@ -7,7 +7,7 @@ import torch
 from cuda.bindings import driver as cuda
 from launcher_cases import EDGE_CASES, SHARED_CASES, case_name, run_case
 
-from normdispatch_cuda import batch_norm, driver, masks, rms_norm
+from normdispatch_cuda import batch_norm, driver, layer_norm, masks, rms_norm
 
 DEVICE = "cuda"
 
@@ -77,6 +77,13 @@ def test_offsets_past_32_bits(card):
     rms_norm.plan_forward(card, call)(stream(), *addresses(x, None, None, None, y, None))
     assert torch.equal(y, x)
 
+    x[-1, ::2] = -1
+    y.fill_(math.nan)
+    call = layer_norm.LayerNorm(rows, width, "bfloat16", "bfloat16")
+    layer_norm.plan_forward(card, call)(stream(), *addresses(x, None, None, None, y, None))
+    assert torch.equal(y, x)
+    x[-1] = 1
+
     softmax = masks.Masked(True, (rows, width), "bfloat16")
     masks.plan_forward(card, softmax)(stream(), *addresses(x, None, None, None, y, None))
     assert y.min() == y.max() == 1 / width
@@ -87,10 +94,15 @@ def test_offsets_past_32_bits(card):
     torch.testing.assert_close(mean * rows, torch.ones_like(mean), rtol=2e-6, atol=0)
 
 
-def test_a_captured_graph_replays_on_new_values(card):
+@pytest.mark.parametrize(
+    ("norm", "reference"),
+    [(rms_norm.RmsNorm, torch.nn.functional.rms_norm), (layer_norm.LayerNorm, torch.nn.functional.layer_norm)],
+    ids=["rms_norm", "layer_norm"],
+)
+def test_a_captured_graph_replays_on_new_values(card, norm, reference):
     x, grad, y, dx = torch.randn(4, 300, 1000, device=DEVICE)
     weight, dweight = torch.randn(2, 1000, device=DEVICE)
-    call = rms_norm.RmsNorm(300, 1000, "float32", "float32", "float32")
+    call = norm(300, 1000, "float32", "float32", "float32")
     forward, backward = rms_norm.plan_forward(card, call), rms_norm.BackwardPlan(card, call, True, False)
     scratch = workspace(backward)
 
@@ -108,7 +120,7 @@ def test_a_captured_graph_replays_on_new_values(card):
         result.fill_(math.nan)
     step()
     assert all(map(torch.equal, replayed, (y, dx, dweight)))
-    torch.testing.assert_close(y, torch.nn.functional.rms_norm(x.double(), [1000], weight.double(), 1e-6).float())
+    torch.testing.assert_close(y, reference(x.double(), [1000], weight.double(), eps=call.epsilon).float())
 
 
 def test_a_kernel_can_be_loaded_during_a_capture(card):

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import normdispatch as nd
 
 from ..launch import DTYPES
-from . import batch_norm, masks, rms_norm
+from . import batch_norm, masks, row_norms
 
 # These rank below Paddle's own kernels, which start at 60, until they have passed `make gpu-check` on hardware.
 PRIORITY = 40
@@ -32,5 +32,5 @@ def kernels(backend: str, device: str) -> Iterator[nd.Kernel]:
         priority=PRIORITY,
         tested_on=TESTED_ON,
     )
-    for op, (forward, backward, features) in (rms_norm.OPS | masks.OPS | batch_norm.OPS).items():
+    for op, (forward, backward, features) in (row_norms.OPS | masks.OPS | batch_norm.OPS).items():
         yield kernel(op, forward=forward, backward=backward, features=["prepare", *features])

@@ -9,6 +9,8 @@ from normdispatch_cuda import catalogue
 FORWARD_KERNELS = {
     "rms_norm": "rms_norm_forward",
     "add_rms_norm": "rms_norm_forward",
+    "layer_norm": "layer_norm_forward",
+    "add_layer_norm": "layer_norm_forward",
     "mask_add": "mask_add_forward",
     "masked_softmax": "masked_softmax_forward",
     "batch_norm": "batch_norm_normalise",
@@ -50,6 +52,8 @@ def test_every_kernel_gives_the_same_bits_in_any_order_of_threads(memory, small_
     for case in named(
         "add_rms_norm/rows_of_warps_in_turn",
         "rms_norm/wide_rows_in_turn",
+        "add_layer_norm/rows_of_warps_in_turn",
+        "layer_norm/wide_rows_in_turn",
         "mask_add/every_mask",
         "masked_softmax/width_2049",
         "batch_norm/700x9x8",

@@ -11,7 +11,7 @@ import without_paddle  # noqa: F401
 from emulation import CheckedGpu, schedule, take_launches
 
 from normdispatch.dtypes import narrow
-from normdispatch_cuda import batch_norm, masks, rms_norm, sums
+from normdispatch_cuda import batch_norm, layer_norm, masks, rms_norm, sums
 
 ELEMENTS = 2**32 + 2**20  # past an unsigned offset too
 TAIL = 2**16
@@ -31,22 +31,28 @@ class Sparse:
             self.values[-len(tail) :] = narrow(tail, DTYPE if dtype == "uint16" else dtype)
 
 
-def normalise_rows(card, elements, width=256):
+def normalise_rows(card, elements, width=256, norm=rms_norm.RmsNorm):
     x, residual, y, total = Sparse(elements, 1), Sparse(elements, 2), Sparse(elements), Sparse(elements)
-    call = rms_norm.RmsNorm(elements // width, width, DTYPE, DTYPE, residual=DTYPE)
+    call = norm(elements // width, width, DTYPE, DTYPE, residual=DTYPE)
     rms_norm.plan_forward(card, call)(0, x.address, residual.address, 0, 0, y.address, total.address)
     return y, total
 
 
-def normalise_rows_backward(card, elements, width=256):
+def normalise_rows_backward(card, elements, width=256, norm=rms_norm.RmsNorm):
     grad, x, dx = Sparse(elements, 1), Sparse(elements, 2), Sparse(elements)
-    plan = rms_norm.BackwardPlan(card, rms_norm.RmsNorm(elements // width, width, DTYPE, DTYPE), False, False)
+    plan = rms_norm.BackwardPlan(card, norm(elements // width, width, DTYPE, DTYPE), False, False)
     plan.run(0, grad.address, x.address, 0, grad.address, dx.address, 0, 0, 0)
     return (dx,)
 
 
 def wide_rows_backward(card, elements):
     return normalise_rows_backward(card, elements, TAIL)
+
+
+def centre_rows(card, elements):
+    norm = layer_norm.LayerNorm
+    backward = (normalise_rows_backward(card, elements, width, norm)[0] for width in (256, TAIL))
+    return *normalise_rows(card, elements, norm=norm), *backward
 
 
 def mask(card, elements, is_softmax=False):
@@ -88,7 +94,8 @@ def card():
 
 
 @pytest.mark.parametrize(
-    "launch", [normalise_rows, normalise_rows_backward, wide_rows_backward, mask, softmax, map_channels, sum_rows]
+    "launch",
+    [normalise_rows, normalise_rows_backward, wide_rows_backward, centre_rows, mask, softmax, map_channels, sum_rows],
 )
 def test_the_last_row_of_a_huge_tensor_is_that_of_a_small_one(launch, card):
     small = launch(card, TAIL)

@@ -10,7 +10,7 @@ from normdispatch.diagnostics.probes.survey import survey
 
 missing = sys.argv[1]
 if missing != "build":
-    paddle.is_compiled_with_cuda = lambda: True
+    paddle.is_compiled_with_cuda, paddle.version.cuda = lambda: True, lambda: "11.8"
 if missing == "bindings":
     sys.modules["cuda.bindings"] = None
 
