@@ -9,6 +9,7 @@ import paddle
 import normdispatch as nd
 from normdispatch.ops.batch_norm.cases import Case as BatchNormCase
 from normdispatch.ops.case import AnyCase
+from normdispatch.ops.layer_norm.cases import Case as LayerNormCase
 from normdispatch.ops.masks.cases import Case as MaskCase
 from normdispatch.ops.masks.cases import Mask
 from normdispatch.ops.rms_norm.cases import Case as RmsNormCase
@@ -23,6 +24,8 @@ def cases(rows: int, dtype: str) -> list[AnyCase]:
     return [
         RmsNormCase("", (rows, WIDTH), dict.fromkeys(("x", "weight"), dtype)),
         RmsNormCase("", (rows, WIDTH), dict.fromkeys(("x", "weight", "residual"), dtype)),
+        LayerNormCase("", (rows, WIDTH), dict.fromkeys(("x", "weight", "bias"), dtype)),
+        LayerNormCase("", (rows, WIDTH), dict.fromkeys(("x", "weight", "bias", "residual"), dtype)),
         *(MaskCase(op, "", scores, dtype, mask) for op in ("mask_add", "masked_softmax")),
         BatchNormCase("", (rows // 32, 32, 64, 64), dtype),
     ]
@@ -31,14 +34,14 @@ def cases(rows: int, dtype: str) -> list[AnyCase]:
 def step(run: CaseRun, backends: tuple[str, ...], trainable: tuple[str, ...]) -> Callable[[], None]:
     inputs, grads = [run.inputs[name] for name in trainable], [it.detach() for it in run.call()]
 
-    def run() -> None:
+    def once() -> None:
         with nd.use_backends(*backends), paddle.set_grad_enabled(bool(inputs)):
             outputs = run.call()
             if inputs:
                 paddle.grad(list(outputs), inputs, grads)
         paddle.device.synchronize()
 
-    return run
+    return once
 
 
 def main() -> None:

@@ -108,7 +108,7 @@ extern "C" const char* normdispatch_sycl_device() {
     return std::getenv("TEST_SYCL_DECLARED") ? std::getenv("TEST_SYCL_NAME") : nullptr;
 }
 
-// These two stand for Paddle's own asynchronous work before and after a kernel. Neither waits for anything else.
+// These stand for Paddle's own asynchronous work before and after a kernel. None waits for anything else.
 namespace {
 std::atomic<bool> is_released;
 }
@@ -121,6 +121,12 @@ extern "C" void copy_when_released(sycl::queue* queue, void* target, const void*
         });
     });
     queue->memcpy(target, source, bytes, held);
+}
+
+extern "C" void release() { is_released = true; }
+
+extern "C" void copy_on_another_queue(void* target, const void* source, size_t bytes) {
+    runtime().copies.memcpy(target, source, bytes).wait();
 }
 
 extern "C" void copy_then_release(sycl::queue* queue, char* target, const char* source, size_t bytes) {

@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-from dataclasses import replace
 
 import numpy as np
 import paddle
@@ -10,10 +9,12 @@ import paddle
 import normdispatch as nd
 from normdispatch.dtypes import widen
 from normdispatch.ops.batch_norm.cases import Case as BatchNormCase
+from normdispatch.ops.layer_norm.cases import Case as LayerNormCase
 from normdispatch.ops.masks.cases import Case as MaskCase
 from normdispatch.ops.masks.cases import Mask
 from normdispatch.ops.rms_norm.cases import Case as RmsNormCase
 from normdispatch.testing.run import CaseRun, run_case
+from support.large_means import check_large_means
 from support.on_device import card
 from support.properties import check_properties
 from support.rms_norm import X, Y
@@ -25,6 +26,8 @@ BOTH = "scores", "mask"
 EDGES = [
     *(RmsNormCase("", (3, width), EVERY_TENSOR) for width in (8, 9, 2048, 2049, 16385, 262144)),
     RmsNormCase("", (70000, 3), EVERY_TENSOR),
+    *(LayerNormCase("", (3, width), EVERY_TENSOR, centre=1e4) for width in (8, 9, 2048, 2049, 16385, 262144)),
+    LayerNormCase("", (70000, 3), EVERY_TENSOR),
     *(MaskCase(op, "", (2, 3, 4, 5, 9), "float32", Mask(shape, "float32"), trainable=BOTH)
       for op in ("mask_add", "masked_softmax") for shape in ((1, 3, 1, 5, 1), (2, 1, 4, 1, 9), (1, 1, 1, 1, 1))),
     MaskCase("masked_softmax", "", (2, 200001), "float32", padding_mask=Mask((2, 200001), "float64")),
@@ -41,6 +44,7 @@ def served_by_sycl_alone():
 def check_edges():
     for case in EDGES:
         run_case(case)
+    check_large_means()
     assert served_by_sycl_alone()
 
 
@@ -50,7 +54,8 @@ def check_the_same_bits_each_time():
         run.forward(), run.backward()
         return [run.inputs[name].grad.numpy().tobytes() for name in case.trainable]
 
-    for case in (replace(EDGES[0], shape=(300, 3000)), BatchNormCase("", (9, 5, 3000), "float32")):
+    norms = [norm("", (300, 3000), EVERY_TENSOR) for norm in (RmsNormCase, LayerNormCase)]
+    for case in (*norms, BatchNormCase("", (9, 5, 3000), "float32")):
         assert results(case) == results(case)
     assert served_by_sycl_alone()
 
@@ -78,5 +83,5 @@ def check_order_with_paddles_work(index):
 
 
 def check_drawn_calls():
-    for op in ("rms_norm", "mask_add", "masked_softmax", "batch_norm"):
+    for op in ("rms_norm", "layer_norm", "mask_add", "masked_softmax", "batch_norm"):
         check_properties("sycl", op, card(1), 20, dtypes=("float32", "float16", "bfloat16"), poor_device=True)

@@ -20,8 +20,8 @@ def run(function, environment):
     run_python(PROGRAM, arguments=[function], path=os.environ["PYTHONPATH"].split(os.pathsep), **environment)
 
 
-def test_intel_gpu_is_served_by_default():
-    run("served", sycl_environment("intel_gpu", is_declared=False))
+def test_intel_gpu_is_served_by_default_and_its_calls_end_with_a_wait():
+    run("served_with_a_wait", sycl_environment("intel_gpu", is_declared=False))
 
 
 def test_another_name_is_served_once_the_user_says_so():

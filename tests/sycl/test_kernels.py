@@ -14,7 +14,7 @@ from support.sycl import sycl_environment
 PROGRAMS = Path(__file__).with_name("programs")
 
 PATH = [TESTS / "sycl", *os.environ["PYTHONPATH"].split(os.pathsep)]
-OPS = {"rms_norm", "add_rms_norm", "mask_add", "masked_softmax", "batch_norm"}
+OPS = {"rms_norm", "add_rms_norm", "layer_norm", "add_layer_norm", "mask_add", "masked_softmax", "batch_norm"}
 
 
 def run(name, **environment):
@@ -36,7 +36,8 @@ def test_the_check_passes(gpu_geometry, card, dtypes):
     assert (found["failures"], result.returncode) == ([], 0)
     passed = {(row["op"], row["dtype"]) for row in found["rows"] if row["passed"]}
     assert passed == {(op, dtype) for op in OPS for dtype in dtypes.split(",")}
-    assert all("gate" in reason for row in found["rows"] for reason in row["refusals"])
+    refusals = [(row["op"], "gate" in reason) for row in found["rows"] for reason in row["refusals"]]
+    assert set(refusals) == {("rms_norm", True)}
     assert None not in [row["backward_error"] for row in found["rows"]]
 
 

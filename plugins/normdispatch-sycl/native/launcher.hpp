@@ -11,7 +11,7 @@ namespace nd {
 
 // As Limits in library.py. Asking the device at every call would be slow.
 struct Limits {
-    Index work_group, sub_group, compute_units, is_cpu;
+    Index work_group, sub_group, compute_units, is_cpu, must_wait;
 };
 
 // The work-items that share a row: a sub-group for a narrow one, and a work-group for a wide one.
@@ -96,6 +96,7 @@ public:
     // What Paddle submits next must wait for us.
     void finish() {
         if (last_) queue_->ext_oneapi_submit_barrier({*std::exchange(last_, std::nullopt)});
+        if (queue_ && limits_.must_wait) queue_->wait();
     }
 
 private:

@@ -4,7 +4,7 @@
 
 #include "batch_norm.hpp"
 #include "masks.hpp"
-#include "rms_norm.hpp"
+#include "row_norms.hpp"
 
 #define EXPORTED extern "C" __attribute__((visibility("default")))
 
@@ -52,8 +52,8 @@ Index run(void (*op)(Launcher&, Call, Tensors), sycl::queue* queue, const Limits
         return run(op, queue, *limits, call, dtypes, addresses);                                            \
     }
 
-EXPORT_OP(rms_norm_forward)
-EXPORT_OP(rms_norm_backward)
+EXPORT_OP(row_norm_forward)
+EXPORT_OP(row_norm_backward)
 EXPORT_OP(mask_add_forward)
 EXPORT_OP(mask_add_backward)
 EXPORT_OP(masked_softmax_forward)

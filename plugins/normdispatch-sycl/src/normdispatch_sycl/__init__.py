@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import normdispatch as nd
 
-from . import batch_norm, masks, rms_norm
+from . import batch_norm, masks, row_norms
 from .devices import refuse_device
 from .library import DTYPES, load_failure
 from .options import Settings, configure, settings
@@ -25,7 +25,7 @@ def _supports(call: nd.Call) -> nd.Refusal | None:
 @nd.hookimpl
 def normdispatch_kernels() -> Iterator[nd.Kernel]:
     settings()  # This makes a misspelt variable an error at once.
-    for op, (forward, backward, features) in (rms_norm.OPS | masks.OPS | batch_norm.OPS).items():
+    for op, (forward, backward, features) in (row_norms.OPS | masks.OPS | batch_norm.OPS).items():
         yield nd.Kernel(
             op,
             backend="sycl",

@@ -27,6 +27,11 @@ def _self_declared() -> frozenset[str]:
     return frozenset(names)
 
 
+def must_wait(device: str) -> bool:
+    """The events of `intel_gpu` do nothing, and it frees memory at once, since its own kernels end with a wait."""
+    return device == "intel_gpu"
+
+
 def refuse_device(device: str) -> str | None:
     if device in BUILT_IN_DEVICES:
         return f"runs on SYCL plug-in devices, not on {device}"

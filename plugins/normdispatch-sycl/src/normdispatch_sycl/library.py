@@ -15,6 +15,7 @@ from paddle import Tensor
 import normdispatch as nd
 from normdispatch import kit
 
+from .devices import must_wait
 from .options import settings
 
 DTYPES = ("float32", "float16", "bfloat16")  # as Dtype in tensor.hpp
@@ -62,11 +63,11 @@ _limits: dict[tuple[str, int], tuple[int, ...]] = {}
 def _limits_of(call: nd.Call, queue: int) -> bytes:
     key = call.device, call.device_id
     if key not in _limits:
-        limits, tensor = (ctypes.c_int64 * 4)(), kit.allocator(call, nd.TensorSpec((1,), "float32"))()
+        limits, tensor = (ctypes.c_int64 * 5)(), kit.allocator(call, nd.TensorSpec((1,), "float32"))()
         _function("describe", 3)(queue, *kit.addresses(tensor), limits)
-        _limits[key] = tuple(limits)
+        _limits[key] = tuple(limits[:4])
     *sizes, is_cpu = _limits[key]
-    return struct.pack("4q", *sizes, is_cpu and not settings().gpu_geometry)
+    return struct.pack("5q", *sizes, is_cpu and not settings().gpu_geometry, must_wait(call.device))
 
 
 def dtype_code(dtype: str | None) -> int:
