@@ -97,7 +97,8 @@ struct Statistics {
         float variance = sums[0] * float(inverse_width);
         if constexpr (Centred) {
             correction = float(sums[1] * inverse_width);  // In float64, a row of equal values gives exact zeros.
-            variance = fmaxf(variance - correction * correction, 0);
+            variance -= correction * correction;
+            if (variance < 0) variance = 0;  // fmaxf would hide the NaN of an overflow.
         }
         inverse = rsqrtf(variance + float(epsilon));
     }
