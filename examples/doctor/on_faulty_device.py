@@ -1,4 +1,4 @@
-"""Builds the tests' plug-in device with three faults, and runs the doctor on train.py there. `make doctor` runs this."""
+"""Builds the tests' plug-in device with three faults, and runs the doctor on train.py there, for `make doctor`."""
 
 import os
 from pathlib import Path
