@@ -101,6 +101,7 @@ class Kernel:
     differentiable: bool = False
     contract: int = 1
     tested_on: str = ""
+    name: str = ""
 
     def __post_init__(self) -> None:
         if not isinstance(self.contract, int) or not 1 <= self.contract <= CONTRACT_VERSION:
@@ -111,9 +112,10 @@ class Kernel:
         self._check_functions()
         if not isinstance(self.priority, int):
             raise TypeError(f"priority must be an integer, not {self.priority!r}")
-        if not isinstance(self.tested_on, str):
-            raise TypeError(f"tested_on must be text, not {self.tested_on!r}")
-        object.__setattr__(self, "tested_on", printable(self.tested_on))
+        for field in ("tested_on", "name"):
+            if not isinstance(text := getattr(self, field), str):
+                raise TypeError(f"{field} must be text, not {text!r}")
+            object.__setattr__(self, field, printable(text))
         normalised = {
             "op": _name(self.op, "op"),
             "backend": _backend_name(self.backend),
