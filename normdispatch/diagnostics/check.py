@@ -3,16 +3,26 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from normdispatch.diagnostics.check_layout import lay_out_check
 from normdispatch.diagnostics.children import Children
 from normdispatch.diagnostics.document import Block, Printable
-from normdispatch.diagnostics.findings import OK, Failure, Row
-from normdispatch.diagnostics.machine import Backend, Cases, Machine, Names, choose_cases, choose_dtypes, survey_machine
+from normdispatch.diagnostics.findings import FAILED, NOT_RUN, OK, PASSED, Failure, Row, Verdict
+from normdispatch.diagnostics.machine import (
+    Backend,
+    Cases,
+    DeclaredKernel,
+    Machine,
+    Names,
+    choose_cases,
+    choose_dtypes,
+    device_type,
+    survey_machine,
+)
 from normdispatch.diagnostics.trials import REFUSED, Group, Trial, run_groups
-from normdispatch.dispatch.contract import BACKWARD, COMPOSED, FORWARD, HOST, family
+from normdispatch.dispatch.contract import ANY_DEVICE, BACKWARD, COMPOSED, FORWARD, HOST, family
 from normdispatch.errors import SettingError, printable
 from normdispatch.testing.suites import Catalogue, op_and_dtype
 
@@ -26,6 +36,7 @@ class Check(Printable):
     failures: tuple[Failure, ...]
     notes: tuple[str, ...]
     machine: Machine
+    kernels: tuple[Verdict, ...] = ()
 
     def blocks(self, in_full: bool) -> list[Block]:
         return lay_out_check(self, in_full)
@@ -39,7 +50,7 @@ def make_check(children: Children, backend: str, device: Names, op: Names, dtype
         groups = plan_check(machine, catalogue, backend, device, choose_cases(catalogue, op, dtype))
         children = children.with_devices(list(dict.fromkeys(group.device for group in groups)))
         results = run_groups(children, f"Checking {backend}", groups, backend)
-    return conclude(machine, backend, groups, results, children.imports)
+    return conclude(machine, catalogue, backend, groups, results, children.imports)
 
 
 def plan_check(machine: Machine, catalogue: Catalogue, backend: str, device: Names, cases: Cases) -> list[Group]:
@@ -65,7 +76,12 @@ def _declarations(machine: Machine, backend: str) -> list[Backend]:
 
 
 def conclude(
-    machine: Machine, backend: str, groups: Sequence[Group], results: Sequence[Sequence[Trial]], imports: Sequence[str]
+    machine: Machine,
+    catalogue: Catalogue,
+    backend: str,
+    groups: Sequence[Group],
+    results: Sequence[Sequence[Trial]],
+    imports: Sequence[str],
 ) -> Check:
     pairs = list(zip(groups, results, strict=True))
     rows = tuple(_row(group, trials) for group, trials in pairs)
@@ -91,7 +107,32 @@ def conclude(
         devices, ops, dtypes = (", ".join(sorted(set(column))) for column in zip(*offers, strict=True))
         notes.append(f"It offers {ops} in {dtypes} on {devices}. The devices here are {', '.join(machine.devices)}.")
     passed = bool(cases_run) and not failures and not any(it.skipped_kernels for it in declared)
-    return Check(backend, passed, cases_run, rows, failures, tuple(notes), machine)
+    verdicts = tuple(_verdicts(declared, catalogue, pairs))
+    return Check(backend, passed, cases_run, rows, failures, tuple(notes), machine, verdicts)
+
+
+def _verdicts(
+    backends: Sequence[Backend], catalogue: Catalogue, pairs: Sequence[tuple[Group, Sequence[Trial]]]
+) -> Iterator[Verdict]:
+    """There is one for each kernel that declares a device, an op and a dtype of the check."""
+    for device in dict.fromkeys(group.device for group, _ in pairs):
+        names = [op_and_dtype(group.cases[0]) for group, _ in pairs if group.device == device]
+        asked = {(catalogue[op].kernel_op, dtype) for op, dtype in names}
+        trials = [trial for group, found in pairs if group.device == device for trial in found]
+        for backend, kernel in ((it.name, kernel) for it in backends for kernel in it.kernels):
+            is_asked = any(op in (kernel.op, family(kernel.op)) and dtype in kernel.dtypes for op, dtype in asked)
+            if is_asked and {device_type(device), ANY_DEVICE}.intersection(kernel.devices):
+                yield _verdict(device, backend, kernel, trials)
+
+
+def _verdict(device: str, backend: str, kernel: DeclaredKernel, trials: Sequence[Trial]) -> Verdict:
+    failed = {trial.case for trial in trials if trial.has_failed and trial.kernel == kernel.key}
+    passed = {trial.case for trial in trials if trial.status == OK and kernel.key in trial.served} - failed
+    dtypes = tuple(sorted({op_and_dtype(case)[1] for case in passed | failed}))
+    status = FAILED if failed else PASSED if passed else NOT_RUN
+    reasons = collections.Counter(trial.declined[kernel.key] for trial in trials if kernel.key in trial.declined)
+    detail = "" if dtypes else max(reasons, key=reasons.__getitem__, default="no case reached it")
+    return Verdict(device, backend, kernel.op, kernel.name, status, dtypes, len(passed), len(failed), detail)
 
 
 def _row(group: Group, trials: Sequence[Trial]) -> Row:

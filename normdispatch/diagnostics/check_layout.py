@@ -1,4 +1,4 @@
-"""Lays out a check: a row for each op and dtype, each failure with its reproduction, and the verdict."""
+"""Lays out a check: each op and dtype, each kernel, each failure with its reproduction, and the verdict."""
 
 from __future__ import annotations
 
@@ -22,12 +22,13 @@ from normdispatch.diagnostics.document import (
     format_error,
     section,
 )
-from normdispatch.diagnostics.findings import Failure, Row
+from normdispatch.diagnostics.findings import FAILED, NOT_RUN, PASSED, Failure, Row, Verdict
 
 if TYPE_CHECKING:
     from normdispatch.diagnostics.check import Check
 
 _MOST_REPRODUCED, _MOST_LISTED = 3, 20
+_STYLES = {PASSED: GOOD, FAILED: BAD, NOT_RUN: NOTABLE}
 
 
 def lay_out_check(check: Check, in_full: bool) -> list[Block]:
@@ -38,6 +39,7 @@ def lay_out_check(check: Check, in_full: bool) -> list[Block]:
     for device in devices:
         rows = [row for row in check.rows if row.device == device]
         blocks += [Heading(f"{check.backend} on {device}", 1), *_table(rows), *_refusals(rows)]
+        blocks += _kernels(check.backend, [verdict for verdict in check.kernels if verdict.device == device])
     blocks += _failures(check.failures)
     blocks += [Heading("Result", 1), *(Paragraph(note, NOTABLE) for note in check.notes)]
     if check.passed:
@@ -67,6 +69,16 @@ def _table(rows: Sequence[Row]) -> Iterator[Block]:
         yield Table(["", "passed", "failed", "refused", "forward error", "backward error"], lines)
     if not_run := sum(row.not_run for row in rows):
         yield Paragraph(f"{not_run} cases did not run, after a crash or a hang in the same op and dtype.", NOTABLE)
+
+
+def _kernels(backend: str, verdicts: Sequence[Verdict]) -> list[Block]:
+    rows = []
+    for it in verdicts:
+        label = " ".join([it.op, *[f"({it.name})"] * bool(it.name), *[f"of {it.backend}"] * (it.backend != backend)])
+        count = f"{it.failed} of {it.passed + it.failed}" if it.failed else it.passed
+        outcome = it.detail or f"{count} cases in {', '.join(it.dtypes)}"
+        rows.append((Span(it.status, _STYLES[it.status]), f"{label}: {outcome}"))
+    return section("Kernels", 2, rows)
 
 
 def _refusals(rows: Sequence[Row]) -> list[Block]:

@@ -8,6 +8,7 @@ from normdispatch.diagnostics.children import CRASH, HANG
 
 OK, WRONG, RAISES, UNTESTED = "ok", "wrong", "raises", "untested"
 NATIVE, CPU_FALLBACK, UNALLOCATED, MISSING = "native", "cpu fallback", "unallocated", "missing"
+PASSED, FAILED, NOT_RUN = "passed", "failed", "not run"
 FATAL = (CRASH, HANG)
 NO_KERNEL = "has no kernel for "
 
@@ -108,6 +109,21 @@ class Row:
     refusals: dict[str, int]  # cases by reason
     forward_error: float | None
     backward_error: float | None  # None if the backend ran no backward
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What a check found for one kernel."""
+
+    device: str
+    backend: str
+    op: str
+    name: str
+    status: str  # PASSED, FAILED or NOT_RUN
+    dtypes: tuple[str, ...]  # those of the cases that it ran
+    passed: int
+    failed: int
+    detail: str  # why it did not run
 
 
 @dataclass(frozen=True)

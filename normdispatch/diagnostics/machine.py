@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from normdispatch.diagnostics.children import Children, Job, StartError
-from normdispatch.dispatch.contract import ANY_DEVICE, family
+from normdispatch.dispatch.contract import ANY_DEVICE, Kernel, family
 from normdispatch.dtypes import FLOATS, dtype_name
 from normdispatch.errors import SettingError
 from normdispatch.parsing import parse_choice, parse_names
@@ -25,12 +25,26 @@ class Plugin:
 
 
 @dataclass(frozen=True)
+class DeclaredKernel:
+    key: str  # Every process gives a kernel the same key, and no two kernels of a device share one.
+    op: str
+    name: str
+    devices: tuple[str, ...]
+    dtypes: tuple[str, ...]
+
+
+def key_of(kernel: Kernel) -> str:
+    return " ".join([kernel.backend, kernel.op, str(kernel.priority), *kernel.dtypes, *sorted(kernel.features)])
+
+
+@dataclass(frozen=True)
 class Backend:
     name: str
     offers: tuple[tuple[str, str, str], ...]  # Each is a device type, an op and a dtype.
     tested_on: str
     problems: tuple[str, ...]
     skipped_kernels: int = 0
+    kernels: tuple[DeclaredKernel, ...] = ()
 
     def declares(self, device: str, op: str | None = None, dtype: str | None = None) -> bool:
         return any(
@@ -105,7 +119,15 @@ def survey_machine(children: Children) -> tuple[Machine, Catalogue]:
     found, listings = outcome.value
     backends = (
         Backend(
-            it["name"], tuple(map(tuple, it["offers"])), it["tested_on"], tuple(it["problems"]), it["skipped_kernels"]
+            it["name"],
+            tuple(map(tuple, it["offers"])),
+            it["tested_on"],
+            tuple(it["problems"]),
+            it["skipped_kernels"],
+            tuple(
+                DeclaredKernel(**k | {"devices": tuple(k["devices"]), "dtypes": tuple(k["dtypes"])})
+                for k in it["kernels"]
+            ),
         )
         for it in found["backends"]
     )

@@ -25,6 +25,9 @@ class Trial:
     backend: str | None = None  # This and `op` are those of the kernel at fault.
     op: str | None = None
     call: str = ""  # This shows the case's arguments.
+    kernel: str | None = None  # This is the key of the kernel at fault.
+    served: Sequence[str] = ()  # These are the keys of the kernels that served, of the backend under test.
+    declined: dict[str, str] = field(default_factory=dict)  # By key, this says why its other kernels did not.
 
     @property
     def has_failed(self) -> bool:

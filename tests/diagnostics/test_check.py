@@ -279,3 +279,22 @@ def test_an_unknown_backend_is_a_usage_error():
     result = run_check("cpus")
     assert result.returncode == 2
     assert "'cpus' is not one of cpu" in result.stderr
+
+
+def test_each_kernel_gets_a_verdict_even_behind_one_that_raises(register):
+    def forward(x, weight, epsilon):
+        return (x.astype("float64") * paddle.rsqrt(x.astype("float64").square().mean(-1, True) + epsilon)).astype(
+            x.dtype
+        ) * weight
+
+    register(lambda *arguments: 1 / 0, name="first", priority=103)
+    register(forward, name="second", priority=102)
+    register(forward, name="third", priority=101, supports=lambda call: nd.Refusal("it needs a new driver"))
+    register(forward, "layer_norm", name="other op")
+    with pytest.raises(AssertionError) as caught:
+        check_case("acme", "rms_norm/frozen_x-float32")
+    assert re.findall(r"^ *(passed|failed|not run) +(\w+ \(.*)", str(caught.value), re.MULTILINE) == [
+        ("failed", "rms_norm (first): 1 of 1 cases in float32"),
+        ("passed", "rms_norm (second): 1 cases in float32"),
+        ("not run", "rms_norm (third): it needs a new driver"),
+    ]

@@ -12,12 +12,12 @@ import paddle
 
 from normdispatch.diagnostics.check import conclude, plan_check
 from normdispatch.diagnostics.findings import OK, RAISES, WRONG
-from normdispatch.diagnostics.machine import Names, choose_cases
+from normdispatch.diagnostics.machine import Names, choose_cases, key_of
 from normdispatch.diagnostics.probes.survey import device_answers, loaded_catalogue, places, survey
 from normdispatch.diagnostics.probes.tracing import Trace
 from normdispatch.diagnostics.trials import REFUSED, Trial
 from normdispatch.diagnostics.worker import note, retire_after_this_job
-from normdispatch.dispatch.contract import BACKWARD, FORWARD, HOST, Kernel, family
+from normdispatch.dispatch.contract import ANY_DEVICE, BACKWARD, FORWARD, HOST, Kernel, family
 from normdispatch.dispatch.guard import BadResultError
 from normdispatch.dispatch.health import forget_health
 from normdispatch.dispatch.plan import Plan
@@ -52,7 +52,7 @@ def check_in_process(
     cases = {(case.op, case.dtype): [case_name(case)]} if case else choose_cases(catalogue, op, dtype)
     groups, place_of = plan_check(machine, catalogue, backend, device, cases), places()
     results = [[it for name in names for it in trials_of_backend(backend, name, place_of[on])] for on, names in groups]
-    check = conclude(machine, backend, groups, results, ())
+    check = conclude(machine, catalogue, backend, groups, results, ())
     if not check.passed:
         raise AssertionError(check.to_text(width=1000))
     return check.cases_run
@@ -63,16 +63,22 @@ def trials_of_backend(backend: str, name: str, place: Any) -> Iterator[Trial]:
     tried: set[Kernel] = set()
     with _only(backend):
         while True:
-            trace, hidden, hides_steps = Trace(name, frozenset(tried)), set(), False
+            trace, hidden, may_hide_more = Trace(name, frozenset(tried)), set(), False
             for trial in _trials(trace, place, twice=True):
                 steps = trace.served()
                 own = {step.kernel for step in steps if _belongs(step.kernel, backend)}
                 willing = [k for step in steps for _, k, refusal in step.plan.candidates if k and not refusal]
                 hidden |= {kernel for kernel in willing if _belongs(kernel, backend)}
                 tried |= own
+                plans = [*(step.plan for step in steps), *trace.unfused]
+                trial = replace(trial, served=sorted(map(key_of, own)), declined=_declined(backend, plans))
                 yield _verdict(trial, backend, bool(own), [step.plan for step in steps])
-                hides_steps |= any(step.plan.op.steps for step in steps if step.kernel in own)
-            if tried == trace.barred or (hidden <= tried and not hides_steps):
+                may_hide_more |= any(step.plan.op.steps for step in steps if step.kernel in own)
+                # A kernel that raised has served no step. On a device that it broke, the next would get the blame.
+                if trace.running and _belongs(trace.running, backend) and device_answers(place):
+                    tried.add(trace.running)
+                    may_hide_more = True
+            if tried == trace.barred or (hidden <= tried and not may_hide_more):
                 return
 
 
@@ -80,10 +86,26 @@ def _belongs(kernel: Kernel, backend: str) -> bool:
     return backend in (kernel.backend, family(kernel.backend))
 
 
+def _declined(backend: str, plans: Sequence[Plan]) -> dict[str, str]:
+    """Only the refusals of calls that a kernel declares can say why it never ran."""
+    return {
+        key_of(kernel): refusal
+        for plan in plans
+        for _, kernel, refusal in plan.candidates
+        if kernel and refusal and _belongs(kernel, backend)
+        if {plan.device.name, ANY_DEVICE}.intersection(kernel.devices)
+        if plan.call.dtype in kernel.dtypes and plan.call.features.issubset(kernel.features)
+    }
+
+
+def _blamed(trial: Trial, kernel: Kernel) -> Trial:
+    return replace(trial, backend=kernel.backend, op=kernel.op, kernel=key_of(kernel))
+
+
 def _verdict(trial: Trial, backend: str, has_served: bool, plans: Sequence[Plan]) -> Trial:
     for _, kernel, refusal in (candidate for plan in plans for candidate in plan.candidates):
         if kernel and refusal and refusal.startswith(SUPPORTS_FAILED) and _belongs(kernel, backend):
-            return replace(trial, status=RAISES, detail=refusal, error=None, backend=kernel.backend, op=kernel.op)
+            return _blamed(replace(trial, status=RAISES, detail=refusal, error=None), kernel)
     if has_served or trial.has_failed:
         return trial
     own = [loss for loss in trial.losses if backend in (loss.backend, family(loss.backend))]
@@ -119,7 +141,7 @@ def _trials(trace: Trace, place: Any, twice: bool = False, may_rerun: bool = Tru
         except Exception as failure:
             trial = _failed(trace, failure)
             culprit = trace.running or (_culprit(trace, place, twice) if may_rerun else None)
-            yield replace(trial, backend=culprit.backend, op=culprit.op) if culprit else trial
+            yield _blamed(trial, culprit) if culprit else trial
             return
         yield Trial(trace.case, phase, OK, "", error, trace.calls(), trace.losses())
 

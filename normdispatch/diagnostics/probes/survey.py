@@ -14,7 +14,7 @@ import paddle
 import normdispatch
 from normdispatch._paddle.devices import CPU, xpu_count
 from normdispatch._paddle.kernels import kernels_by_device
-from normdispatch.diagnostics.machine import Backend, Machine, Plugin, device_type
+from normdispatch.diagnostics.machine import Backend, DeclaredKernel, Machine, Plugin, device_type, key_of
 from normdispatch.diagnostics.worker import note
 from normdispatch.dispatch.contract import PROJECT
 from normdispatch.dispatch.registry import inventory
@@ -76,6 +76,7 @@ def survey() -> Machine:
         "numpy": np.__version__,
         "python": platform.python_version(),
         "system": f"{platform.system()} {platform.machine()}",
+        **_accelerator_versions(),
     }
     variables = {
         name: printable(value)
@@ -83,6 +84,19 @@ def survey() -> Machine:
         if value and (name.startswith("NORMDISPATCH_") or name in _PADDLE_VARIABLES)
     }
     return Machine(versions, variables, tuple(places()), tuple(plugins), _backends())
+
+
+def _accelerator_versions() -> dict[str, str]:
+    """A result from an accelerator also depends on its toolkit, or on its plug-in's release."""
+    found: dict[str, str] = {}
+    if paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count():
+        if not paddle.is_compiled_with_rocm():
+            found |= {"cuda": paddle.version.cuda(), "cudnn": paddle.version.cudnn()}
+        found["gpu"] = paddle.device.cuda.get_device_name(0)
+    if paddle.device.get_all_custom_device_type() or xpu_count():
+        installed = ((it.name or "", it.version) for it in importlib.metadata.distributions())
+        found |= {name: version for name, version in sorted(installed) if name.startswith(("paddle-", "paddle_"))}
+    return {printable(name): printable(version) for name, version in found.items()}
 
 
 def _backends() -> tuple[Backend, ...]:
@@ -96,7 +110,8 @@ def _backends() -> tuple[Backend, ...]:
         tested_on = "; ".join(dict.fromkeys(kernel.tested_on for kernel in kernels if kernel.tested_on))
         own_problems = tuple(dict.fromkeys(problem for backend, problem in problems if backend == name))
         skipped = sum(kernel.backend == name for kernel, _ in known.skipped_kernels)
-        backends.append(Backend(name, tuple(sorted(offers)), tested_on, own_problems, skipped))
+        declared = tuple(DeclaredKernel(key_of(k), k.op, k.name, tuple(k.devices), tuple(k.dtypes)) for k in kernels)
+        backends.append(Backend(name, tuple(sorted(offers)), tested_on, own_problems, skipped, declared))
     return tuple(backends)
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from normdispatch._paddle.tensors import Tensors
 from normdispatch.diagnostics.findings import NO_KERNEL, Loss
+from normdispatch.diagnostics.machine import key_of
 from normdispatch.diagnostics.worker import note
 from normdispatch.dispatch.contract import ANY_DEVICE, BACKWARD, FORWARD, Kernel
 from normdispatch.dispatch.op import Function
@@ -42,7 +43,7 @@ class Trace:
         """The parent hears of it first, since the kernel may crash."""
         self.running = kernel
         self.failure: Exception | None = None  # This is the error of the kernel that is running.
-        names = {"backend": kernel.backend, "op": kernel.op} if kernel else {}
+        names = {"backend": kernel.backend, "op": kernel.op, "kernel": key_of(kernel)} if kernel else {}
         note(("running", {"case": self.case, "phase": self.phase, "call": self.call, **names}))
 
     def add(self, step: Step) -> None:
