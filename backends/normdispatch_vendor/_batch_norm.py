@@ -113,7 +113,8 @@ def _training_backward(
     state: Sequence[Tensor | None],
     channels_last: bool = False,
 ) -> Any:
-    saved = (part if is_allocated(part) else None for part in state)  # not every kernel makes a reserve space
+    # Not every kernel makes a reserve space. cuDNN's is often empty, and its backward reads it without a check.
+    saved = (part if is_allocated(part) else None for part in state)
     tensors = x, *_parameters(x, weight, None, channels_last), mean, variance, *saved, grad
     return _native_gradients(tensors, epsilon, channels_last, training=True)
 

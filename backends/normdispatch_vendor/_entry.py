@@ -15,7 +15,8 @@ from ._system import System, has_custom_op, load_custom_op_libraries, run_custom
 
 BACKEND = "vendor"
 FLOAT32, FLOAT16, BFLOAT16, FLOAT64 = "float32", "float16", "bfloat16", "float64"
-NARROW = (FLOAT32, FLOAT16, BFLOAT16)
+HALVES = (FLOAT16, BFLOAT16)
+NARROW = (FLOAT32, *HALVES)
 
 STAND_IN = "a stand-in device only, never on hardware"
 SIGNATURES = "nothing: its rules and calls are tested on signatures only"
@@ -50,6 +51,7 @@ class Entry:
             features=[*self.features, "state"] if self.backward else self.features,
             supports=functools.partial(self.refusal, system=system),
             differentiable=self.has_gradient and self.backward is None,
+            name=self.name,
             **fields,
         )
 
@@ -61,6 +63,7 @@ class Vendor:
     entries: Sequence[Entry]  # Earlier entries are preferred.
     tested_on: str
     is_rocm: bool = False
+    stock: Sequence[Entry] = ()  # These are its LayerNorm and GroupNorm, which the `paddle` backend serves.
 
 
 def from_package(module: str, path: str, package: str) -> Any:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import paddle
 from paddle import Tensor
 
 _VECTOR_BYTES = 16
@@ -20,6 +21,13 @@ def trainable_alias(tensor: Tensor) -> Tensor:
     alias = tensor.detach()
     alias.stop_gradient = False
     return alias
+
+
+def all_trainable(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Gradient kernels get a null pointer for each frozen input, and many do not expect one."""
+    if not paddle.is_grad_enabled():
+        return list(tensors)
+    return [trainable_alias(tensor) if tensor.stop_gradient else tensor for tensor in tensors]
 
 
 def at_rank(norm: Callable[..., Any], rank: int) -> Callable[..., Any]:

@@ -73,12 +73,12 @@ def overflows_32_bits(what: str, before: Release | None = None) -> Limit:
 UNTESTED_SIZE = Limit("it is untested past 2^31 - 1 elements", lambda call, system: first_input(call).size > INT32_MAX)
 
 
-def needs_kernel(name: Callable[[], str], in_backward: bool = False) -> Limit:
+def needs_kernel(name: Callable[[], str], in_backward: bool = False, dtype: str | None = None) -> Limit:
     """Paddle would silently run the CPU's kernel in its place, and one of those kills a process without AVX-512."""
 
     def is_missing(call: nd.Call, system: System) -> bool:
         kernel = f"{name()}_grad" if in_backward else name()
-        return (call.needs_grad or not in_backward) and not system.has_kernel(kernel, call.device, call.dtype)
+        return (call.needs_grad or not in_backward) and not system.has_kernel(kernel, call.device, dtype or call.dtype)
 
     which = "gradient kernel" if in_backward else "kernel"
     return Limit(f"its {which} for this dtype is not in this build, or is black-listed", is_missing)

@@ -100,7 +100,7 @@ FUNCTIONAL = Entry(
     dtypes=NARROW,
     features=["no_weight"],
     limits=[
-        Limit("it came with Paddle 3.3", lambda call, system: not _is_renamed()),
+        Limit("the function is absent, or does not reach this kernel", lambda call, system: True, before=(3, 3, 1)),
         needs_kernel(lambda: "rms_norm"),
         needs_kernel(lambda: "rms_norm", in_backward=True),
     ],

@@ -36,12 +36,15 @@ class System:
     has_avx512: bool
     registry: Mapping[str, frozenset[tuple[str, str]]]  # by kernel: its (device, dtype) pairs
     black_list: frozenset[str]  # kernels that the user sends to the CPU
-    shared_memory_kib: Callable[[int], int]  # It takes the id of a CUDA device.
+    capability: Callable[[int], tuple[int, int]]  # It takes the id of a CUDA device.
     flag: Callable[[str], object]
     is_set: Callable[[str], bool]  # an environment variable, to any value
 
     def has_kernel(self, name: str, device: str, dtype: str) -> bool:
         return (device, dtype) in self.registry.get(name, ()) and name not in self.black_list
+
+    def shared_memory_kib(self, device_id: int) -> int:
+        return _SHARED_MEMORY.get(self.capability(device_id), 48)
 
     @staticmethod
     def of_this_process() -> System:
@@ -53,7 +56,7 @@ class System:
             bool(core.supports_avx512f()),
             {name: frozenset(map(_pair, keys)) for name, keys in core._get_registered_phi_kernels("function").items()},
             frozenset({*listed, *map(core._get_phi_kernel_name, listed)}),
-            _shared_memory_kib,
+            _capability,
             _flag,
             os.environ.__contains__,
         )
@@ -66,8 +69,9 @@ def _pair(key: str) -> tuple[str, str]:
 
 
 @functools.cache
-def _shared_memory_kib(device_id: int) -> int:
-    return _SHARED_MEMORY.get(tuple(paddle.device.cuda.get_device_capability(device_id)), 48)
+def _capability(device_id: int) -> tuple[int, int]:
+    major, minor = paddle.device.cuda.get_device_capability(device_id)
+    return major, minor
 
 
 def _flag(name: str) -> object:
@@ -99,6 +103,13 @@ def has_custom_op(name: str) -> bool:
     return True
 
 
+def custom_op_argument_count(name: str) -> int:
+    from paddle.utils.cpp_extension.extension_utils import parse_op_info
+
+    inputs, attributes, _ = parse_op_info(name)
+    return len(inputs) + len(attributes)
+
+
 @functools.cache
 def load_custom_op_libraries() -> tuple[str, ...]:
     """Importing Paddle loads a plug-in's device, but not the custom ops in the same library. Returns the failures."""
@@ -115,7 +126,8 @@ def load_custom_op_libraries() -> tuple[str, ...]:
 
 
 def is_allocated(tensor: Tensor | None) -> bool:
-    return tensor is not None and bool(tensor._is_initialized())
+    """A tensor of no elements can be allocated, though Paddle does not call it initialised."""
+    return tensor is not None and bool(tensor._is_dense_tensor_hold_allocation())
 
 
 def view(tensor: Tensor) -> Tensor:

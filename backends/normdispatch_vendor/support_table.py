@@ -32,7 +32,7 @@ def _label(vendor: Vendor) -> str:
 def _by_kernel(vendor: Vendor) -> Iterable[list[Entry]]:
     """Batch norm's steps share a kernel, and so a row."""
     groups: dict[str, list[Entry]] = {}
-    for entry in vendor.entries:
+    for entry in (*vendor.entries, *vendor.stock):
         groups.setdefault(entry.name, []).append(entry)
     return groups.values()
 

@@ -8,7 +8,7 @@ from normdispatch._paddle.devices import CPU, Device, device_at
 from normdispatch._paddle.tensors import is_allocated, zeros
 
 # Paddle's kernels are fast and sound there. Its batch norm is one op with less host work than ours, and
-# its attention stays in the model's dtype, while ours computes in float32.
+# its attention stays in the model's dtype. Ours leaves flash attention for float32 steps under dropout or a scale.
 FASTER_IN_STOCK = frozenset({"gpu", "xpu", "metax_gpu", "iluvatar_gpu"})
 
 _STRIDE_FLAG = "FLAGS_use_stride_kernel"

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from .._attention import MASKS, SHAPES, Attention, Run, dim_up_to, mask_heads
 from .._batch_norm import batch_norm
 from .._entry import FLOAT16, FLOAT32, STAND_IN, Entry, Vendor, custom_op
 from .._limits import UNTESTED_SIZE, Limit, rank_of
+from .._norms import layer_norm
 from .._paddle_rms_norm import stub
 
 _DTYPES = (FLOAT32, FLOAT16)  # its batch norm takes float64 too, but computes in float32
@@ -29,6 +31,22 @@ def _load_with_residual() -> Callable[..., Any]:
     return lambda x, weight, epsilon, residual: tuple(norm(x, residual, weight, epsilon))
 
 
+def _load_attention() -> Run:
+    """The op ignores its causal flag, so that is always part of the mask."""
+    attend = custom_op("fused_sdp_flash_attention_gcu")
+    return lambda query, key, value, mask, causal, scale: attend(query, key, value, mask, 0.0, False, True)[0]
+
+
+_ATTENTION = Attention(
+    "fused_sdp_flash_attention_gcu",
+    _load_attention,
+    [*SHAPES, *MASKS],
+    [FLOAT16],
+    [dim_up_to(512), Limit("the heads must share the mask", lambda call, system: mask_heads(call) > 1)],
+    has_gradient=False,
+    needs_mask=True,
+)
+
 VENDOR = Vendor(
     "gcu",
     "Enflame",
@@ -45,6 +63,8 @@ VENDOR = Vendor(
         ),
         stub("it is a stub that returns uninitialised memory"),
         *batch_norm(_DTYPES, [_CHANNELS_LAST], backward_limits=[_NO_BACKWARD]),
+        _ATTENTION.entry(),
     ],
     STAND_IN,
+    stock=[layer_norm(_DTYPES, has_gradient=False)],  # Its backward is registered, but raises.
 )

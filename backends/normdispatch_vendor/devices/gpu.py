@@ -8,9 +8,11 @@ from dataclasses import replace
 import normdispatch as nd
 
 from .. import _softmax
+from .._attention import MASKS, SHAPES, dim_of, dim_up_to, flash_attn
 from .._batch_norm import batch_norm
-from .._entry import FLOAT16, FLOAT32, NARROW, SIGNATURES, Vendor
+from .._entry import FLOAT16, FLOAT32, HALVES, NARROW, SIGNATURES, Vendor
 from .._limits import Limit, first_input, never, rank_of
+from .._norms import group_norm, layer_norm
 from .._paddle_rms_norm import FUNCTIONAL, cuda_limits, fused_rms_norm
 
 _RAW_SQUARES = "Paddle's own kernel sums raw squares, which a large mean ruins"
@@ -58,6 +60,29 @@ _CAUSAL_LIMITS = [
     Limit("batch x heads must be below 262,140 to fit its grid", lambda call, system: _matrices(call) >= 262_140),
 ]
 
+_GROUP_NORM_LIMITS = [
+    Limit("the batch must be at most 65,535 to fit its grid", lambda call, system: _batch(call) > 65_535),
+    Limit(
+        "with channels last, its backward divides by the weight",
+        lambda call, system: call.needs_grad and call.options["channels_last"],
+    ),
+]
+# Both sum raw squares in float32, so a large mean ruins a float32 result.
+NORMS = [layer_norm(HALVES), group_norm(HALVES, _GROUP_NORM_LIMITS)]
+
+FLASH_LIMITS = [
+    dim_up_to(256),
+    Limit("batch and heads must be at most 65,535", lambda call, system: max(first_input(call).shape[::2]) > 65_535),
+]
+_BEFORE_AMPERE = Limit(
+    "it needs compute capability 8.0", lambda call, system: system.capability(call.device_id) < (8, 0)
+)
+_WIDE_BACKWARD = Limit(
+    "past a dim of 192, its backward needs compute capability 8.0, or 9.0 and later",
+    lambda call, system: call.needs_grad and dim_of(call) > 192 and (8, 0) < system.capability(call.device_id) < (9, 0),
+)
+_FLASH = flash_attn([*SHAPES, *MASKS], [_BEFORE_AMPERE, *FLASH_LIMITS], backward=[_WIDE_BACKWARD])
+
 CUDA = Vendor(
     "gpu",
     "NVIDIA (CUDA)",
@@ -68,8 +93,11 @@ CUDA = Vendor(
         replace(_softmax.CAUSAL, limits=[*_softmax.CAUSAL.limits, *_CAUSAL_LIMITS]),
         # Float64 is left out because the kernel's epsilon is a float32.
         *batch_norm(NARROW, CUDNN_LIMITS, statistics_limits=[LARGE_BATCH], has_sums=True),
+        _FLASH.entry(),
+        _FLASH.entry_for_float_masks(),
     ],
     SIGNATURES,
+    stock=NORMS,
 )
 
 ROCM = Vendor(
@@ -84,7 +112,10 @@ ROCM = Vendor(
             statistics_limits=[never(f"{_RAW_SQUARES}, and MIOpen is given the momentum reversed")],
             has_sums=True,
         ),
+        # The library behind it is closed, so nothing shows what it does with a mask.
+        flash_attn(SHAPES, FLASH_LIMITS).entry(),
     ],
     SIGNATURES,
     is_rocm=True,
+    stock=NORMS,
 )

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from .. import _softmax
+from .._attention import MASKS, SHAPES, flash_attn
 from .._batch_norm import batch_norm
 from .._entry import FLOAT16, FLOAT32, NARROW, STAND_IN, Vendor
 from .._paddle_rms_norm import cuda_limits, fused_rms_norm
-from .gpu import CUDNN_LIMITS, LARGE_BATCH, SMALL_EPSILON
+from .gpu import CUDNN_LIMITS, FLASH_LIMITS, LARGE_BATCH, NORMS, SMALL_EPSILON
+
+_FLASH = flash_attn([*SHAPES, *MASKS], FLASH_LIMITS)
 
 VENDOR = Vendor(
     "metax_gpu",
@@ -20,6 +23,9 @@ VENDOR = Vendor(
             statistics_limits=[LARGE_BATCH],
             has_sums=True,
         ),
+        _FLASH.entry(),
+        _FLASH.entry_for_float_masks(),
     ],
     STAND_IN,
+    stock=NORMS,
 )

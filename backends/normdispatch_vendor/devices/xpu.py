@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from .._attention import MASKS, SHAPES, dim_up_to, flash_attn
 from .._batch_norm import batch_norm
 from .._entry import FLOAT16, FLOAT32, NARROW, SIGNATURES, Entry, Vendor, from_package
 from .._limits import UNTESTED_SIZE, Limit, frozen, no_gradient_with, overflows_32_bits, rank_of
+from .._norms import group_norm, layer_norm
 from .._paddle_rms_norm import NULL_GRADIENT, fused_rms_norm, fused_rms_norm_ext
 from .._softmax import fused_softmax_mask
 
@@ -27,6 +29,10 @@ _INFERENCE_ONLY = Limit(
 )
 _NO_DEPTH = Limit(
     "its backward may ignore the last axis of a volume", lambda call, system: call.needs_grad and rank_of(call) == 5
+)
+_HALF_SUMS = Limit(
+    "XPU_PADDLE_FA_TACCUM_FLOAT16 makes it sum in float16",
+    lambda call, system: system.is_set("XPU_PADDLE_FA_TACCUM_FLOAT16"),
 )
 
 
@@ -55,6 +61,8 @@ VENDOR = Vendor(
         ),
         fused_softmax_mask([FLOAT32], [UNTESTED_SIZE]),
         *batch_norm([FLOAT32, FLOAT16], backward_limits=[_NO_DEPTH]),
+        flash_attn([*SHAPES, *MASKS], [dim_up_to(256), _HALF_SUMS]).entry(),
     ],
     SIGNATURES,
+    stock=[layer_norm(), group_norm()],
 )

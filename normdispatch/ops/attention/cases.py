@@ -190,6 +190,9 @@ def _cases(dtype: str) -> list[Case]:
         case("filled_part_of_a_cache", keys=30, options={"filled": 19}, trainable=()),
         # These combine them.
         case("causal_with_cache", keys=45, options=causal),
+        case("causal_dim_128", queries=32, keys=32, dim=128, options=causal),
+        case("causal_grouped_heads", heads=6, key_heads=2, options=causal),
+        case("causal_padding", padding_mask=padding, has_garbage=True, options=causal),
         case("causal_more_queries", keys=7, options=causal),
         case("causal_window", **long, options={**causal, "window": 70}),
         case("causal_documents", ranges=(1, 1), options=causal),

@@ -74,11 +74,12 @@ void batch_norm(const Context& context, const Dense& x, const Dense& running_mea
     write(context, values, x.dtype(), y);
     write(context, mean, wide, saved_mean);
     write(context, inverse, wide, saved_inverse);
-    if (reserve) write(context, {0}, wide, &reserve->Resize({1}));
+    // cuDNN often asks for a reserve space of no bytes. The other vendors leave it unallocated.
+    if (reserve && is_cuda_port) write(context, {}, DataType::UINT8, &reserve->Resize({0}));
 }
 
 void batch_norm_grad(const Context& context, const Dense& x, const Optional& scale, const Optional&, const Optional&,
-                     const Optional&, const Dense& saved_mean, const Dense& saved_inverse, const Optional&,
+                     const Optional&, const Dense& saved_mean, const Dense& saved_inverse, const Optional& reserve,
                      const Dense& grad, float, float epsilon, const std::string& format, bool is_test,
                      bool use_global_stats, bool trainable_statistics, Dense* dx, Dense* dscale, Dense* dshift) {
     launched += "batch_norm_grad ";
@@ -88,6 +89,7 @@ void batch_norm_grad(const Context& context, const Dense& x, const Optional& sca
     PD_CHECK(vendor != "npu" || dx || format != "NHWC", "the buffer for dx has the wrong shape");
     const Channels channels(x, format);
     const bool is_global = uses_running_statistics(is_test, use_global_stats, trainable_statistics);
+    PD_CHECK(!is_cuda_port || is_global || reserve, "the reserve space is read through a null pointer");
     const Values mean = read(saved_mean), weight = read(*scale);
     const bool takes_it_for_a_variance = is_cuda_port && !dx && !is_global;
     const Values saved = read(saved_inverse);

@@ -69,6 +69,39 @@ void full(const Context& context, const phi::IntArray& shape, const phi::Scalar&
     write(context, Values(out->numel(), value.to<double>()), dtype, out);
 }
 
+void where(const Context& context, const Dense& condition, const Dense& x, const Dense& y, Dense* out) {
+    const Values flags = read(condition), others = read(y);
+    Values values = read(x);
+    for (size_t i = 0; i < values.size(); ++i) values[i] = flags[i] ? values[i] : others[i];
+    write(context, values, x.dtype(), out);
+}
+
+void where_grad(const Context& context, const Dense& condition, const Dense&, const Dense&, const Dense& grad, Dense* dx,
+                Dense* dy) {
+    const Values flags = read(condition);
+    Values chosen = read(grad), others = chosen;
+    for (size_t i = 0; i < flags.size(); ++i) (flags[i] ? others : chosen)[i] = 0;
+    write(context, chosen, grad.dtype(), dx);
+    write(context, others, grad.dtype(), dy);
+}
+
+// Paddle's transpose and expand give views, which it cannot make contiguous on the CPU.
+void contiguous(const Context& context, const Dense& x, Dense* out) {
+    Values values(x.numel());
+    visit_elements(x, [&](auto* elements, auto wide) {
+        for (int64_t i = 0; i < x.numel(); ++i) {
+            int64_t offset = 0, rest = i;
+            for (int axis = x.dims().size() - 1; axis >= 0; rest /= x.dims()[axis--]) {
+                offset += rest % x.dims()[axis] * x.strides()[axis];
+            }
+            values[i] = decltype(wide)(elements[offset]);
+        }
+    });
+    const phi::DenseTensorMeta dense(x.dtype(), x.dims());
+    out->set_meta(dense);
+    write(context, values, x.dtype(), out);
+}
+
 void exponential(const Context& context, const Dense& x, Dense* out) {
     Values values = read(x);
     for (double& value : values) value = std::exp(value);

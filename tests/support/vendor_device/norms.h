@@ -24,6 +24,10 @@ struct Norm {
         Values squares = values;
         for (size_t i = 0; i < values.size(); ++i) squares[i] = std::pow(values[i] -= means[set_of(i)], 2);
         Values inverse = mean_of(squares);
+        for (int64_t set = 0; is_cuda_port && set < sets; ++set) {  // CUDA's kernels sum raw squares in float32.
+            const float square_of_mean = means[set] * means[set];
+            inverse[set] = std::max(float(inverse[set] + square_of_mean) - square_of_mean, 0.0f);
+        }
         for (double& value : inverse) value = 1 / std::sqrt(value + epsilon);
         for (size_t i = 0; i < values.size(); ++i) values[i] *= inverse[set_of(i)];
         return inverse;
@@ -75,13 +79,15 @@ Norm groups_of(const Dense& x, int groups, const std::string& layout) {
 void layer_norm(const Context& context, const Dense& x, const Optional& scale, const Optional& shift, float epsilon, int,
                 Dense* y, Dense* mean, Dense* variance) {
     launched += "layer_norm ";
+    PD_CHECK(vendor != "sdaa" || (epsilon > 0 && scale->dtype() == DataType::FLOAT32), "it reads float32 parameters");
     rows_of(x).forward(context, x, scale, shift, epsilon, y, mean, variance);
 }
 
 void layer_norm_grad(const Context& context, const Dense& x, const Optional& scale, const Optional&, const Dense&,
                      const Dense&, const Dense& grad, float epsilon, int, Dense* dx, Dense* dscale, Dense* dshift) {
     launched += "layer_norm_grad ";
-    rows_of(x).backward(context, x, scale, grad, epsilon, dx, dscale, dshift);
+    PD_CHECK(vendor != "gcu", "Unimplemented: the backward is only registered");
+    rows_of(x).backward(context, x, scale, grad, vendor == "npu" ? 0 : epsilon, dx, dscale, dshift);
 }
 
 void group_norm(const Context& context, const Dense& x, const Optional& scale, const Optional& shift,
@@ -96,6 +102,12 @@ void group_norm_grad(const Context& context, const Dense& x, const Optional& sca
                      const std::string& layout, Dense* dx, Dense* dscale, Dense* dshift) {
     launched += "group_norm_grad ";
     groups_of(x, groups, layout).backward(context, x, scale, grad, epsilon, dx, dscale, dshift);
+    if (vendor != "npu") return;
+    // It recovers the normalised values by dividing y by the weight, and takes them for 0 where that is 0.
+    const Values weight = read(*scale);
+    Values dweight = read(*dscale);
+    for (size_t i = 0; i < weight.size(); ++i) dweight[i] *= weight[i] != 0;
+    store(dweight, *dscale);
 }
 
 void rsqrt_five_percent_off(const Context& context, const Dense& x, Dense* out) {

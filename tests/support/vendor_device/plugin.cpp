@@ -1,4 +1,5 @@
 // A stand-in for a vendor's plug-in: the test device, with that vendor's kernels and custom ops, and their faults.
+#include "attention.h"
 #include "batch_norm.h"
 #include "elementwise.h"
 #include "norms.h"
@@ -39,8 +40,13 @@ void add_elementwise_kernels() {
         add_kernel("add_grad", add_grad<1>, dtypes);
         add_kernel("subtract_grad", add_grad<-1>, dtypes);
         add_kernel("multiply_grad", multiply_grad, dtypes);
+        add_kernel("where", where, dtypes);
+        add_kernel("where_grad", where_grad, dtypes);
+        add_kernel("contiguous", contiguous, dtypes);
         if (is_cuda_port) add_kernel("fmax", binary<larger_number>, dtypes);
     }
+    add_kernel("full", full, {DataType::BOOL});
+    add_kernel("contiguous", contiguous, {DataType::BOOL});
     if (!is_cuda_port) return;
     add_kernel("exp", exponential, halves);
     add_kernel("mean", row_mean, halves);
@@ -53,13 +59,13 @@ void add_fused_kernels() {
         add_kernel(FUSED_RMS_NORM, fused_rms_norm, {f32, f16, bf16});
     }
     if (is_cuda_port) add_kernel(FUSED_RMS_NORM "_grad", fused_rms_norm_grad, {f32, f16, bf16});
-    if (vendor != "intel_hpu" && vendor != "iluvatar_gpu") {
+    if (vendor != "intel_hpu") {
         add_kernel("batch_norm", batch_norm, {f32, f16});
         add_kernel("batch_norm_grad", batch_norm_grad, {f32, f16});
-    }
-    if (vendor == "acme" || vendor == "npu") {
         add_kernel("layer_norm", layer_norm, {f32, f16});
         add_kernel("layer_norm_grad", layer_norm_grad, {f32, f16});
+    }
+    if (vendor == "acme" || vendor == "npu" || is_cuda_port) {
         add_kernel("group_norm", group_norm, {f32, f16});
         add_kernel("group_norm_grad", group_norm_grad, {f32, f16});
     }
@@ -69,6 +75,36 @@ void add_fused_kernels() {
         add_kernel("fused_softmax_mask_grad", softmax_grad, {f32, f16});
         // Only CUDA is known to have this one, and a CPU build cannot host a device of that name.
         add_kernel("fused_softmax_mask_upper_triangle", causal_softmax, {f32, f16, bf16});
+    }
+}
+
+void add_attention() {
+    using Builder = paddle::OpMetaInfoBuilder;
+    using paddle::Grad;
+    const std::string mask = paddle::Optional("mask");
+    if (is_cuda_port || vendor == "mlu" || vendor == "sdaa") {
+        const Dtypes dtypes = is_cuda_port ? Dtypes{f16, bf16} : Dtypes{vendor == "mlu" ? f16 : f32};
+        add_kernel("flash_attn", flash_attn, dtypes);
+        add_kernel("flash_attn_grad", flash_attn_grad, dtypes);
+    } else if (vendor == "intel_hpu") {
+        add_kernel("fused_dot_product_attention", fused_dot_product_attention, {f32, f16, bf16});
+    } else if (vendor == "gcu") {
+        Builder("fused_sdp_flash_attention_gcu", 0)
+            .Inputs({"query", "key", "value", mask})
+            .Outputs({"y"})
+            .Attrs({"dropout: float", "causal: bool", "is_test: bool"})
+            .SetKernelFn(PD_KERNEL(gcu_attention));
+    } else if (vendor == "npu") {
+        Builder("flash_attention_npu", 0)
+            .Inputs({"query", "key", "value", paddle::Optional("seed"), mask})
+            .Outputs({"y"})
+            .Attrs({"dropout: float", "causal: bool", "return_softmax: bool", "is_test: bool", "is_triangle: bool"})
+            .SetKernelFn(PD_KERNEL(npu_attention));
+        Builder("flash_attention_npu", 1)
+            .Inputs({"query", "key", "value", Grad("y"), mask, "y"})
+            .Outputs({Grad("query"), Grad("key"), Grad("value")})
+            .Attrs({"dropout: float", "causal: bool", "is_triangle: bool"})
+            .SetKernelFn(PD_KERNEL(npu_attention_grad));
     }
 }
 
@@ -102,7 +138,7 @@ void add_custom_ops() {
     }
 }
 
-const bool registered = (add_elementwise_kernels(), add_fused_kernels(), add_custom_ops(), true);
+const bool registered = (add_elementwise_kernels(), add_fused_kernels(), add_attention(), add_custom_ops(), true);
 
 }  // namespace
 

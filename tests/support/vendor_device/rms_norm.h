@@ -73,6 +73,7 @@ void fused_rms_norm_grad(const Context& context, const Dense& x, const Optional&
                          int, float, Dense* dx, Dense* dweight, Dense*) {
     launched += "fused_rms_norm_grad ";
     PD_CHECK(!residual && !bias, "Unimplemented: the backward takes no bias or residual");
+    check_aligned(grad);
     PD_CHECK(dx && dweight, "the tensor to allocate is nullptr");
     const Gradients result = differentiate(read(x), read(weight), read(inverse_rms), read(grad));
     write(context, result.x, x.dtype(), dx);
