@@ -152,6 +152,9 @@ def copy_to(tensor: Tensor, place: Any) -> Tensor:
     if is_gpu(place) and is_on(tensor, place):
         return tensor.detach().clone()
     wait_for(tensor.place)
+    if is_gpu(place) and tensor.place.is_cpu_place():
+        # Paddle frees the source from a stream callback. NumPy's memory would need the GIL there, which a wait holds.
+        tensor = tensor._copy_to(host_place(), True)
     copy = tensor._copy_to(place, not is_gpu(place))
     copy.stop_gradient = True
     return copy
@@ -162,11 +165,8 @@ def copy_to(tensor: Tensor, place: Any) -> Tensor:
     otherwise=lambda tensor, start, stop: to_array(tensor).reshape(-1)[start:stop],
 )
 def read_elements(tensor: Tensor, start: int, stop: int) -> Array:
-    """A flat range of a contiguous tensor. Unlike numpy(), it copies only that range of a large one."""
+    """A flat range of a contiguous tensor. Unlike numpy(), it copies only that range."""
     wait_for(tensor.place)
-    # On a plug-in device each copy of a range waits for another thread, for 40 to 300 us, and numpy() does not.
-    if HAS_ACCELERATOR and tensor.place.is_custom_place() and math.prod(tensor.shape) <= 1 << 17:
-        return np.array(tensor.numpy().reshape(-1)[start:stop])
     flat = core.DenseTensor()
     flat._share_data_with(tensor.get_tensor())
     flat._set_dims([math.prod(tensor.shape)])

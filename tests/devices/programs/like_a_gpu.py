@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import types
+import weakref
 from unittest import mock
 
 import numpy as np
@@ -91,6 +92,23 @@ def a_capture_meets_no_blocking_copy():
         train(*inputs)
 
 
+def a_queued_upload_holds_no_python_object():
+    held, copy_to = [], paddle.Tensor._copy_to
+
+    def holding_until_done(source, place, blocking):
+        held.extend([source] * (not blocking))
+        return copy_to(source, place, True)
+
+    array = np.arange(3, dtype=np.float32)
+    reference = weakref.ref(array)
+    with mock.patch.object(paddle.Tensor, "_copy_to", holding_until_done):
+        uploaded = tensors.copy_to(tensors.wrap_array(array), card(0))
+    del array
+    assert held
+    assert reference() is None
+    assert (str(uploaded.place), values(uploaded).tolist()) == (str(card(0)), [0, 1, 2])
+
+
 def pinned_batches_are_moved():
     *on_gpu, weight = inputs_on(card(0))
     pinned = inputs_on(card(1))[:2]
@@ -128,5 +146,6 @@ a_device_library_gets_no_host_tensor()
 play_a_gpu()
 the_guard_waits_for_the_stream()
 a_capture_meets_no_blocking_copy()
+a_queued_upload_holds_no_python_object()
 pinned_batches_are_moved()
 assert backends("rms_norm") == {"late", "composed"}
