@@ -60,6 +60,10 @@ def _is_flag_enough(causal: bool, queries: int, keys: int) -> bool:
     return not causal or queries in (1, keys)
 
 
+def needs_whole_mask(call: nd.Call) -> bool:
+    return not call.features.isdisjoint(MASKS) or not _is_flag_enough(call.options["causal"], *lengths(call))
+
+
 _NO_SCALE = Limit(
     "its scale is 1 / sqrt(dim), and scaling a half-precision query first would round it",
     lambda call, system: not math.isclose(call.options["scale"], dim_of(call) ** -0.5, rel_tol=1e-6),
@@ -126,9 +130,8 @@ class Attention:
 
     def _mask_limit(self) -> Limit:
         def is_too_large(call: nd.Call, system: System) -> bool:
-            is_masked = self.needs_mask or not call.features.isdisjoint(MASKS)
             size = call.inputs["query"].shape[0] * mask_heads(call) * math.prod(lengths(call))
-            return size > _MOST_MASK_ELEMENTS and (is_masked or _FLAG_ONLY.refuses(call, system))
+            return size > _MOST_MASK_ELEMENTS and (self.needs_mask or needs_whole_mask(call))
 
         return Limit("the whole mask that it needs would have over 2^28 elements", is_too_large)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -28,10 +29,18 @@ def _operands(x: Tensor, weight: Tensor | None, bias: Tensor | None, channels: i
 
 
 def _layer_norm(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, epsilon: float, residual: Tensor | None = None
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    epsilon: float,
+    residual: Tensor | None = None,
+    *,
+    centre_first: bool,
 ) -> Any:
     total = x if residual is None else x + residual
     rows = total.reshape([-1, x.shape[-1]])
+    if centre_first:  # A shift changes neither the result nor its gradient.
+        rows = rows - rows.detach().mean(-1, keepdim=True)
     y = operator("layer_norm")(*_operands(rows, weight, bias, x.shape[-1]), epsilon, 1)
     y = (y[0] if isinstance(y, (tuple, list)) else y).reshape(x.shape)
     return y if residual is None else (y, total)
@@ -63,8 +72,16 @@ def _entry(
     )
 
 
-def layer_norm(dtypes: Sequence[str] = NARROW, limits: Sequence[Limit] = (), *, has_gradient: bool = True) -> Entry:
-    return _entry("layer_norm", _layer_norm, "residual", dtypes, [_LARGE_EPSILON, *limits], has_gradient)
+def layer_norm(
+    dtypes: Sequence[str] = NARROW,
+    limits: Sequence[Limit] = (),
+    *,
+    has_gradient: bool = True,
+    centre_first: bool = False,
+) -> Entry:
+    """`centre_first` is for a kernel whose sum drifts under a large mean."""
+    function = functools.partial(_layer_norm, centre_first=centre_first)
+    return _entry("layer_norm", function, "residual", dtypes, [_LARGE_EPSILON, *limits], has_gradient)
 
 
 def group_norm(dtypes: Sequence[str] = NARROW, limits: Sequence[Limit] = (), *, has_gradient: bool = True) -> Entry:

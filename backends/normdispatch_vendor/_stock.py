@@ -33,7 +33,7 @@ _CPU_LIMITS = [
 
 def stock_entries(device: str, system: System) -> list[Entry]:
     if device == "cpu":  # The variance of its GroupNorm and its batch norm cancels under a large mean.
-        return [layer_norm(_DTYPES, _CPU_LIMITS)]
+        return [layer_norm(_DTYPES, _CPU_LIMITS, centre_first=True)]
     # A kernel that a vendor lists must not escape that vendor's limits here.
     vendors = vendors_of(device, system)
     listed = {entry.name for vendor in vendors for entry in (*vendor.entries, *vendor.stock)}

@@ -8,7 +8,7 @@ from dataclasses import replace
 import normdispatch as nd
 
 from .. import _softmax
-from .._attention import MASKS, SHAPES, dim_of, dim_up_to, flash_attn
+from .._attention import MASKS, SHAPES, dim_of, dim_up_to, flash_attn, needs_whole_mask
 from .._batch_norm import batch_norm
 from .._entry import FLOAT16, FLOAT32, HALVES, NARROW, SIGNATURES, Vendor
 from .._limits import Limit, first_input, never, rank_of
@@ -81,7 +81,15 @@ _WIDE_BACKWARD = Limit(
     "past a dim of 192, its backward needs compute capability 8.0, or 9.0 and later",
     lambda call, system: call.needs_grad and dim_of(call) > 192 and (8, 0) < system.capability(call.device_id) < (9, 0),
 )
-_FLASH = flash_attn([*SHAPES, *MASKS], [_BEFORE_AMPERE, *FLASH_LIMITS], backward=[_WIDE_BACKWARD])
+_VERSION_3 = Limit(
+    "with FLAGS_flash_attn_version=3 and a dim of 64, 128 or 256, it raises on capability 8.0, and for a mask on 9.0",
+    lambda call, system: (
+        system.flag("FLAGS_flash_attn_version") == 3
+        and dim_of(call) in (64, 128, 256)
+        and system.capability(call.device_id) in [(8, 0), *[(9, 0)] * needs_whole_mask(call)]
+    ),
+)
+_FLASH = flash_attn([*SHAPES, *MASKS], [_BEFORE_AMPERE, _VERSION_3, *FLASH_LIMITS], backward=[_WIDE_BACKWARD])
 
 CUDA = Vendor(
     "gpu",
