@@ -21,9 +21,10 @@ PYTHON_formers = 3.10
 PYTHON_diffusers = 3.10
 python_of = $(or $(PYTHON_$(1)),default)
 
-CORE_TESTS = $(addprefix tests/,dispatch ops nn cpu cuda vendor devices distributed diagnostics doctor reliability released models/core)
-# `make test` leaves the rest, which depends little on Paddle's release or starts many processes, to `make test-all`.
-QUICK_TESTS = $(addprefix tests/,dispatch ops nn released models/core cpu/test_cpu_pool.py)
+# Two halves of about equal length, which `make test` runs side by side.
+TESTS_ops = $(addprefix tests/,dispatch ops nn cpu reliability released models/core cuda)
+TESTS_devices = $(addprefix tests/,vendor devices distributed diagnostics doctor)
+CORE_TESTS = $(TESTS_ops) $(TESTS_devices)
 
 .PHONY: demo dist doctor llama bench bench-sycl model-families test test-all lint test-models test-packaging test-large test-native test-sycl \
 	test-each-isa test-nlp2 test-dist gpu-check clean
@@ -55,17 +56,17 @@ model-families: .venv/nlp/.ready .venv/formers/.ready
 	mv build/model-families.md docs/model-families.md
 
 test:
-	$(MAKE) $(IN_PARALLEL) test-on-newest quick-test-on-oldest lint test-models test-packaging
+	$(MAKE) $(IN_PARALLEL) test-half-ops test-half-devices test-models lint test-packaging
 
 test-all: test
-	$(MAKE) $(IN_PARALLEL) test-on-oldest test-on-paddle31 test-on-paddle32 test-nlp2
+	$(MAKE) $(IN_PARALLEL) test-on-oldest test-on-paddle31 test-on-paddle32 test-nlp2 test-dist
 	$(MAKE) test-native test-large test-each-isa
+
+test-half-%: .venv/newest/.ready
+	.venv/newest/bin/pytest -q $(TESTS_$*) $(ARGS)
 
 test-on-%: .venv/%/.ready
 	.venv/$*/bin/pytest -q $(CORE_TESTS) $(ARGS)
-
-quick-test-on-%: .venv/%/.ready
-	.venv/$*/bin/pytest -q $(QUICK_TESTS) $(ARGS)
 
 lint: .venv/newest/.ready
 	.venv/newest/bin/ruff check .
@@ -74,10 +75,10 @@ lint: .venv/newest/.ready
 	.venv/newest/bin/mypy
 	.venv/newest/bin/mypy plugins/normdispatch-example/src plugins/normdispatch-sycl/src
 
-test-models: .venv/nlp/.ready .venv/formers/.ready .venv/diffusers/.ready
-	.venv/nlp/bin/pytest -q tests/models/nlp
-	.venv/formers/bin/pytest -q tests/models/formers
-	.venv/diffusers/bin/pytest -q tests/models/diffusers
+test-models: test-library-nlp test-library-formers test-library-diffusers
+
+test-library-%: .venv/%/.ready
+	.venv/$*/bin/pytest -q tests/models/$* $(ARGS)
 
 test-nlp2: .venv/nlp2/.ready
 	.venv/nlp2/bin/pytest -q tests/models/nlp2
@@ -88,14 +89,15 @@ test-packaging: .venv/newest/.ready
 test-dist: dist .venv/newest/.ready
 	.venv/newest/bin/pytest -q -m large tests/packaging
 
-test-large: .venv/newest/.ready
+test-large: .venv/newest/.ready .venv/nlp/.ready
 	.venv/newest/bin/pytest -q -m large $(CORE_TESTS)
+	.venv/nlp/bin/pytest -q -m large tests/models/nlp
 
 # `make test` runs the CPU kernels' own tests on every instruction set, but the rest only on the best.
 OTHER_ISAS = $(shell .venv/newest/bin/python -I -c "import normdispatch_cpu as c; print(*c.instruction_sets()[1:])")
 test-each-isa: .venv/newest/.ready .venv/nlp/.ready .venv/formers/.ready .venv/diffusers/.ready
 	for isa in $(OTHER_ISAS); do \
-		NORMDISPATCH_CPU_ISA=$$isa $(MAKE) $(IN_PARALLEL) test-on-newest test-models || exit; \
+		NORMDISPATCH_CPU_ISA=$$isa $(MAKE) $(IN_PARALLEL) test-half-ops test-models || exit; \
 	done
 
 test-native: .venv/newest/.ready
