@@ -10,10 +10,10 @@ from typing import TypeVar
 import numpy as np
 from paddle import Tensor
 
-from normdispatch._paddle.devices import Device, device_at
+from normdispatch._paddle.devices import Device, device_at, is_on_host
 from normdispatch._paddle.tensors import Tensors, contiguous, is_allocated, read_elements, tensor_dtype
 from normdispatch.dispatch.contract import TensorSpec
-from normdispatch.dispatch.sampling import Reader, Sample
+from normdispatch.dispatch.sampling import BLOCK_VALUES, Reader, Sample
 from normdispatch.dispatch.tolerances import Tolerance, tolerance
 from normdispatch.dtypes import LARGEST, Array
 
@@ -31,10 +31,16 @@ class ChangedInputError(BadResultError):
 
 
 def readers(tensors: Tensors) -> dict[str, Reader]:
-    return {
-        name: Reader(tuple(tensor.shape), tensor_dtype(tensor), functools.partial(read_elements, contiguous(tensor)))
-        for name, tensor in tensors.items()
-    }
+    return {name: Reader(tuple(it.shape), tensor_dtype(it), _ranges_of(it)) for name, it in tensors.items()}
+
+
+def _ranges_of(tensor: Tensor) -> Callable[[int, int], Array]:
+    """Each copy from a device waits for it, so a small tensor is copied once and whole."""
+    size, read = math.prod(tensor.shape), functools.partial(read_elements, contiguous(tensor))
+    if is_on_host(tensor) or size > 2 * BLOCK_VALUES:
+        return read
+    whole = functools.cache(lambda: read(0, size))
+    return lambda start, stop: whole()[start:stop].copy()
 
 
 def check_structure(result: object, specs: Mapping[str, TensorSpec | None], device: Device) -> dict[str, Tensor]:
@@ -69,9 +75,9 @@ def leaving_unchanged(inputs: Tensors, watched: int, run: Callable[[], Result]) 
     """Watch so many values at both ends of each input, since a fallback would start from what the kernel left there."""
 
     def ends(tensor: Tensor) -> list[bytes]:
-        size, tensor = math.prod(tensor.shape), contiguous(tensor)
+        size, read = math.prod(tensor.shape), _ranges_of(tensor)
         count = min(size, watched)
-        return [read_elements(tensor, start, start + count).tobytes() for start in {0, size - count}]
+        return [read(start, start + count).tobytes() for start in {0, size - count}]
 
     before = {name: ends(tensor) for name, tensor in inputs.items()}
     try:

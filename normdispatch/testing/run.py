@@ -11,7 +11,7 @@ import paddle
 from paddle import Tensor
 
 from normdispatch._paddle.devices import is_on
-from normdispatch._paddle.tensors import is_allocated, shift_by_one_element, tensor_dtype
+from normdispatch._paddle.tensors import is_allocated, shift_by_one_element, tensor_dtype, to_array
 from normdispatch.dtypes import Array, narrow, widen
 from normdispatch.ops.case import AnyCase, Expected, MismatchError, incoming_gradients, measure_error
 from normdispatch.testing.suites import all_suites
@@ -118,7 +118,7 @@ class CaseRun:
 
 
 def _stored(tensor: Tensor) -> Array:
-    return np.asarray(tensor.numpy())
+    return np.asarray(to_array(tensor))
 
 
 def run_case(case: AnyCase, place: Any = None) -> None:
