@@ -68,7 +68,7 @@ class CaseRun:
         """Call this only after `forward`, and for a case with a trainable input."""
         grads = self._arranged(incoming_gradients(self._expected))
         incoming = [self._tensor(f"the gradient of {name}", g, self._expected[name].dtype) for name, g in grads.items()]
-        outputs = {name: widen(_stored(output)) for name, output in self._outputs.items()}
+        outputs = {name: widen(to_array(output)) for name, output in self._outputs.items()}
         paddle.autograd.backward([self._outputs[name] for name in grads], incoming)
         self.check_unchanged()
         for name, tensor in self.inputs.items():
@@ -82,7 +82,7 @@ class CaseRun:
         return error
 
     def _watch(self, results: Mapping[str, Any]) -> None:
-        self._watched |= {name: (tensor, _stored(tensor).tobytes()) for name, tensor in results.items()}
+        self._watched |= {name: (tensor, to_array(tensor).tobytes()) for name, tensor in results.items()}
 
     def _arranged(self, arrays: dict[str, Array]) -> dict[str, Array]:
         return {name: np.array(np.flip(array)) for name, array in arrays.items()} if self._flipped else arrays
@@ -99,7 +99,7 @@ class CaseRun:
 
     def check_unchanged(self, message: str = "the kernel changed {}, which is an input") -> None:
         for name, (tensor, before) in self._watched.items():
-            if not is_allocated(tensor) or _stored(tensor).tobytes() != before:
+            if not is_allocated(tensor) or to_array(tensor).tobytes() != before:
                 raise MismatchError(message.format(name))
 
     def _errors(self, label: str, found: Mapping[str, Any], expected: Mapping[str, Expected]) -> Iterator[float]:
@@ -112,13 +112,9 @@ class CaseRun:
                 raise MismatchError(f"{name} is {tensor_dtype(tensor)}, not {dtype}")
             if not is_on(tensor, place):
                 raise MismatchError(f"{name} is on {tensor.place}, not on {place}")
-            error = measure_error(name, widen(_stored(tensor)), expected[key])
+            error = measure_error(name, widen(to_array(tensor)), expected[key])
             # The error of a result that the call asks for in another precision says nothing of this one.
             yield error if dtype == self._case.dtype and "round_to" not in self._case.options else 0.0
-
-
-def _stored(tensor: Tensor) -> Array:
-    return np.asarray(to_array(tensor))
 
 
 def run_case(case: AnyCase, place: Any = None) -> None:
