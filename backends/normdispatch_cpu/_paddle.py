@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import paddle
@@ -36,14 +37,30 @@ def output_allocator(call: nd.Call, spec: nd.TensorSpec) -> tuple[Allocator, Any
     if call.device != "cpu":
         allocate = allocator(call, spec)
         return lambda like, dtype, place: allocate(), None, None
-    if spec.size * item_bytes(spec.dtype) < _MIN_POOLED_BYTES:
+    if not _is_pooled(spec):
         return core.eager.ops.empty_like, getattr(paddle, spec.dtype), _CPU
     return _pooled_like, _native.Dtype[spec.dtype], _CPU
 
 
+def shaped_allocator(call: nd.Call, spec: nd.TensorSpec) -> Callable[[], paddle.Tensor]:
+    """Return an allocator for an output whose shape no tensor at hand has."""
+    if call.device == "cpu" and _is_pooled(spec):
+        return functools.partial(_pooled, spec.shape, _native.Dtype[spec.dtype])
+    allocate: Callable[[], Any] = allocator(call, spec)
+    return allocate
+
+
+def _is_pooled(spec: nd.TensorSpec) -> bool:
+    return spec.size * item_bytes(spec.dtype) >= _MIN_POOLED_BYTES
+
+
 def _pooled_like(like: paddle.Tensor, dtype: _native.Dtype, place: Any) -> paddle.Tensor:
+    return _pooled(like.shape, dtype)
+
+
+def _pooled(shape: Sequence[int], dtype: _native.Dtype) -> paddle.Tensor:
     # Swapping a tiny tensor's storage takes a third of the time of building a tensor around an array.
     # The tensor and its views keep the array alive, and the array keeps its block.
-    tensor = _empty([1], paddle.float32, place)
-    tensor.get_tensor().set(_native.pooled_array(like.shape, dtype), _TYPED_CPU, _WITHOUT_COPY)
+    tensor = _empty([1], paddle.float32, _CPU)
+    tensor.get_tensor().set(_native.pooled_array(shape, dtype), _TYPED_CPU, _WITHOUT_COPY)
     return tensor

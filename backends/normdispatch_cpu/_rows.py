@@ -40,12 +40,13 @@ def gradient_allocator(call: nd.Call, *names: str) -> Callable[..., list[Tensor 
     wanted = {name: spec for name, spec in call.inputs.items() if spec.needs_grad}
     normalised = call.outputs.get("total", call.inputs["x"])
     specs = (normalised if "x" in wanted or "residual" in wanted else None, *map(wanted.get, names))
-    allocators = [None if spec is None else output_allocator(call, spec) for spec in specs]
+    blank: list[Tensor | None] = [None] * len(specs)
+    steps = [(index, *output_allocator(call, spec)) for index, spec in enumerate(specs) if spec is not None]
 
     def allocate(*inputs: Tensor | None) -> list[Tensor | None]:
-        return [
-            None if allocator is None else allocator[0](like, allocator[1], allocator[2])
-            for like, allocator in zip(inputs, allocators, strict=True)
-        ]
+        gradients = blank.copy()
+        for index, allocate_like, dtype, place in steps:
+            gradients[index] = allocate_like(inputs[index], dtype, place)
+        return gradients
 
     return allocate

@@ -12,6 +12,7 @@ from normdispatch.kit import parse_changes, parse_choice, parse_count, parse_env
 
 from ._devices import claim_devices, claimed_devices
 from ._library import load_failure
+from ._machine import cache_sizes, memory_caps
 
 if not load_failure:
     from . import _native
@@ -32,7 +33,7 @@ class PoolUsage:
     used_bytes: int
     """Held by live tensors and running kernels."""
     idle_bytes: int
-    """Kept for reuse; never more than `pool_mb`."""
+    """Kept for reuse; never more than `pool_mb`, and less under a memory cap."""
 
 
 def instruction_sets() -> tuple[str, ...]:
@@ -106,5 +107,12 @@ def _apply_environment() -> None:
     _apply(defaults | parse_environment("NORMDISPATCH_CPU", _PARSERS))
 
 
+def _describe_machine() -> None:
+    found, (second_level, last_level) = cache_sizes(), _native.cache_sizes()
+    _native.set_cache_sizes(found.get(2, second_level), found.get(3, last_level))
+    _native.watch_cgroups(memory_caps())
+
+
 if not load_failure:
+    _describe_machine()
     _apply_environment()

@@ -5,6 +5,7 @@ import pytest
 
 import normdispatch as nd
 import normdispatch_cpu as cpu
+from normdispatch_cpu import _native
 from support import processes
 
 
@@ -15,6 +16,15 @@ def cpu_backend_only():
     with nd.use_backends("cpu"):
         yield
     cpu.configure(**dataclasses.asdict(previous))
+
+
+@pytest.fixture(autouse=True)
+def fixed_caches():
+    """The sizes that tests choose are then beyond the caches, or within them, on any processor."""
+    previous = _native.cache_sizes()
+    _native.set_cache_sizes(512 << 10, 32 << 20)
+    yield
+    _native.set_cache_sizes(*previous)
 
 
 @pytest.fixture(params=cpu.instruction_sets())

@@ -112,6 +112,19 @@ def test_a_tensor_beyond_the_cache_goes_by_blocks_of_channels_on_any_number_of_t
     assert blocks == {"training": {count}, "training_backward": {count}}
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16"])
+@pytest.mark.parametrize("shape", [(3, 181, 2080), (70, 16, 2080)], ids=str)
+def test_the_cache_decides_on_blocks_and_they_change_no_bit(isa, blocks, shape, dtype):
+    nd.configure(verify="off")
+    x, grad = (tensor(normal(*shape, seed=seed), dtype) for seed in range(2))
+    _native.set_cache_sizes(1 << 20, 1 << 30)
+    whole = bits(train(x, grad))
+    assert blocks == {"training": {1}, "training_backward": {1}}
+    _native.set_cache_sizes(1 << 20, 1 << 20)
+    assert bits(train(x, grad)) == whole
+    assert all(max(counts) >= 16 for counts in blocks.values())
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("outliers", [0, 1, 40])
 @pytest.mark.parametrize("shape", [(1, 2, 1 << 20), (20_000, 2, 49), (1 << 20, 2)], ids=str)

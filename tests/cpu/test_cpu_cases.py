@@ -14,7 +14,8 @@ CASES = [case for suite in SUITES.values() if suite.kernel_op in SERVED for case
 
 
 def mixes_float64(case):
-    dtypes = {dtype for name, dtype in case.dtypes.items() if name != "padding_mask"}
+    only_selects = "mask" if case.op == "masked_mean" else "padding_mask"
+    dtypes = {dtype for name, dtype in case.dtypes.items() if name != only_selects}
     dtypes |= {case.options.get("round_to"), case.options.get("out_dtype")}
     return "float64" in dtypes and len(dtypes.intersection(FLOATS)) > 1
 

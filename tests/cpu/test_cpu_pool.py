@@ -1,5 +1,6 @@
 import gc
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 import normdispatch as nd
 import normdispatch_cpu as cpu
 from normdispatch.dtypes import FLOATS, dtype_name
+from normdispatch_cpu import _machine, _native
 from support.tensors import tensor, values
 
 PROGRAMS = Path(__file__).with_name("programs")
@@ -91,3 +93,44 @@ def test_changing_shapes_share_blocks():
 def test_a_failed_allocation_is_a_memory_error_and_the_backend_lives_on(run_python):
     output = run_python(PROGRAMS / "failed_allocation.py", NORMDISPATCH_BACKENDS="cpu")
     assert output.split() == ["MemoryError", "1.0"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs enforced limits")
+def test_under_a_resource_limit_idle_memory_leaves_room_for_paddle(run_python):
+    output = run_python(PROGRAMS / "capped_memory.py", NORMDISPATCH_BACKENDS="cpu", NORMDISPATCH_NUM_THREADS="1")
+    assert [0 < int(idle_mib) <= 32 for idle_mib in output.split()] == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("membership", "limit", "usage", "statistics"),
+    [
+        ("0::/a/b", "a/memory.max", "memory.current", "anon 1\ninactive_file {0}\nactive_file {0}"),
+        ("0::/", "memory.high", "memory.current", "anon 1\ninactive_file {0}\nactive_file {0}"),
+        (
+            "4:memory:/a",
+            "memory/a/memory.limit_in_bytes",
+            "memory.usage_in_bytes",
+            "rss 1\ninactive_file 0\nactive_file 0\ntotal_inactive_file {0}\ntotal_active_file {0}",
+        ),
+    ],
+)
+def test_idle_memory_is_given_back_as_a_cgroup_fills(tmp_path, request, membership, limit, usage, statistics):
+    group = (tmp_path / limit).parent
+    group.mkdir(parents=True, exist_ok=True)
+    (tmp_path / "membership").write_text(membership)
+    (tmp_path / limit).write_text(str(1000 * MIB))
+
+    def idle_mib(used_mib, cached_mib):
+        (group / usage).write_text(str(used_mib * MIB))
+        (group / "memory.stat").write_text(statistics.format(cached_mib * MIB // 2))
+        time.sleep(0.05)  # The pool measures its room every 20 ms at most.
+        normalised()
+        return cpu.pool_usage().idle_bytes // MIB
+
+    outputs = [normalised() for _ in range(16)]
+    del outputs
+    request.addfinalizer(lambda: (_native.watch_cgroups(_machine.memory_caps()), idle_mib(0, 0)))
+    _native.watch_cgroups(_machine.memory_caps(tmp_path / "membership", tmp_path))
+    assert idle_mib(1000, cached_mib=120) == 16
+    assert idle_mib(984, cached_mib=0) == 4  # It is an eighth of the 16 MiB left and the 16 that were idle.
+    assert idle_mib(1000, cached_mib=0) == 0

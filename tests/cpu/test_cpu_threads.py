@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import normdispatch as nd
-from normdispatch_cpu import _threads
+from normdispatch_cpu import _machine, _threads
 from support.tensors import normal, tensor
 
 PROGRAMS = Path(__file__).with_name("programs")
@@ -88,4 +88,4 @@ def test_cgroup_quota(tmp_path, membership, files, expected):
     for name, text in {"membership": membership, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert _threads.cpu_quota(tmp_path / "membership", tmp_path) == expected
+    assert _machine.cpu_quota(tmp_path / "membership", tmp_path) == expected

@@ -67,8 +67,8 @@ def test_a_crash_and_a_hang_are_cells_and_the_advice_cures_them(tmp_path):
         ("rms_norm", "float64", "backward"): ("ok", "cpu"),
         ("masked_mean", "float32", "forward"): ("hang", "acme"),
         ("masked_mean", "float32", "backward"): ("untested", None),
-        ("masked_mean", "float64", "forward"): ("ok", "composed"),
-        ("masked_mean", "float64", "backward"): ("ok", "composed"),
+        ("masked_mean", "float64", "forward"): ("ok", "cpu"),
+        ("masked_mean", "float64", "backward"): ("ok", "cpu"),
     }
     assert "SIGABRT" in cells["rms_norm", "float32", "backward"]["detail"]
     wide = cells["rms_norm", "float64", "forward"]

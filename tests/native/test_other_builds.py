@@ -14,6 +14,7 @@ from normdispatch.ops.attention.cases import Case as AttentionCase
 from normdispatch.ops.batch_norm.cases import Case as BatchNormCase
 from normdispatch.ops.group_norm.cases import Case as GroupNormCase
 from normdispatch.ops.layer_norm.cases import Case as LayerNormCase
+from normdispatch.ops.masked_mean.cases import Case as MaskedMeanCase
 from normdispatch.ops.rms_norm.cases import Case as RmsNormCase
 from normdispatch.testing import check_backend
 from normdispatch.testing.run import run_case
@@ -38,6 +39,7 @@ LARGE = [
     RmsNormCase("", (600, 4096), dict.fromkeys(("x", "weight", "gate"), "float32")),
     LayerNormCase("", (900, 4096), dict.fromkeys(("x", "weight", "bias"), "float32")),
     *(BatchNormCase("", (4, 167, 80, 80), "float32", channels_last) for channels_last in (False, True)),
+    *(MaskedMeanCase("", (1601, 4001), "float32", mask_shape=mask) for mask in ((1, 4001), (1601, 1))),
     # Threads share a group, or take whole ones.
     *(GroupNormCase("", (1, 4, 301, 301), 1, "float32", channels_last, "silu") for channels_last in (False, True)),
     GroupNormCase("", (3, 32, 70, 70), 8, "bfloat16", activation="silu"),

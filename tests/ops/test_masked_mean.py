@@ -15,7 +15,10 @@ def test_the_mean_of_nothing_is_an_attached_zero(count):
     assert (loss.shape, loss.item(), weight.grad.tolist()) == ([], 0, [0])
 
 
-def test_no_value_is_read_once_the_kernel_has_passed(monkeypatch):
+@pytest.mark.parametrize("backend", ["cpu", "composed"])
+def test_no_value_is_read_once_the_kernel_has_passed(monkeypatch, backend):
+    nd.configure(backends=[backend])
+
     def step(mask):
         nd.masked_mean(tensor([1, 2, 6], trainable=True), tensor(mask, "bool")).backward()
 
@@ -24,7 +27,7 @@ def test_no_value_is_read_once_the_kernel_has_passed(monkeypatch):
         monkeypatch.setattr(paddle.Tensor, method, None)
     monkeypatch.setattr("normdispatch.dispatch.guard.read_elements", None)
     step([0, 0, 0])
-    assert nd.stats().backward_calls == {("masked_mean", "composed"): 2}
+    assert nd.stats().backward_calls == {("masked_mean", backend): 2}
 
 
 def test_second_order():

@@ -18,7 +18,7 @@ from support.properties import STRATEGIES, check_properties, seeded, subsets
 from support.tensors import tensor, values
 
 BACKENDS = ["cpu", "composed", "host"]
-WITHOUT_CPU_KERNEL = "masked_mean", "attention.matmul"
+WITHOUT_CPU_KERNEL = ("attention.matmul",)
 PAIRS = [(it, op) for it in BACKENDS for op in STRATEGIES if it != "cpu" or op not in WITHOUT_CPU_KERNEL]
 
 
@@ -54,7 +54,7 @@ _NINE_MASKS = masks.Mask(NINE_BROADCAST, "float32"), masks.Mask((2, 3), "bool"),
 def test_the_highest_rank_that_paddle_has(backend, case):
     with nd.use_backends(*dict.fromkeys([backend, "composed"])):
         run_case(case)
-    assert {name for _, name in nd.stats().calls} == {"composed" if case.op in WITHOUT_CPU_KERNEL else backend}
+    assert {name for _, name in nd.stats().calls} == {backend}
 
 
 def test_any_attention_matches_the_reference_in_blocks():

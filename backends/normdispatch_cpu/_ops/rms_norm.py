@@ -52,8 +52,16 @@ def prepare_backward(call: nd.Call) -> Callable[..., Any]:
         bias: Tensor | None = None,
         total_grad: Tensor | None = None,
     ) -> list[Tensor | None]:
-        gradients = allocate(x, weight, bias)
-        run(*addresses(grad, x, weight, total_grad, *gradients))
+        dx, dweight, dbias = gradients = allocate(x, weight, bias)
+        run(
+            grad.data_ptr(),
+            x.data_ptr(),
+            0 if weight is None else weight.data_ptr(),
+            0 if total_grad is None else total_grad.data_ptr(),
+            0 if dx is None else dx.data_ptr(),
+            0 if dweight is None else dweight.data_ptr(),
+            0 if dbias is None else dbias.data_ptr(),
+        )
         return gradients[:2] if bias is None else gradients
 
     return backward

@@ -3,6 +3,8 @@
 #include <pthread.h>
 #include <sys/mman.h>
 
+#include <algorithm>
+#include <chrono>
 #include <cstdlib>
 #include <limits>
 #include <mutex>
@@ -15,21 +17,12 @@ namespace {
 constexpr std::size_t kMinPooledBytes = 256 << 10;  // a quarter of this is whole pages of any usual size
 constexpr std::size_t kHugePageBytes = 2 << 20;
 
-// On an AMD Zen 3 with 32 MiB of L3 cache, ordinary stores win below this.
-constexpr Index kMinStreamingBytes = 24 << 20;
+// Paddle's allocator cannot ask for idle memory when it fails, so the pool keeps at most one part in this many of the
+// room under the process's caps.
+constexpr std::size_t kRoomParts = 8;
 
-// A core of a Skylake server copies about 15% faster with ordinary stores at any size. That was measured on two
-// threads at most. With many, the memory bus becomes the limit, and streaming spares it a third of the traffic.
-constexpr int kMinSkylakeStreamingThreads = 4;
-
-bool is_skylake_server() {
-#if defined(__x86_64__)
-    __builtin_cpu_init();
-    return __builtin_cpu_is("skylake-avx512");
-#else
-    return false;
-#endif
-}
+// Measuring the room takes system calls, which would slow a small kernel if every call made them.
+constexpr std::chrono::milliseconds kMeasuringInterval{20};
 
 // Four sizes per doubling, so that changing shapes share blocks and waste at most a quarter.
 std::size_t size_class(std::size_t bytes) {
@@ -65,14 +58,16 @@ public:
         }
         if (!data) throw std::bad_alloc();
         usage.used_bytes += bytes;
+        shrink_to(allowed_idle_bytes());
         return data;
     }
 
     void release(void* data, std::size_t bytes) noexcept {
         std::lock_guard lock(mutex);
+        const std::size_t allowed = allowed_idle_bytes(bytes);
         usage.used_bytes -= bytes;
-        if (bytes > usage.limit_bytes || !keep_idle(data, bytes)) munmap(data, bytes);
-        shrink_to(usage.limit_bytes);
+        if (bytes > allowed || !keep_idle(data, bytes)) munmap(data, bytes);
+        shrink_to(allowed);
     }
 
     // Frees the blocks that have been idle longest. Call with the mutex held.
@@ -87,12 +82,23 @@ public:
 
     std::mutex mutex;
     PoolUsage usage{};
+    std::vector<CgroupCap> cgroups;
 
 private:
     struct Block {
         void* data;
         std::size_t bytes;
     };
+
+    // `leaving` is the part of the used bytes that is being released.
+    std::size_t allowed_idle_bytes(std::size_t leaving = 0) {
+        if (const auto now = std::chrono::steady_clock::now(); now >= next_measurement_) {
+            capacity_ = room_under_caps(cgroups) + usage.used_bytes + usage.idle_bytes;
+            next_measurement_ = now + kMeasuringInterval;
+        }
+        const std::size_t room = capacity_ - std::min(capacity_, usage.used_bytes - leaving);
+        return std::min(usage.limit_bytes, room / kRoomParts);
+    }
 
     // Prefers the newest block, which may still be in the cache.
     void* take_idle(std::size_t bytes) {
@@ -117,6 +123,8 @@ private:
     }
 
     std::vector<Block> idle_;
+    std::size_t capacity_ = 0;  // the room that there would be if the pool held nothing
+    std::chrono::steady_clock::time_point next_measurement_;
 };
 
 // Never destroyed, because tensors may outlive this library's static objects.
@@ -162,13 +170,9 @@ void empty_pool() {
     pool.shrink_to(0);
 }
 
-bool worth_streaming(Index bytes, int max_threads) {
-    static const int min_threads = is_skylake_server() ? kMinSkylakeStreamingThreads : 1;
-    return bytes >= kMinStreamingBytes && max_threads >= min_threads;
-}
-
-bool can_stream(const void* output, Index row_bytes) {
-    return reinterpret_cast<std::uintptr_t>(output) % kCacheLine == 0 && row_bytes % kCacheLine == 0;
+void set_cgroup_caps(std::vector<CgroupCap> caps) {
+    std::lock_guard lock(pool.mutex);
+    pool.cgroups = std::move(caps);
 }
 
 }  // namespace nd

@@ -5,6 +5,7 @@
 #include <cstddef>
 
 #include "dtype.h"
+#include "memory_caps.h"
 
 namespace nd {
 
@@ -32,9 +33,8 @@ PoolUsage pool_usage();
 void set_pool_limit(std::size_t idle_bytes);
 void empty_pool();
 
-// Whether outputs should bypass the cache, given how many bytes their job reads and writes.
-bool worth_streaming(Index bytes, int max_threads);
-bool can_stream(const void* output, Index row_bytes);
+// The cgroups whose limits the idle memory must leave room under.
+void set_cgroup_caps(std::vector<CgroupCap> caps);
 
 // Rounded up to whole cache lines, so that threads do not share one.
 constexpr Index padded(Index bytes) { return (bytes + kCacheLine - 1) / kCacheLine * kCacheLine; }

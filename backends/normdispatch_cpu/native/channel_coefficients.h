@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "caches.h"
 #include "channel_tiles.h"
 #include "columns.h"
 

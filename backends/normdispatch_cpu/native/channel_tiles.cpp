@@ -30,10 +30,11 @@ Index rows_to_fold(Index rows, Index width) {
 }  // namespace
 
 ChannelTiles::ChannelTiles(const ChannelLayout& layout, bool by_planes) : layout_(layout) {
-    const Index elements = std::max(kTileElements, layout.elements() / kMaxTiles);
+    const Index elements = std::max(kTileElements, layout.outer * layout.stride() / kMaxTiles);
     plane_ = about(elements, layout.inner);
     if (by_planes) {
-        rows_ = about(std::max(kMinPlaneValues / layout.inner, elements / layout.width()), layout.outer);
+        // A block of channels splits its rows and planes as the whole tensor does, so that it gets the same sums.
+        rows_ = about(std::max(kMinPlaneValues / layout.inner, elements / layout.stride()), layout.outer);
         channels_ = about(elements / (rows_.rows_per_chunk * plane_.rows_per_chunk), layout.channels);
         return;
     }

@@ -1,5 +1,6 @@
 #include "mask_layout.h"
 
+#include <algorithm>
 #include <functional>
 #include <numeric>
 #include <stdexcept>
@@ -21,6 +22,26 @@ void check_broadcast(const Shape& scores, const Shape& mask) {
     for (std::size_t axis = 0; axis < mask.size(); ++axis) {
         if (mask[axis] != 1 && mask[axis] != scores[axis]) throw std::invalid_argument("a mask does not broadcast");
     }
+}
+
+Index product(Shape::const_iterator first, Shape::const_iterator end) {
+    return std::accumulate(first, end, Index(1), std::multiplies());
+}
+
+// Joins neighbouring axes that the mask treats alike. The results have two axes or more.
+std::pair<Shape, Shape> merge_axes(const Shape& tensor, const Shape& mask) {
+    if (mask.size() != tensor.size()) throw std::invalid_argument("a mask must have its tensor's rank");
+    Shape sizes{1, 1}, mask_sizes{1, 1};
+    for (std::size_t axis = 0; axis < tensor.size(); ++axis) {
+        if (tensor[axis] == 1 && mask[axis] == 1) continue;
+        if ((mask[axis] == 1) != (mask_sizes.back() == 1)) {
+            sizes.push_back(1);
+            mask_sizes.push_back(1);
+        }
+        sizes.back() *= tensor[axis];
+        mask_sizes.back() *= mask[axis];
+    }
+    return {sizes, mask_sizes};
 }
 
 }  // namespace
@@ -61,6 +82,16 @@ MaskLayout::MaskLayout(const Shape& scores, const Shape& mask, MaskType type) : 
     for (int axis = query_axis - 1; axis >= 0 && mask[axis] == 1; --axis) sharing *= scores[axis];
 }
 
+FlatMask::FlatMask(const Shape& tensor, const Shape& mask, MaskType type) : FlatMask(merge_axes(tensor, mask), type) {}
+
+FlatMask::FlatMask(const std::pair<Shape, Shape>& merged, MaskType type) : rows(merged.first, merged.second, type) {
+    const auto& [tensor, mask] = merged;
+    const auto varying = std::find_if(mask.begin(), mask.end(), [](Index extent) { return extent > 1; });
+    elements = product(tensor.begin(), tensor.end());
+    period = product(tensor.begin() + (varying - mask.begin()), tensor.end());
+    row_length = tensor.back();
+}
+
 MaskGeometry::MaskGeometry(const Shape& scores, Dtype dtype, bool causal, std::optional<MaskLayout> mask,
                            std::optional<Dtype> added_dtype, std::optional<MaskLayout> padding)
     : dtype(dtype), causal(causal), mask(std::move(mask)), padding(std::move(padding)), added_dtype(added_dtype) {
@@ -68,7 +99,7 @@ MaskGeometry::MaskGeometry(const Shape& scores, Dtype dtype, bool causal, std::o
     if (compute_dtype(added_dtype.value_or(dtype)) != compute_dtype(dtype)) {
         throw std::invalid_argument("float64 cannot be mixed with other dtypes");
     }
-    rows = std::accumulate(scores.begin(), scores.end() - 1, Index(1), std::multiplies());
+    rows = product(scores.begin(), scores.end() - 1);
     queries = scores[scores.size() - 2];
     keys = scores.back();
 }

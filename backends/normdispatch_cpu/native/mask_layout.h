@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "kernel_table.h"
@@ -40,6 +41,19 @@ struct MaskLayout {
 
     // The rows of the scores that use the mask's row m are own_rows.offset(m) + shared_rows.offset(any).
     Axes own_rows, shared_rows;
+};
+
+// A mask over a tensor of any rank that is walked as one flat array.
+struct FlatMask {
+    FlatMask(const Shape& tensor, const Shape& mask, MaskType type);
+
+    Index elements;
+    Index period;      // the mask repeats after this many elements
+    Index row_length;  // rows are as long as the broadcast allows
+    MaskLayout rows;
+
+private:
+    FlatMask(const std::pair<Shape, Shape>& merged, MaskType type);
 };
 
 // The shapes and dtypes of a call.

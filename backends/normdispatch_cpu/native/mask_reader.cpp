@@ -20,6 +20,20 @@ const char* row_of(const MaskLayout& layout, const void* data, Index offset, Ind
 
 }  // namespace
 
+void flag_span(const KernelTable& kernels, const FlatMask& layout, const void* mask, Index first, Index length,
+               Dtype compute, char* flags) {
+    const MaskLayout& rows = layout.rows;
+    const bool uniform = rows.width == 1;
+    for (Index row = first / layout.row_length, column = first % layout.row_length; length > 0; ++row, column = 0) {
+        const Index count = std::min(layout.row_length - column, length), bytes = count * size_of(compute);
+        const char* source = row_of(rows, mask, rows.elements.offset(row) + (uniform ? 0 : column), 0);
+        kernels.flag_nonzero(source, rows.type, uniform ? 1 : count, false, compute, flags);
+        if (uniform) std::memset(flags, flags[0], bytes);
+        flags += bytes;
+        length -= count;
+    }
+}
+
 Index MaskReader::scratch_bytes(const MaskGeometry& geometry, MaskData data, Index tile_rows) {
     const int arrays = converts_added(geometry, data) + (selects(geometry, data) || data.padding);
     return arrays * tile_rows * geometry.scratch_row_bytes();

@@ -11,6 +11,10 @@ struct MaskData {
     const void* padding;
 };
 
+// Flags `length` elements from `first` on, as `flag_nonzero` does.
+void flag_span(const KernelTable& kernels, const FlatMask& layout, const void* mask, Index first, Index length,
+               Dtype compute, char* flags);
+
 // For one thread. It remembers what it converted last, so tiles that share their masks should be read in a run.
 class MaskReader {
 public:

@@ -8,6 +8,7 @@
 
 #include "binding.h"
 #include "buffer_pool.h"
+#include "caches.h"
 #include "isa.h"
 
 namespace nb = nanobind;
@@ -29,6 +30,12 @@ nb::ndarray<nb::numpy> pooled_array(const std::vector<std::size_t>& shape, Dtype
     auto buffer = std::make_unique<Buffer>(bytes);
     const nb::capsule owner(buffer.get(), [](void* owned) noexcept { delete static_cast<Buffer*>(owned); });
     return {buffer.release()->data(), shape.size(), shape.data(), owner, nullptr, numpy_dtype(dtype)};
+}
+
+void watch_cgroups(const std::vector<std::tuple<std::string, std::string, std::string>>& paths) {
+    std::vector<CgroupCap> caps;
+    for (const auto& [limit, usage, statistics] : paths) caps.push_back({limit, usage, statistics});
+    set_cgroup_caps(std::move(caps));
 }
 
 }  // namespace
@@ -56,6 +63,10 @@ NB_MODULE(_native, module) {
     });
     module.def("set_pool_limit", set_pool_limit);
     module.def("empty_pool", empty_pool);
+    module.def("watch_cgroups", watch_cgroups);
+
+    module.def("cache_sizes", [] { return nb::make_tuple(cache_sizes().second_level, cache_sizes().last_level); });
+    module.def("set_cache_sizes", [](Index second, Index last) { set_cache_sizes({second, last}); });
 
     Module ops(module);
     Binding::bind_all(ops);

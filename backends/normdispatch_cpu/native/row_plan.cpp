@@ -4,6 +4,7 @@
 #include <stdexcept>
 
 #include "buffer_pool.h"
+#include "caches.h"
 #include "columns.h"
 #include "isa.h"
 #include "thread_pool.h"

@@ -35,7 +35,6 @@ calls = [
     lambda x: nd.add_rms_norm(x, x)[0],
     lambda x: nd.mask_add(x, keep),
     lambda x: nd.masked_softmax(x, keep),
-    lambda x: nd.masked_mean(x, keep),
     lambda x: nd.attention(x.reshape([1, -1, 1, 64]), *[variance[:128].reshape([1, 2, 1, 64])] * 2),
     lambda x: nd.batch_norm(x, mean, variance),
     lambda x: nd.batch_norm(x, mean, variance, training=True),
@@ -45,6 +44,8 @@ for call in calls:
     with without_room(MemoryError):
         call(x)
     assert mean.tolist() == before
+# A mean needs no room until its backward.
+for call in [*calls, lambda x: nd.masked_mean(x, keep)]:
     y = call(x)
     # The limit is set by a hook, once Paddle has made the incoming gradient.
     with contextlib.ExitStack() as stack:

@@ -76,7 +76,8 @@ struct Terms {
 template <class T, Summed Kind, class C = Compute<T>>
 ND_INLINE CentredSums<C> sum_runs(const Terms<T, Kind>& terms, Index first, Index rows, Index stride, Index length) {
     constexpr Index step = Pack<C>::size;
-    const Index tail = length % step, ahead = rows > 1 ? rows * stride : kPrefetchBytes / Index(sizeof(T));
+    // Several rows are fetched a shorter way ahead, since they compete for the first-level cache.
+    const Index tail = length % step, ahead = (rows > 1 ? kPrefetchBytes / 4 : kPrefetchBytes) / Index(sizeof(T));
     const Pack<C> zero = broadcast(C(0));
     CentredSums<C> lanes;
     for (Index row = 0; row < rows; ++row, first += stride) {

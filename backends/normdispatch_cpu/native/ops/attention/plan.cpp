@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "buffer_pool.h"
+#include "caches.h"
 #include "isa.h"
 #include "thread_pool.h"
 
@@ -12,7 +13,11 @@ namespace nd {
 namespace {
 
 // A task's tiles stay in the second-level cache while the keys pass. More tiles would share each packed block better.
-constexpr Index kTileBytesPerTask = 384 << 10;
+Index prefill_task_bytes() { return cache_sizes().second_level / 8 * 3; }
+
+// Backward's tasks set the order of the sums for dkey and dvalue, so their size must not depend on the machine.
+constexpr Index kBackwardTaskBytes = 384 << 10;
+
 constexpr Index kTasksPerThread = 4;
 
 // Beyond this many rows for each key head, filling the lanes with rows is faster than decoding.
@@ -63,7 +68,8 @@ public:
         const int threads = threads_for_scores();
         const Index tiles = divide_up(head_rows_, sizes_.tile_rows);
         const Index wanted = threads == 1 ? 1 : divide_up(kTasksPerThread * threads, key_heads_);
-        const Index task_tiles = tiles_per_task(tiles, sizes_.forward_tile_bytes - sizes_.settled_bytes, wanted);
+        const Index cached_bytes = sizes_.forward_tile_bytes - sizes_.settled_bytes;
+        const Index task_tiles = tiles_per_task(tiles, prefill_task_bytes() / cached_bytes, wanted);
         const Index chunks = divide_up(tiles, task_tiles);
         const Index scratch_bytes = sizes_.forward_block_bytes + task_tiles * sizes_.forward_tile_bytes;
         // The last rows see the most keys under `causal`, so they go first, and the short tasks fill the gaps.
@@ -97,7 +103,7 @@ public:
     void input_gradients() const {
         const int threads = threads_for_scores();
         const Index tiles = divide_up(head_rows_, sizes_.tile_rows), sums_bytes = sizes_.key_sums_bytes;
-        const Index task_tiles = tiles_per_task(tiles, sizes_.backward_tile_bytes, 1);
+        const Index task_tiles = tiles_per_task(tiles, kBackwardTaskBytes / sizes_.backward_tile_bytes, 1);
         const Index chunks = divide_up(tiles, task_tiles);
         const Index parts =
             sums_bytes ? std::min({divide_up(kBackwardTasks, key_heads_), kMaxBackwardParts, chunks}) : chunks;
@@ -178,8 +184,8 @@ private:
                               max_threads_);
     }
 
-    static Index tiles_per_task(Index tiles, Index tile_bytes, Index fewest_tasks) {
-        const Index most = std::max<Index>(kTileBytesPerTask / tile_bytes, 1);
+    static Index tiles_per_task(Index tiles, Index fitting_tiles, Index fewest_tasks) {
+        const Index most = std::max<Index>(fitting_tiles, 1);
         return divide_up(tiles, std::max(divide_up(tiles, most), fewest_tasks));
     }
 

@@ -4,23 +4,23 @@
 #include <new>
 #include <type_traits>
 
+#include "caches.h"
 #include "plan.h"
 
 namespace nd {
 namespace {
 
-// Measured on an AMD Zen 3 with 32 MiB of L3 cache. A smaller tensor is still there for the second step anyway.
-constexpr Index kMinTensorBytes = 16 << 20;
 constexpr Index kMinPlaneBytes = 4096;  // shorter runs defeat the prefetchers
 constexpr Index kMinBlockBytes = 128 << 10, kMaxBlockBytes = 2 << 20;
 constexpr Index kMinBlocks = 16;  // threads take whole blocks
 
-// It depends on the shape alone, so that sums have the same bits for any number of threads.
+// A tensor that fills less than half of the cache is still there for the second step anyway. Blocks change no bit.
 RowChunks channel_blocks(const ChannelLayout& layout) {
     const Index plane = layout.inner * size_of(layout.dtype), channel = layout.outer * plane;
     const RowChunks blocks{layout.channels, (kMinBlockBytes + channel - 1) / channel};
-    const bool pays = layout.bytes() >= kMinTensorBytes && plane >= kMinPlaneBytes && plane % kCacheLine == 0 &&
-                      channel <= kMaxBlockBytes && blocks.count() >= kMinBlocks && blocks.count() <= kMaxChunks;
+    const bool pays = layout.bytes() >= cache_sizes().last_level / 2 && plane >= kMinPlaneBytes &&
+                      plane % kCacheLine == 0 && channel <= kMaxBlockBytes && blocks.count() >= kMinBlocks &&
+                      blocks.count() <= kMaxChunks;
     return pays ? blocks : RowChunks{layout.channels, layout.channels};
 }
 

@@ -182,10 +182,9 @@ private:
     }
 
     void run(const ChannelMap<C>& map, const GroupBlock& block, ChannelMapArgs args) const {
-        constexpr Index max_cached_bytes = 1 << 20;
         args.stream = streams_ && args.target != args.grad && can_stream(args.target, kCacheLine);
         // This block is in the cache, so fetching the next one keeps memory busy in both directions.
-        if (block.layout.bytes() <= max_cached_bytes) args.ahead = block.next;
+        if (block.layout.bytes() <= cache_sizes().second_level) args.ahead = block.next;
         map.run(args, block.threads);
     }
 

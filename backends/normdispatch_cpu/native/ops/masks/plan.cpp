@@ -5,6 +5,7 @@
 #include <stdexcept>
 
 #include "buffer_pool.h"
+#include "caches.h"
 #include "isa.h"
 #include "thread_pool.h"
 
@@ -19,7 +20,7 @@ class Tiles {
 public:
     explicit Tiles(const MaskGeometry& geometry)
         : queries_(geometry.queries),
-          rows_(std::clamp<Index>(kMaskBytes / geometry.scratch_row_bytes(), 1, queries_)),
+          rows_(std::clamp<Index>(mask_bytes() / geometry.scratch_row_bytes(), 1, queries_)),
           blocks_(divide_up(queries_, rows_)),
           sharing_(geometry.mask && geometry.mask->query_stride ? geometry.mask->sharing : 1),
           count_(geometry.rows / queries_ * blocks_) {}
@@ -35,7 +36,8 @@ public:
     }
 
 private:
-    static constexpr Index kMaskBytes = 128 << 10;  // leaves most of a level 2 cache to the scores
+    // This leaves most of the cache to the scores.
+    static Index mask_bytes() { return cache_sizes().second_level / 4; }
 
     Index queries_, rows_, blocks_, sharing_, count_;
 };
