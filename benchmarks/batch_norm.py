@@ -29,7 +29,7 @@ from timing import (
 SHAPES = [(32, 64, 112, 112), (32, 64, 56, 56), (32, 128, 28, 28), (32, 256, 14, 14), (32, 512, 7, 7), (8192, 1024)]
 
 
-class _Problem:
+class Problem:
     def __init__(self, shape: tuple[int, ...], layout: str, training: bool) -> None:
         self.label, self.layout, self.training = f"{list(shape)} {layout}", layout, training
         channels = shape[1]
@@ -79,10 +79,10 @@ class _Problem:
         )
 
 
-def _problems(training: bool) -> Iterator[_Problem]:
+def _problems(training: bool) -> Iterator[Problem]:
     for shape in SHAPES:
         for layout in ("NCHW", "NHWC") if len(shape) > 2 else ("NC",):
-            yield _Problem(shape, layout, training)
+            yield Problem(shape, layout, training)
 
 
 def training(board: Scoreboard) -> None:

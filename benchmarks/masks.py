@@ -29,7 +29,7 @@ def _torch_softmax(scores: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
     return torch.softmax(scores + mask, -1)
 
 
-def _times(shape: Shape, is_causal: bool, with_softmax: bool) -> dict[str, float]:
+def mask_times(shape: Shape, is_causal: bool, with_softmax: bool) -> dict[str, float]:
     feed = {"scores": peers.normal(*shape), "mask": _mask(shape, is_causal)}
     scores, mask = (peers.to_paddle(array, "float32") for array in feed.values())
     torch_scores, torch_mask = (peers.to_torch(array, "float32") for array in feed.values())
@@ -57,12 +57,12 @@ def softmax(board: Scoreboard) -> None:
     rows = [((1, 9, 1024, 1024), is_causal, 1.5) for is_causal in (False, True)]
     rows += [((1, 9, 1, keys), False, 1.0) for keys in (128, 1024, 4096)]
     for shape, is_causal, target in rows:
-        times = _times(shape, is_causal, with_softmax=True)
+        times = mask_times(shape, is_causal, with_softmax=True)
         board.row(f"{list(shape)}{', causal' * is_causal}", times, [speed_up(times, target)])
 
 
 def add(board: Scoreboard) -> None:
     board.section(f"mask_add, float32, {torch.get_num_threads()} thread(s)", COLUMNS)
     for shape in ((1, 16, 512, 512), (1, 9, 1024, 1024), (2, 8, 1024, 1024)):
-        times = _times(shape, False, with_softmax=False)
+        times = mask_times(shape, False, with_softmax=False)
         board.row(str(list(shape)), times, [against_memcpy(times, 1.3)])

@@ -45,7 +45,7 @@ def _rows(size: int, width: int, dtype: str) -> int:
     return max(1, -(-size // (width * peers.ITEM_BYTES[dtype])))
 
 
-def _forward_times(size: int, width: int, dtype: str) -> dict[str, float]:
+def forward_times(size: int, width: int, dtype: str) -> dict[str, float]:
     arrays = peers.normal(_rows(size, width, dtype), width), peers.normal(width)
     x, weight = (peers.to_paddle(array, dtype) for array in arrays)
     torch_x, torch_weight = (peers.to_torch(array, dtype) for array in arrays)
@@ -70,7 +70,7 @@ def _forward(board: Scoreboard, dtype: str, targets: dict[int, float]) -> None:
     board.section(f"rms_norm forward, {dtype}, {torch.get_num_threads()} thread(s)", COLUMNS)
     for size, target in targets.items():
         for width in WIDTHS:
-            times = _forward_times(size, width, dtype)
+            times = forward_times(size, width, dtype)
             ratios = [speed_up(times, target)]
             if size >= 16 * MIB:
                 ratios.append(against_memcpy(times, 1.2))
@@ -86,7 +86,7 @@ def forward_half(board: Scoreboard) -> None:
         _forward(board, dtype, {MIB: 2.0, 64 * MIB: 2.0})
 
 
-def _training_times(size: int, width: int) -> dict[str, float]:
+def training_times(size: int, width: int) -> dict[str, float]:
     arrays = peers.normal(_rows(size, width, "float32"), width), peers.normal(width)
     x, weight = (peers.to_paddle(array, "float32", trainable=True) for array in arrays)
     torch_x, torch_weight = (peers.to_torch(array, "float32", trainable=True) for array in arrays)
@@ -113,6 +113,6 @@ def training(board: Scoreboard) -> None:
     board.section(title, COLUMNS[:4])
     for size in (64 * KIB, MIB, 16 * MIB, 64 * MIB):
         for width in WIDTHS:
-            times = _training_times(size, width)
+            times = training_times(size, width)
             ratio = speed_up(times, 2.0) if size >= 16 * MIB else against_paddle(times)
             board.row(f"{size_label(size)}, width {width}", times, [ratio])

@@ -14,7 +14,9 @@ import attention
 import attention_memory
 import batch_norm
 import group_norm
+import headline
 import layer_norm
+import masked_mean
 import masks
 import normdispatch as nd
 import peers
@@ -35,6 +37,7 @@ PER_THREAD_COUNT = {
     "group_norm_training": group_norm.training,
     "masked_softmax": masks.softmax,
     "mask_add": masks.add,
+    "masked_mean": masked_mean.forward,
     "batch_norm_training": batch_norm.training,
     "batch_norm_eval": batch_norm.evaluation,
     "attention": attention.prefill,
@@ -52,9 +55,9 @@ ONCE = {
 
 
 def main() -> None:
-    names = [*ONCE, *PER_THREAD_COUNT]
+    names = [*ONCE, *PER_THREAD_COUNT, "headline"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=names, default=names)
+    parser.add_argument("--only", nargs="+", choices=[*names, *headline.ROWS], default=names)
     parser.add_argument("--threads", nargs="+", type=int, default=sorted({1, os.cpu_count() or 1}))
     parser.add_argument("--plot", metavar="FILE", help="draw the speed-ups, as in docs/speed.png")
     arguments = parser.parse_args()
@@ -65,10 +68,12 @@ def main() -> None:
     for name in arguments.only:
         if name in ONCE:
             ONCE[name](board)
-            continue
-        for threads in arguments.threads:
-            peers.use_threads(threads)
-            PER_THREAD_COUNT[name](board)
+        elif name in PER_THREAD_COUNT:
+            for threads in arguments.threads:
+                peers.use_threads(threads)
+                PER_THREAD_COUNT[name](board)
+    if rows := [name for name in headline.ROWS if {name, "headline"}.intersection(arguments.only)]:
+        headline.measure(board, rows)
     print(board.summary())
     if arguments.plot:
         plot_speed_ups({title: it for title, it in board.speed_ups.items() if "thread" in title}, arguments.plot)
