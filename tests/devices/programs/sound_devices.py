@@ -38,7 +38,7 @@ def host_backend():
 
 def host_memory(index, dtype):
     check_every_op(card(int(index)), [dtype])
-    for op in ("rms_norm", "layer_norm", "group_norm", "mask_add", "masked_softmax", "attention"):
+    for op in ("rms_norm", "layer_norm", "group_norm", "mask_add", "masked_softmax", "masked_mean", "attention"):
         assert backends(op) == {"cpu"}
     assert not nd.stats().fallbacks
 

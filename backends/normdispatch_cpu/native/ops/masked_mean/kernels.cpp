@@ -13,10 +13,13 @@ ND_INLINE double total_of(Short<C> lanes) {
 }
 
 template <class T, class C = Compute<T>>
-Selection sum_of(const T* values, const C* flags, Index length) {
+Selection sum_of(const T* values, const C* flags, Index length, UpcomingMask mask) {
     using Sums = Both<Pack<C>>;
     const auto lanes = sum_row<C, Sums>(length, [=](Index i, auto n, Sums sums) ND_INLINE_LAMBDA {
-        prefetch_soon(values + i);
+        prefetch(values + i, 2 * kPrefetchBytes / sizeof(T));
+        for (Index byte = 0; byte < Pack<C>::size * mask.bytes_per_value; byte += kCacheLine) {
+            __builtin_prefetch(mask.data + i * mask.bytes_per_value + byte, 0, int(Cache::second_level));
+        }
         const Pack<C> kept = load(flags + i, n);
         return sums + Sums{only(kept, load(values + i, n)), only(kept, broadcast(C(1)))};
     });
@@ -30,10 +33,10 @@ double count_of(const C* flags, Index length) {
     }));
 }
 
-Selection sum(const void* values, Dtype dtype, const void* flags, Index length) {
+Selection sum(const void* values, Dtype dtype, const void* flags, Index length, UpcomingMask mask) {
     return with_type(dtype, [=](auto element) {
         using T = decltype(element);
-        return sum_of(static_cast<const T*>(values), static_cast<const Compute<T>*>(flags), length);
+        return sum_of(static_cast<const T*>(values), static_cast<const Compute<T>*>(flags), length, mask);
     });
 }
 

@@ -55,8 +55,11 @@ void MaskedMeanPlan::forward(const void* values, const void* mask, void* y) cons
     const Index runs = runs_of(broadcast_).count();
     const Buffer results(2 * runs * sizeof(double));
     double *sums = reinterpret_cast<double*>(results.data()), *counts = sums + runs;
+    const Index mask_item = elements() == unbroadcast_.elements ? broadcast_.rows.type.bytes : 0;
     for_each_run(kernels, broadcast_, mask, false, [&](Index first, Index length, const void* flags) {
-        const Selection kept = sum(static_cast<const char*>(values) + first * size_of(dtype_), dtype_, flags, length);
+        const Index next = std::min(first + length, elements() - length);
+        const Selection kept = sum(static_cast<const char*>(values) + first * size_of(dtype_), dtype_, flags, length,
+                                   {static_cast<const char*>(mask) + next * mask_item, mask_item});
         sums[first / kRunLength] = kept.sum;
         counts[first / kRunLength] = kept.count;
     });
