@@ -21,10 +21,12 @@ PYTHON_formers = 3.10
 PYTHON_diffusers = 3.10
 python_of = $(or $(PYTHON_$(1)),default)
 
-# Two halves of about equal length, which `make test` runs side by side.
-TESTS_ops = $(addprefix tests/,dispatch ops nn cpu reliability released models/core cuda)
-TESTS_devices = $(addprefix tests/,vendor devices distributed diagnostics doctor)
-CORE_TESTS = $(TESTS_ops) $(TESTS_devices)
+# `make test` runs these parts side by side, the longest first.
+TESTS_ops = $(addprefix tests/,dispatch ops nn cpu reliability released models/core)
+TESTS_devices = $(addprefix tests/,vendor devices distributed diagnostics)
+TESTS_doctor = tests/doctor
+TESTS_cuda = tests/cuda
+CORE_TESTS = $(TESTS_ops) $(TESTS_devices) $(TESTS_doctor) $(TESTS_cuda)
 
 .PHONY: demo dist doctor llama bench bench-sycl model-families test test-all lint test-models test-packaging test-large test-native test-sycl \
 	test-each-isa test-nlp2 test-dist gpu-check clean
@@ -56,13 +58,13 @@ model-families: .venv/nlp/.ready .venv/formers/.ready
 	mv build/model-families.md docs/model-families.md
 
 test:
-	$(MAKE) $(IN_PARALLEL) test-half-ops test-half-devices test-models lint test-packaging
+	$(MAKE) $(IN_PARALLEL) test-part-ops test-part-devices test-models test-part-doctor test-part-cuda lint test-packaging
 
 test-all: test
 	$(MAKE) $(IN_PARALLEL) test-on-oldest test-on-paddle31 test-on-paddle32 test-nlp2 test-dist
 	$(MAKE) test-native test-large test-each-isa
 
-test-half-%: .venv/newest/.ready
+test-part-%: .venv/newest/.ready
 	.venv/newest/bin/pytest -q $(TESTS_$*) $(ARGS)
 
 test-on-%: .venv/%/.ready
@@ -97,7 +99,7 @@ test-large: .venv/newest/.ready .venv/nlp/.ready
 OTHER_ISAS = $(shell .venv/newest/bin/python -I -c "import normdispatch_cpu as c; print(*c.instruction_sets()[1:])")
 test-each-isa: .venv/newest/.ready .venv/nlp/.ready .venv/formers/.ready .venv/diffusers/.ready
 	for isa in $(OTHER_ISAS); do \
-		NORMDISPATCH_CPU_ISA=$$isa $(MAKE) $(IN_PARALLEL) test-half-ops test-models || exit; \
+		NORMDISPATCH_CPU_ISA=$$isa $(MAKE) $(IN_PARALLEL) test-part-ops test-models || exit; \
 	done
 
 test-native: .venv/newest/.ready

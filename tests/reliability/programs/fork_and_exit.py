@@ -36,7 +36,7 @@ for run in live:  # the workers inherit threads, pooled memory and graphs
 loader = paddle.io.DataLoader(Steps(), num_workers=2, use_shared_memory=False, timeout=120)
 pids, on_cpu = np.concatenate([batch.numpy() for batch in loader]).T
 assert len(set(pids) - {os.getpid()}) == 2
-assert on_cpu.tolist() == [1] * 6 + [0] * 2
+assert on_cpu.tolist() == [case.op != "attention.matmul" for case in CASES]
 
 live[0].backward()
 x = live[0].inputs["x"]
