@@ -5,9 +5,11 @@ import re
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any, Literal
+from weakref import WeakKeyDictionary
 
 import paddle
 
+from normdispatch._paddle.devices import is_grad_enabled, is_on_host
 from normdispatch._paddle.engine import saved_tensor_hooks_active
 from normdispatch.models.attention import AttentionAdapter
 from normdispatch.models.decisions import Skip
@@ -49,6 +51,8 @@ class InlineAdapter(AttentionAdapter):
             return stock
         names = list(inspect.signature(stock).parameters)[1:]
         can_fuse, always_returns_weights = self.role != "products", False
+        # Following a layer's steps costs more than fusing one query saves, and the CPU's products need no guard.
+        decodes_at: WeakKeyDictionary[paddle.nn.Layer, object] = WeakKeyDictionary()
 
         def forward(layer: paddle.nn.Layer, /, *arguments: Any, **keywords: Any) -> Any:
             nonlocal always_returns_weights
@@ -56,6 +60,9 @@ class InlineAdapter(AttentionAdapter):
             if can_fuse and (caller := current.call) and caller.sublayer is layer:
                 caller.sublayer = None
                 return ours(layer, *arguments, **keywords)
+            shape = _shape_if_inferring_on_cpu(arguments[0] if arguments else keywords.get(names[0]) if names else None)
+            if shape and decodes_at.get(layer) == shape:
+                return stock(layer, *arguments, **keywords)
             given = vars(layer), dict(zip(names, arguments, strict=False)), keywords
             is_asked = any(scope.get(name) is True for scope in given for name in _ASKS_FOR_WEIGHTS)
             # A recompute that counts saved tensors needs both of its runs to take the same way.
@@ -64,9 +71,15 @@ class InlineAdapter(AttentionAdapter):
             result = run_layer(layer_call, ours, layer, *arguments, **keywords)
             # Weights that are read after the fused op has run cost a second run, which later calls can avoid.
             always_returns_weights |= layer_call.read_weights_late
+            decodes_at[layer] = shape if layer_call.most_rows == 1 else None
             return result
 
         return forward
+
+
+def _shape_if_inferring_on_cpu(hidden: Any) -> object:
+    is_plain = type(hidden) is paddle.Tensor and not is_grad_enabled() and hidden.dtype == paddle.float32
+    return hidden.shape if is_plain and is_on_host(hidden) else None
 
 
 def owner_of_forward(layer: paddle.nn.Layer) -> LayerClass:

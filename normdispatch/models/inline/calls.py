@@ -3,6 +3,7 @@
 import functools
 import importlib
 import inspect
+import math
 import operator
 from collections.abc import Callable
 from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, MethodType, SimpleNamespace
@@ -122,6 +123,8 @@ def operate(function: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
 def _step(name: str, stock: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     step = STEPS.get(name) or FLASH[name]
     if name in FLASH:
+        if current.call:
+            current.call.most_rows = math.inf
         arguments, keywords = tuple(map(evaluate, arguments)), {key: evaluate(it) for key, it in keywords.items()}
     named = {_ALIASES.get(key, key): value for key, value in keywords.items() if key != "name"}
     if stock is paddle.nn.functional.softmax and len(arguments) < 2:

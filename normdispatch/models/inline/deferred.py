@@ -24,6 +24,7 @@ class LayerCall:
     defers: bool
     wants_weights: bool = False
     read_weights_late: bool = False
+    most_rows: float = 0  # This is the most rows of any product so far. A flash op counts as infinitely many.
     sublayer: object = None  # This is the layer that rewritten code is calling directly, with no hook between.
     pending: WeakSet[Deferred] = field(default_factory=WeakSet)
 

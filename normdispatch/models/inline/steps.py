@@ -99,6 +99,8 @@ def _matmul(x: Any, y: Any, transpose_x: bool = False, transpose_y: bool = False
     if batch is None or inner != y_inner or x.dtype != y.dtype:
         return None
     compute = functools.partial(guarded_product, x, y, bool(transpose_y), batch)
+    if current.call:
+        current.call.most_rows = max(current.call.most_rows, rows)
     if not (current.call and current.call.defers):
         return compute()
     return Deferred(Scores(x, y, bool(transpose_y), batch), [*batch, rows, columns], x.dtype, compute, (x, y))

@@ -244,3 +244,27 @@ def test_a_file_that_was_edited_after_its_import_is_not_trusted(tmp_path):
 def test_a_fused_op_of_paddles_is_named_in_the_summary():
     (skipped,) = nd.patch(paddle.incubate.nn.FusedMultiHeadAttention(8, 2)).skipped
     assert "fused_multi_head_attention, which is not guarded" in skipped.reason
+
+
+def test_decoding_on_the_cpu_returns_to_the_stock_code_and_a_prefill_does_not():
+    layer = nn.MultiHeadAttention(8, 2)
+    layer.eval()
+    one, several = values(2, 1, 8), values(2, 5, 8)
+    with paddle.no_grad():
+        expected = layer(one, several, several).numpy()
+        nd.patch(layer)
+        for _ in range(3):
+            assert_close(layer(one, several, several), expected)
+        assert nd.stats().calls == {("attention", "cpu"): 1}
+        layer(several), layer(several)
+    layer(one, several, several)
+    assert nd.stats().calls == {("attention", "cpu"): 4}
+
+
+def test_decoding_through_a_flash_op_never_does():
+    layer = layers.Functional()
+    nd.patch(layer)
+    with paddle.no_grad():
+        for _ in range(3):
+            layer(*[values(2, 3, 1, 4)] * 3, None)
+    assert nd.stats().calls == {("attention", "cpu"): 3}
