@@ -56,11 +56,13 @@ class InlineAdapter(AttentionAdapter):
 
         def forward(layer: paddle.nn.Layer, /, *arguments: Any, **keywords: Any) -> Any:
             nonlocal always_returns_weights
+            shape = _shape_if_inferring_on_cpu(arguments[0] if arguments else keywords.get(names[0]) if names else None)
             # A rewritten caller takes the weights deferred, and so pays for them only if it uses them.
             if can_fuse and (caller := current.call) and caller.sublayer is layer:
                 caller.sublayer = None
-                return ours(layer, *arguments, **keywords)
-            shape = _shape_if_inferring_on_cpu(arguments[0] if arguments else keywords.get(names[0]) if names else None)
+                result = ours(layer, *arguments, **keywords)
+                decodes_at[layer] = shape if caller.most_rows == 1 else None
+                return result
             if shape and decodes_at.get(layer) == shape:
                 return stock(layer, *arguments, **keywords)
             given = vars(layer), dict(zip(names, arguments, strict=False)), keywords
