@@ -14,7 +14,7 @@ from normdispatch.dispatch.contract import family
 Rerun = Callable[[Children, Sequence[Cell]], Sequence[Cell]]
 
 _DISABLE = "NORMDISPATCH_DISABLE"
-_STRIDE_FLAG = "FLAGS_use_stride_kernel"
+STRIDE_FLAG = "FLAGS_use_stride_kernel"
 _COMPOSED = "composed"
 _MOST_ROUNDS = 5
 
@@ -63,7 +63,7 @@ def _variables(children: Children, settings: Collection[_Setting]) -> dict[str, 
     """Turn settings into variables. A list keeps the entries that the user gave it."""
     variables: dict[str, str] = {}
     for variable, value in settings:
-        earlier = "" if variable == _STRIDE_FLAG else variables.get(variable, value_in(children, variable))
+        earlier = "" if variable == STRIDE_FLAG else variables.get(variable, value_in(children, variable))
         variables[variable] = ",".join(dict.fromkeys(filter(None, [*earlier.split(","), *value.split(",")])))
     return dict(sorted(variables.items()))
 
@@ -109,8 +109,8 @@ class _Findings:
 
     def _settings_for(self, primitive: Primitive) -> Iterator[_Setting]:
         row = ROW_OF[primitive.name]
-        if row.is_strided and value_in(self._children, _STRIDE_FLAG).lower() not in ("0", "false"):
-            yield _Setting(_STRIDE_FLAG, "0")
+        if row.is_strided and value_in(self._children, STRIDE_FLAG).lower() not in ("0", "false"):
+            yield _Setting(STRIDE_FLAG, "0")
         if variable := black_list_variable(self._device):
             yield _Setting(variable, row.op_of(primitive.name))
 

@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from normdispatch.diagnostics.advice import STRIDE_FLAG
 from normdispatch.diagnostics.audit import black_list_variable
 from normdispatch.diagnostics.children import HANG
 from normdispatch.diagnostics.doctor.diagnosis import Diagnosis, Fault
@@ -26,8 +27,6 @@ _WARNING = (
 )
 
 _CPU = "cpu"
-# The search treats this flag as one more name.
-_STRIDE_FLAG = "FLAGS_use_stride_kernel"
 # These draw other numbers on a device than on the CPU. A gradient that reads a mask goes with its forward.
 _RANDOM = frozenset(
     f"{name}{suffix}"
@@ -80,7 +79,8 @@ class _Examination:
 
         reference = self._trial(self._all, "every kernel on the CPU")
         if reference.failure and reference.failure.status != HANG and not _is_half_missing(reference):
-            self._all.insert(0, _STRIDE_FLAG)  # Strided kernels are chosen before the list is read.
+            # Strided kernels are chosen before the list is read, so the search treats their flag as one more name.
+            self._all.insert(0, STRIDE_FLAG)
             reference = self._trial(self._all, "the same, without strided kernels")
         if _is_half_missing(reference):
             return self._replay(
@@ -139,8 +139,8 @@ class _Examination:
         return run
 
     def _variables(self, names: Sequence[str]) -> dict[str, str]:
-        listed = ",".join(dict.fromkeys([*self._kept, *sorted(set(names) - {_STRIDE_FLAG})]))
-        flags = {_STRIDE_FLAG: "0"} if _STRIDE_FLAG in names else {}
+        listed = ",".join(dict.fromkeys([*self._kept, *sorted(set(names) - {STRIDE_FLAG})]))
+        flags = {STRIDE_FLAG: "0"} if STRIDE_FLAG in names else {}
         return ({str(self._variable): listed} if listed else {}) | flags
 
     def _trial(self, names: Sequence[str], purpose: str = "", random: Sequence[str] | None = None) -> Run:
@@ -185,7 +185,7 @@ class _Examination:
     def _suspects(self, kernels: dict[str, str]) -> list[str]:
         """The last to run come first. In a static program, ops that follow one on the CPU stay there and seem cured."""
         order = self._reference_again("listing the kernels that it uses", mode="trace").launched
-        used = [name for name in self._all if name == _STRIDE_FLAG]
+        used = [name for name in self._all if name == STRIDE_FLAG]
         used += [name for launched in reversed(order) for name in self._all if kernels.get(name) == launched]
         return used if self._cures(used) else list(dict.fromkeys([*used, *self._all]))
 

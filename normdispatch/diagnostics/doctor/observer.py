@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,11 @@ def tensors_in(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     elif isinstance(value, Mapping | list | tuple):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from tensors_in(item, f"{path}[{printable(key)}]")
+
+
+def tensors_among(values: Sequence[Any]) -> Iterator[tuple[str, Any]]:
+    """A lone argument or result needs no index in its path."""
+    return tensors_in(values[0] if len(values) == 1 else values)
 
 
 def values_of(tensor: Any) -> Array:

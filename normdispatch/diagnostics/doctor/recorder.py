@@ -23,6 +23,7 @@ from normdispatch.diagnostics.doctor.observer import (
     Send,
     digest_of,
     is_dense,
+    tensors_among,
     tensors_in,
     values_of,
 )
@@ -59,7 +60,7 @@ class Recorder(Observer):
             result = call(layer, *arguments, **keywords)
             self._record_all(name, OUTPUT, result)
             # Hooks run in the order of their making, so a gradient that layers share goes to the innermost.
-            for path, tensor in tensors_in(arguments[0] if len(arguments) == 1 else arguments) if is_tracked else ():
+            for path, tensor in tensors_among(arguments) if is_tracked else ():
                 self._on_gradient(tensor, functools.partial(self._record, name, INPUT_GRADIENT, path))
             for _, tensor in tensors_in(result) if is_tracked else ():
                 if isinstance(tensor, Tensor) and id(tensor) != self._last_output_id:
@@ -104,7 +105,7 @@ class Recorder(Observer):
             self._record(line, READ, "", tensor)
 
     def _predicted(self, predictor: Any, arguments: list[Any], outputs: list[Any]) -> None:
-        for path, output in tensors_in(outputs[0] if len(outputs) == 1 else outputs):
+        for path, output in tensors_among(outputs):
             self._record(PREDICTOR, OUTPUT, path, values_of(output).astype(np.float32))
 
     def _meet(self, layer: paddle.nn.Layer, name: str) -> None:

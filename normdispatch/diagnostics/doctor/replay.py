@@ -22,6 +22,7 @@ from normdispatch.diagnostics.doctor.observer import (
     Send,
     digest_of,
     is_dense,
+    tensors_among,
     tensors_in,
     values_of,
 )
@@ -163,10 +164,7 @@ def _run(call: tuple[paddle.nn.Layer, Any], name: str, before_backward: Callable
     layer, (arguments, keywords) = call
     if next(layer.children(), None) is not None:
         layer.eval()  # Dropout draws other numbers on the CPU, which would hide everything around it.
-    leaves = {
-        Key(name, INPUT_GRADIENT, path): it
-        for path, it in tensors_in(arguments[0] if len(arguments) == 1 else arguments)
-    }
+    leaves = {Key(name, INPUT_GRADIENT, path): it for path, it in tensors_among(arguments)}
     leaves |= {Key(name, GRADIENT, own_name): it for own_name, it in layer.named_parameters()}
     leaves = {key: it for key, it in leaves.items() if isinstance(it, Tensor) and not it.stop_gradient}
     result = layer.forward(*arguments, **keywords)
