@@ -1,4 +1,4 @@
-"""Paddle's backward engine: hooks, saved tensors, nested passes, and three wrappers that our graph nodes need.
+"""Paddle's backward engine: hooks, saved tensors, nested passes, and the wrappers that our graph nodes need.
 
 Each wrapper passes ordinary calls through unchanged. docs/architecture.md says why no node can do their work.
 """
@@ -9,7 +9,6 @@ import contextlib
 import functools
 import inspect
 import threading
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -17,18 +16,16 @@ import paddle
 from paddle import Tensor
 from paddle.base import core
 
+from normdispatch._paddle import passes
 from normdispatch._paddle.symbols import CORE, TENSOR, needs, symbol
 from normdispatch._paddle.tensors import tensor_dtype, zeros
 
 add_grad_hook: Callable[[Tensor, Callable[[Tensor], Tensor | None]], object] = symbol(TENSOR + "_register_grad_hook")
 
-_run_partial_grad = symbol(CORE + "eager.run_partial_grad")
 _add_final_hook = symbol(CORE + "eager._add_backward_final_hook")
 _amp_state = symbol("paddle.amp.auto_cast:amp_global_state")
 _Recompute = symbol("paddle.distributed.fleet.recompute.recompute:RecomputeFunction")
 
-_PROXIES = "_normdispatch_proxies"
-_NO_GRAD_VARS = 7  # This is its position among the arguments of run_partial_grad.
 _DUMP_PATH = [""] if "dump_backward_graph_path" in inspect.signature(paddle.grad).parameters else []
 
 
@@ -86,22 +83,9 @@ def run_nested_backward(outputs: Sequence[Tensor], grads: Sequence[Tensor], crea
     """
     with keeping_final_hooks():
         if create_graph:
-            _run_partial_grad(list(outputs), [], list(grads), True, True, True, True, [], *_DUMP_PATH)
+            passes.run_partial_grad(list(outputs), [], list(grads), True, True, True, True, [], *_DUMP_PATH)
         else:
             paddle.autograd.backward(list(outputs), list(grads))
-
-
-def exclude_with(tensor: Tensor, proxy: Tensor) -> None:
-    """While `proxy` lives, it is among paddle.grad's no_grad_vars whenever `tensor` is."""
-    references = vars(tensor).setdefault(_PROXIES, set())
-    references.add(weakref.ref(proxy, references.discard))
-
-
-def _run_partial_grad_with_proxies(*arguments: Any) -> Any:
-    """A node with one input raises if that input is excluded, so the pass is cut before it reaches our node."""
-    excluded = list(arguments[_NO_GRAD_VARS] or ())
-    proxies = [reference() for tensor in excluded for reference in tuple(vars(tensor).get(_PROXIES, ()))]
-    return _run_partial_grad(*arguments[:_NO_GRAD_VARS], excluded + proxies, *arguments[_NO_GRAD_VARS + 1 :])
 
 
 def _with_zeros_for_unused(backward: Callable[..., Any]) -> Callable[..., Any]:
@@ -127,5 +111,5 @@ def _with_zeros_for_unused(backward: Callable[..., Any]) -> Callable[..., Any]:
 def install_wrappers() -> None:
     """The first training call does this, so that importing normdispatch changes nothing in Paddle."""
     core.eager._add_backward_final_hook = _add_postponable_hook
-    core.eager.run_partial_grad = _run_partial_grad_with_proxies
+    passes.follow_passes()
     _Recompute.backward = staticmethod(_with_zeros_for_unused(_Recompute.backward))

@@ -3,14 +3,13 @@
 PyLayer will not do: a second backward through it crashes, and paddle.grad on some of its inputs raises.
 So a few native nodes are built over one-element CPU tensors, and hooks carry the real gradients past them:
 
-    inputs -> input proxies ----------------> product -> output proxies ---------------> results
+    inputs -> input proxies --------------------> sum -> output proxies ---------------> results
               (hooks give the real gradients)            (hooks take the real gradients)
 """
 
 from __future__ import annotations
 
 import functools
-import sys
 import traceback
 import weakref
 from collections.abc import Callable, Sequence
@@ -22,13 +21,14 @@ from paddle import Tensor
 from normdispatch._paddle import engine
 from normdispatch._paddle.devices import call_isolated, is_on_host, set_grad_enabled
 from normdispatch._paddle.engine import add_grad_hook
+from normdispatch._paddle.passes import exclude_with, following_passes, running
 from normdispatch._paddle.symbols import missing_symbols
 from normdispatch._paddle.tensors import (
     Tensors,
+    add,
     cast,
     contiguous,
     lend_storage,
-    multiply,
     overwrite_storage,
     reshape,
     tensor_dtype,
@@ -42,16 +42,22 @@ from normdispatch.dtypes import narrow
 # It gets the gradients of the outputs in use, the saved tensors and create_graph, and gives each input's gradient.
 BackwardFunction = Callable[[Tensors, Tensors, bool], Tensors]
 
-_PASSES = "normdispatch passes"
-
 
 @functools.cache
 def placeholder(dtype: str) -> Tensor:
     return wrap_array(narrow(np.zeros(1), dtype))
 
 
+@functools.cache
+def _stand_in_gradient(dtype: str) -> Tensor:
+    """It trains, so that Paddle traces the sum's backward under create_graph, and a hook can tell."""
+    gradient = wrap_array(narrow(np.zeros(1), dtype))
+    gradient.stop_gradient = False
+    return gradient
+
+
 class _Saved:
-    """All that is released when Paddle frees this part of the graph."""
+    """All that is released when a pass frees this part of the graph."""
 
     __slots__ = ("backward", "inputs", "store", "versions")
 
@@ -68,11 +74,12 @@ class _Saved:
             detached.append(stored)
             self.versions.append((name, weakref.ref(stored), version(stored)))
         self.store = engine.new_saved_tensor_store()
-        self.store.save_for_backward(*detached)
+        # At the top level, Paddle would take a list or tuple from a hook for several tensors, and may crash on it.
+        self.store.save_for_backward(tuple(detached))
 
     def unpack(self) -> dict[str, Tensor]:
         tensors = {}
-        for (name, stored, expected), tensor in zip(self.versions, self.store.saved_tensor() or (), strict=True):
+        for (name, stored, expected), tensor in zip(self.versions, self.store.saved_tensor()[0], strict=True):
             # What a saved-tensor hook gives back is another tensor, with a version of its own.
             if version(tensor) != expected and tensor is stored():
                 raise RuntimeError(f"{name}, which backward needs, was changed in place after the forward call")
@@ -96,66 +103,65 @@ class _Saved:
         return {name: outputs.get(name, inputs.get(name, tensor)) for name, tensor in saved.items()}
 
 
-class _Pass:
+class _Visit:
     """One backward pass's way through one node.
 
-    The Python frame that started the pass owns it. Gradients can lead back to their node, so a node that held them
-    would never be freed after a pass that raised, or that wanted only some of them.
+    The pass owns it. Gradients can lead back to their node, so a node that held them would never be freed after a pass
+    that raised, or that wanted only some of them.
     """
 
-    __slots__ = ("grads", "saved")
+    __slots__ = ("grads", "has_run")
 
-    def __init__(self, saved: _Saved) -> None:
-        # The tensors are taken now, because Paddle frees the product, and so them, before the inputs' hooks run.
-        self.saved: tuple[_Saved, dict[str, Tensor]] | None = saved, saved.unpack()
+    def __init__(self) -> None:
+        self.has_run = False
         self.grads: dict[str, Tensor] = {}  # These are the outputs' until backward has run, and then the inputs'.
-
-    def run(self, output_names: Sequence[str], create_graph: bool) -> None:
-        assert self.saved is not None
-        (saved, tensors), grads = self.saved, self.grads
-        self.saved, self.grads = None, {}
-        if create_graph:
-            tensors = saved.with_history(tensors, output_names)
-        self.grads = dict(saved.backward(grads, tensors, create_graph))
 
 
 class _Node:
-    __slots__ = ("output_names", "saved", "token", "upstream")
-    token: object
+    __slots__ = ("output_names", "saved", "upstream")
 
     def __init__(self, saved: _Saved, output_names: Sequence[str]) -> None:
         self.output_names = output_names
-        self.saved = [saved]
+        self.saved: _Saved | None = saved
         self.upstream: list[Tensor] = []
 
-    def take_output_grad(self, name: str, dtype: str, proxies: list[Tensor], grad: Tensor) -> Tensor:
+    def take_output_grad(self, name: str, stand_in: Tensor, proxies: list[Tensor], grad: Tensor) -> Tensor:
         """This hook owns the proxies that no_grad_vars may need, since the node cannot without making a cycle."""
-        passes = sys._getframe(1).f_locals.setdefault(_PASSES, {})
-        current = passes.get(self)
-        if current is None or current.saved is None:
-            if not self.saved:
-                raise RuntimeError("backward ran twice through a freed graph; pass retain_graph=True the first time")
-            current = passes[self] = _Pass(self.saved[0])
+        visit = running.visits.get(self)
+        if visit is None or visit.has_run:
+            visit = running.visits[self] = _Visit()
         if is_on_host(grad):
-            current.grads[name] = grad
+            visit.grads[name] = grad
         else:
-            current.grads[name] = view(grad)
-            overwrite_storage(grad, placeholder(dtype))  # Paddle refuses a hook that changes the place.
-        return placeholder(dtype)
+            visit.grads[name] = view(grad)
+            overwrite_storage(grad, stand_in)  # Paddle refuses a hook that changes the place.
+        return stand_in
 
     def give_input_grad(self, name: str, incoming: Tensor) -> Tensor:
-        current = sys._getframe(1).f_locals[_PASSES][self]
-        if current.saved is not None:
+        visit = running.visits[self]
+        if not visit.has_run:
             try:
-                # The grad mode in a hook is the caller's, but the product is traced only under create_graph.
-                current.run(self.output_names, not (incoming.stop_gradient or incoming.is_leaf))
+                # The grad mode in a hook is the caller's, but the sum is traced only under create_graph.
+                self._run(visit, not (incoming.stop_gradient or incoming.is_leaf))
             except BaseException as error:
                 traceback.clear_frames(error.__traceback__)  # They would hold the tensors until the next collection.
                 raise
-        grad = current.grads.pop(name)
+        grad: Tensor = visit.grads.pop(name)
         if not is_on_host(grad) or 0 in grad.shape:  # Paddle ignores an empty tensor that a hook returns.
             overwrite_storage(incoming, grad)
         return grad
+
+    def _run(self, visit: _Visit, create_graph: bool) -> None:
+        saved, grads = self.saved, visit.grads
+        visit.has_run, visit.grads = True, {}
+        if saved is None:
+            raise RuntimeError("backward ran twice through a freed graph; pass retain_graph=True the first time")
+        if running.frees_graph:
+            self.saved = None
+        tensors = saved.unpack()
+        if create_graph:
+            tensors = saved.with_history(tensors, self.output_names)
+        visit.grads = dict(saved.backward(grads, tensors, create_graph))
 
     def ignore(self, grad: Tensor) -> None:
         """This hook is only there to keep the node alive."""
@@ -170,8 +176,8 @@ def _build_nodes(outputs: Tensors, inputs: Tensors, tensors: Tensors, backward: 
     saved = _Saved(backward, tensors)
     node, is_shared = _Node(saved, tuple(outputs)), len(outputs) > 1
     set_grad_enabled(True)  # It comes only now, since a saved-tensor hook can leave the mode changed.
-    product, proxies = _product(node, saved, inputs)
-    return {name: _result(node, product, proxies, name, output, is_shared) for name, output in outputs.items()}
+    total, proxies = _sum_of_inputs(node, saved, inputs)
+    return {name: _result(node, total, proxies, name, output, is_shared) for name, output in outputs.items()}
 
 
 def _proxy(tensor: Tensor, shape: list[int], dtype: str) -> Tensor:
@@ -181,53 +187,43 @@ def _proxy(tensor: Tensor, shape: list[int], dtype: str) -> Tensor:
     return proxy
 
 
-def _product(node: _Node, saved: _Saved, inputs: Tensors) -> tuple[Tensor, list[Tensor]]:
-    factors, excludable = [], []
+def _sum_of_inputs(node: _Node, saved: _Saved, inputs: Tensors) -> tuple[Tensor, list[Tensor]]:
+    addends, excludable = [], []
     for name, tensor in inputs.items():
         shape, dtype, history = tensor.shape, tensor_dtype(tensor), tensor
-        factor = _proxy(tensor, shape, dtype)
-        add_grad_hook(factor, functools.partial(node.give_input_grad, name))
-        factors.append(factor if dtype == "float32" else cast(factor, paddle.float32))
+        addend = _proxy(tensor, shape, dtype)
+        add_grad_hook(addend, functools.partial(node.give_input_grad, name))
+        addends.append(addend if dtype == "float32" else cast(addend, paddle.float32))
         if not (is_leaf := tensor.is_leaf):
             # Holding the tensor itself would make a cycle if it is later changed in place.
             node.upstream.append(history := _proxy(tensor, shape, dtype))
-            engine.exclude_with(tensor, factors[-1])
-            excludable.append(factors[-1])
+            exclude_with(tensor, addends[-1])
+            excludable.append(addends[-1])
         saved.inputs.append((name, history, shape, dtype))
 
-    # Paddle frees a graph recursively, which overflows the stack on a long chain. The hook of the last factor dies
-    # last, so if that factor is a leaf, `upstream` is the last owner of the graph above, and Python frees nested
-    # containers from a queue. The leaf is trainable so that the product is traced under create_graph.
-    if len(factors) == 1 or not is_leaf:
-        factors.append(placeholder("float32").detach())
-        factors[-1].stop_gradient = False
-        if node.upstream:
-            add_grad_hook(factors[-1], node.ignore)
-
-    # The last multiply saves its operand, so this array dies when Paddle frees this part of the graph. It must not own
-    # what is saved: a saved-tensor hook may hold it, and what is saved holds that hook, where no collector can see.
-    array = np.zeros(1, np.float32)
-    lend_storage(wrap_array(array), factors[-1])
-    product = factors[0]
-    for factor in factors[1:]:
-        product = multiply(factor, product)  # Paddle frees the first operand last.
-    alive = weakref.ref(array)
-    del array, factors, factor
-    if (survivor := alive()) is not None:  # Otherwise saved-tensor hooks are in charge of what is saved.
-        # The callback clears the list without a Python frame, in which a pending Ctrl-C would be raised and lost.
-        node.token = weakref.ref(survivor, functools.partial(next, map(list.clear, [node.saved])))
-    return product, excludable
+    # Paddle frees a graph recursively, which overflows the stack on a long chain. The hook of the last addend dies
+    # last, so if that addend is a leaf, `upstream` is the last owner of the graph above, and Python frees nested
+    # containers from a queue.
+    if not is_leaf:
+        addends.append(leaf := placeholder("float32").detach())
+        leaf.stop_gradient = False
+        add_grad_hook(leaf, node.ignore)
+    elif len(addends) == 1:
+        addends.append(placeholder("float32"))
+    total = addends[0]
+    for addend in addends[1:]:
+        total = add(addend, total)  # Paddle frees the first operand last.
+    return total, excludable
 
 
-def _result(node: _Node, product: Tensor, proxies: list[Tensor], name: str, output: Tensor, is_shared: bool) -> Tensor:
-    dtype = tensor_dtype(output)
-    proxy = product
+def _result(node: _Node, total: Tensor, proxies: list[Tensor], name: str, output: Tensor, is_shared: bool) -> Tensor:
+    dtype, proxy = tensor_dtype(output), total
     if dtype != "float32":
-        proxy = cast(product, output.dtype)
+        proxy = cast(total, output.dtype)
     elif is_shared:
-        proxy = view(product)
+        proxy = view(total)
     lend_storage(output, proxy)
-    add_grad_hook(proxy, functools.partial(node.take_output_grad, name, dtype, proxies))
+    add_grad_hook(proxy, functools.partial(node.take_output_grad, name, _stand_in_gradient(dtype), proxies))
     return reshape(proxy, output.shape)  # Users' hooks go on this view, where they see the true gradient.
 
 
@@ -248,7 +244,7 @@ def self_test() -> bool:
         return bool(first.tolist() == [6, 8] and second.tolist() == [2, 2])
 
     try:
-        with engine.keeping_final_hooks():
+        with engine.keeping_final_hooks(), following_passes():
             return call_isolated(None, True, run)
     except Exception:
         return False

@@ -10,6 +10,7 @@ import pytest
 from paddle.distributed.fleet.utils import recompute
 
 import normdispatch as nd
+from normdispatch._paddle import engine, passes
 from normdispatch._paddle.tensors import wrap_array
 from normdispatch.autograd import attach
 from support.tensors import assert_close, normal, tensor, values
@@ -193,9 +194,18 @@ def test_no_grad_vars_when_the_normalised_axes_are_merged(dtype):
     assert_close(dweight, values(paddle.grad(nd.rms_norm(inner.detach(), weight, begin_norm_axis=1), weight)[0]))
 
 
-def test_saved_tensors_hooks_that_copy(behaves_as_ordinary_ops):
+@pytest.mark.parametrize(
+    "hooks",
+    [
+        (lambda t: t.numpy(), paddle.to_tensor),
+        (lambda t: (t.numpy(), t.dtype), lambda packed: paddle.to_tensor(*packed)),
+        (lambda t: [t.numpy(), t.dtype], lambda packed: paddle.to_tensor(*packed)),
+    ],
+    ids=["array", "tuple", "list"],
+)
+def test_saved_tensors_hooks_that_copy(behaves_as_ordinary_ops, hooks):
     def scenario(op, tensors):
-        with paddle.autograd.saved_tensors_hooks(lambda t: t.numpy(), paddle.to_tensor):
+        with paddle.autograd.saved_tensors_hooks(*hooks):
             outputs = op(*tensors)
         loss(*outputs).backward()
         return grads_of(tensors)
@@ -278,6 +288,40 @@ def test_a_second_backward_without_retain_graph_is_an_error():
     y.backward()
     with pytest.raises(SystemError, match="retain_graph"):
         y.backward()
+
+
+def test_paddle_grad_frees_nothing_even_inside_a_backward_that_does(behaves_as_ordinary_ops):
+    def scenario(op, tensors):
+        total, found = loss(*op(*tensors)), []
+        other = tensor([1], trainable=True) * 2
+        other.register_hook(lambda grad: found.extend(paddle.grad(total, tensors)))
+        (other * 2).backward()
+        total.backward()
+        return [*found, *grads_of(tensors)]
+
+    behaves_as_ordinary_ops(scenario)
+
+
+def test_a_pass_that_began_past_our_wrapper_gives_the_gradients(behaves_as_ordinary_ops):
+    def scenario(op, tensors):
+        total = loss(*op(*tensors))
+        for retain_graph in (True, False):
+            passes._run_backward([total], [], retain_graph, *engine._DUMP_PATH)
+        return grads_of(tensors)
+
+    behaves_as_ordinary_ops(scenario)
+
+
+def test_a_backward_releases_what_saved_tensors_hooks_packed():
+    x, _, weight, _ = inputs()
+    activation, memory = watched_activation(x)
+    with paddle.autograd.saved_tensors_hooks(lambda t: [t.detach()], lambda packed: packed[0]):
+        y = nd.rms_norm(activation, weight)
+    del activation
+    y.backward(retain_graph=True)
+    assert memory() is not None
+    y.backward()
+    assert memory() is None
 
 
 def test_no_graph_is_built_under_no_grad():
