@@ -25,6 +25,9 @@ Allocator = Callable[[paddle.Tensor, Any, Any], paddle.Tensor]
 # tends to hand freed pages back to the system, and faulting them in again costs far more.
 _MIN_POOLED_BYTES = 512 << 10
 
+# Copying a tensor's shape takes half the time of parsing one, so a plan keeps a model of an output up to this size.
+_MAX_MODEL_BYTES = 16 << 10
+
 _WITHOUT_COPY = True
 _empty = core.eager.ops.empty
 
@@ -47,6 +50,8 @@ def shaped_allocator(call: nd.Call, spec: nd.TensorSpec) -> Callable[[], paddle.
     if call.device == "cpu" and _is_pooled(spec):
         return functools.partial(_pooled, spec.shape, _native.Dtype[spec.dtype])
     allocate: Callable[[], Any] = allocator(call, spec)
+    if call.device == "cpu" and spec.size * item_bytes(spec.dtype) <= _MAX_MODEL_BYTES:
+        return functools.partial(core.eager.ops.empty_like, allocate(), getattr(paddle, spec.dtype), _CPU)
     return allocate
 
 

@@ -8,11 +8,11 @@ from typing import Any
 from paddle import Tensor
 
 import normdispatch as nd
-from normdispatch.kit import addresses, allocator, gradient_spec, item_bytes
+from normdispatch.kit import addresses, gradient_spec, item_bytes
 
 from .. import _native
 from .._kernel import FLOATS, cpu_kernel
-from .._paddle import Allocator, output_allocator
+from .._paddle import Allocator, output_allocator, shaped_allocator
 from .._threads import max_threads
 
 _OPERANDS = "query", "key", "value"
@@ -28,7 +28,7 @@ def mixes_float64(call: nd.Call) -> bool:
 def prepare_forward(call: nd.Call) -> Callable[..., Any]:
     run, is_strided = _plan(call, call.dtype).forward, bool(call.strided)
     allocate_y, dtype, place = _y_allocator(call)
-    allocate_state = allocator(call, _state_spec(call)) if call.needs_grad else None
+    allocate_state = shaped_allocator(call, _state_spec(call)) if call.needs_grad else None
 
     def forward(query: Tensor, key: Tensor, value: Tensor, scale: float, **tensors: Tensor) -> tuple[Tensor, Any]:
         y, state = allocate_y(query, dtype, place), allocate_state() if allocate_state else None
@@ -49,7 +49,7 @@ def prepare_forward(call: nd.Call) -> Callable[..., Any]:
 def prepare_backward(call: nd.Call) -> Callable[..., Any]:
     plan, wide_y = _plan(call, _wide(call)), nd.TensorSpec(call.outputs["y"].shape, _wide(call))
     # A row's logits have gradients that sum to 0 only with the unrounded y. The remainder would multiply the mean key.
-    allocate_y = allocator(call, wide_y) if wide_y.dtype != call.dtype else None
+    allocate_y = shaped_allocator(call, wide_y) if wide_y.dtype != call.dtype else None
     names = *_OPERANDS, "mask", "sinks"
     allocators = {name: output_allocator(call, spec) for name in names if (spec := gradient_spec(call, name))}
     returned = [name for name in names if name in call.inputs]
@@ -79,7 +79,7 @@ def prepare_backward(call: nd.Call) -> Callable[..., Any]:
 def _y_allocator(call: nd.Call) -> tuple[Allocator, Any, Any]:
     if "value_dim" not in call.features:
         return output_allocator(call, call.outputs["y"])
-    allocate: Callable[[], Any] = allocator(call, call.outputs["y"])  # No input has y's shape.
+    allocate = shaped_allocator(call, call.outputs["y"])  # No input has y's shape.
     return lambda like, dtype, place: allocate(), None, None
 
 

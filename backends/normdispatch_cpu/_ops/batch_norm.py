@@ -10,11 +10,11 @@ from typing import Any
 from paddle import Tensor
 
 import normdispatch as nd
-from normdispatch.kit import addresses, allocator, channel_sizes
+from normdispatch.kit import addresses, channel_sizes
 
 from .. import _native
 from .._kernel import cpu_kernel
-from .._paddle import output_allocator
+from .._paddle import output_allocator, shaped_allocator
 from .._threads import max_threads
 
 
@@ -23,7 +23,7 @@ def mixes_float64(call: nd.Call) -> bool:
 
 
 def prepare_moments(call: nd.Call) -> Callable[..., Any]:
-    run, allocate = _plan(call).moments, allocator(call, call.outputs["mean"])
+    run, allocate = _plan(call).moments, shaped_allocator(call, call.outputs["mean"])
 
     def moments(x: Tensor) -> Any:
         statistics = allocate(), allocate()
@@ -49,7 +49,7 @@ def prepare_normalise(call: nd.Call) -> Callable[..., Any]:
 
 def prepare_sums(call: nd.Call) -> Callable[..., Any]:
     run = _plan(call).sums
-    allocate = allocator(call, call.outputs["dweight"])
+    allocate = shaped_allocator(call, call.outputs["dweight"])
 
     def sums(x: Tensor, grad: Tensor, mean: Tensor, variance: Tensor, epsilon: float) -> Any:
         totals = allocate(), allocate()
@@ -75,7 +75,7 @@ def prepare_input_gradient(call: nd.Call) -> Callable[..., Any]:
 def prepare_running(call: nd.Call) -> Callable[..., Any]:
     spec = call.outputs["new_mean"]
     blend = functools.partial(_native.blend_running, _native.Dtype[spec.dtype], spec.size)
-    allocate = allocator(call, spec)
+    allocate = shaped_allocator(call, spec)
 
     def running(running_mean: Tensor, running_var: Tensor, mean: Tensor, variance: Tensor, momentum: float) -> Any:
         results = allocate(), allocate()
@@ -89,7 +89,7 @@ def prepare_running(call: nd.Call) -> Callable[..., Any]:
 def prepare_training(call: nd.Call) -> Callable[..., Any]:
     run = _plan(call).training
     allocate_y, dtype, place = output_allocator(call, call.outputs["y"])
-    allocate = allocator(call, call.outputs["mean"])
+    allocate = shaped_allocator(call, call.outputs["mean"])
 
     def forward(x: Tensor, weight: Tensor | None, bias: Tensor | None, epsilon: float) -> Any:
         results = allocate_y(x, dtype, place), allocate(), allocate()
@@ -102,7 +102,7 @@ def prepare_training(call: nd.Call) -> Callable[..., Any]:
 def prepare_training_backward(call: nd.Call) -> Callable[..., Any]:
     run = _plan(call).training_backward
     allocate_dx, dtype, place = output_allocator(call, call.inputs["x"])
-    allocate, wants_dx = allocator(call, call.outputs["mean"]), call.inputs["x"].needs_grad
+    allocate, wants_dx = shaped_allocator(call, call.outputs["mean"]), call.inputs["x"].needs_grad
 
     def backward(grad: Tensor, x: Tensor, mean: Tensor, variance: Tensor, weight: Any, epsilon: float) -> Any:
         gradients = allocate_dx(x, dtype, place) if wants_dx else None, allocate(), allocate()

@@ -57,8 +57,7 @@ def batch_norm(
         use_global_stats: Whether to normalise with the running statistics. None means `not training`.
     """
     options = training, momentum, epsilon, data_format, use_global_stats
-    operands = off_pinned_memory((x, running_mean))[0], running_mean, running_var, weight, bias
-    signature = _checked_signature(operands, options)
+    operands, signature = _checked((x, running_mean, running_var, weight, bias), options)
     if signature.is_global:
         return _with_global_statistics(operands, signature)
     return _with_batch_statistics(operands, signature, None)
@@ -86,8 +85,7 @@ def sync_batch_norm(
     docs/batch-norm.md has the limits of that.
     """
     options = training, momentum, epsilon, data_format, use_global_stats
-    operands = off_pinned_memory((x, running_mean))[0], running_mean, running_var, weight, bias
-    signature = _checked_signature(operands, options)
+    operands, signature = _checked((x, running_mean, running_var, weight, bias), options)
     check_group(group)
     if signature.is_global:
         return _with_global_statistics(operands, signature)
@@ -134,19 +132,21 @@ def _with_batch_statistics(operands: Operands, signature: _Signature, channel: C
 _signatures: dict[Hashable, _Signature] = {}
 
 
-def _checked_signature(operands: Operands, options: tuple[Any, ...]) -> _Signature:
-    """The options are those of `batch_norm`, in its order."""
+def _checked(operands: Operands, options: tuple[Any, ...]) -> tuple[Operands, _Signature]:
+    """The operands, with x off pinned memory, and their signature. The options are `batch_norm`'s, in its order."""
     described = fingerprint(operands) if in_dynamic_mode() else None
     key = described, options, tuple(map(type, options)), is_grad_enabled()
     try:
-        return _signatures[key]
+        return operands, _signatures[key]
     except (KeyError, TypeError):  # An option that cannot be hashed raises the latter.
         pass
+    if (x := off_pinned_memory(operands[:2])[0]) is not operands[0]:
+        return _checked((x, *operands[1:]), options)
     signature = _new_signature(operands, *options)
     if described is not None:
         with contextlib.suppress(TypeError):
             put_bounded(_signatures, key, signature)
-    return signature
+    return operands, signature
 
 
 def _new_signature(
