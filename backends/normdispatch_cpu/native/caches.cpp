@@ -32,8 +32,8 @@ void set_cache_sizes(CacheSizes sizes) {
 
 bool worth_streaming(Index bytes, int max_threads) {
     static const int min_threads = is_skylake_server() ? kMinSkylakeStreamingThreads : 1;
-    // On an AMD Zen 3, ordinary stores win until a job fills three quarters of the cache.
-    return bytes >= last_level / 4 * 3 && max_threads >= min_threads;
+    // Other cores and virtual machines use the cache too. On an AMD Zen 4 streaming wins once a job fills half of it.
+    return bytes >= last_level / 2 && max_threads >= min_threads;
 }
 
 bool can_stream(const void* output, Index row_bytes) {
