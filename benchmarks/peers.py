@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 import normdispatch as nd
 
 ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+_MOST_VALUES_TO_COPY = 32 << 10  # Copying a gradient of this size takes less time than a consumer's node.
 
 
 def use_threads(count: int) -> None:
@@ -51,6 +53,8 @@ class _Consumer(paddle.autograd.PyLayer):
 
 
 def paddle_gradients(result: paddle.Tensor, inputs: list[paddle.Tensor], grad: paddle.Tensor) -> list[paddle.Tensor]:
+    if math.prod(grad.shape) <= _MOST_VALUES_TO_COPY:
+        return paddle.grad(result, inputs, grad)
     return paddle.grad(_Consumer.apply(result, lambda: grad), inputs)
 
 
