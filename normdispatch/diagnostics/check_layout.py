@@ -43,13 +43,17 @@ def lay_out_check(check: Check, in_full: bool) -> list[Block]:
     blocks += _failures(check.failures)
     blocks += [Heading("Result", 1), *(Paragraph(note, NOTABLE) for note in check.notes)]
     if check.passed:
-        return [*blocks, Paragraph(f"PASSED: {check.backend} got all of {check.cases_run} cases right.", GOOD)]
+        return [*blocks, Paragraph(f"PASSED: {check.backend} got all of {_cases(check.cases_run)} right.", GOOD)]
     failed = sum(row.failed for row in check.rows)
     if failed:
-        cause = f"{check.backend} failed {failed} of {check.cases_run} cases"
+        cause = f"{check.backend} failed {failed} of {_cases(check.cases_run)}"
     else:
         cause = f"a kernel of {check.backend} was skipped" if check.cases_run else f"no case ran on {check.backend}"
     return [*blocks, Paragraph(f"FAILED: {cause}.", BAD)]
+
+
+def _cases(count: int) -> str:
+    return "1 case" if count == 1 else f"{count} cases"
 
 
 def _table(rows: Sequence[Row]) -> Iterator[Block]:
@@ -68,15 +72,16 @@ def _table(rows: Sequence[Row]) -> Iterator[Block]:
     if lines:
         yield Table(["", "passed", "failed", "refused", "forward error", "backward error"], lines)
     if not_run := sum(row.not_run for row in rows):
-        yield Paragraph(f"{not_run} cases did not run, after a crash or a hang in the same op and dtype.", NOTABLE)
+        yield Paragraph(f"{_cases(not_run)} did not run, after a crash or a hang in the same op and dtype.", NOTABLE)
 
 
 def _kernels(backend: str, verdicts: Sequence[Verdict]) -> list[Block]:
     rows = []
     for it in verdicts:
-        label = " ".join([it.op, *[f"({it.name})"] * bool(it.name), *[f"of {it.backend}"] * (it.backend != backend)])
-        count = f"{it.failed} of {it.passed + it.failed}" if it.failed else it.passed
-        outcome = it.detail or f"{count} cases in {', '.join(it.dtypes)}"
+        label = f"{it.op} ({it.name})" if it.name and it.name != it.op else it.op
+        label += f" of {it.backend}" if it.backend != backend else ""
+        count = f"{it.failed} of {_cases(it.passed + it.failed)}" if it.failed else _cases(it.passed)
+        outcome = it.detail or f"{count} in {', '.join(it.dtypes)}"
         rows.append((Span(it.status, _STYLES[it.status]), f"{label}: {outcome}"))
     return section("Kernels", 2, rows)
 

@@ -294,7 +294,7 @@ def test_each_kernel_gets_a_verdict_even_behind_one_that_raises(register):
     with pytest.raises(AssertionError) as caught:
         check_case("acme", "rms_norm/frozen_x-float32")
     assert re.findall(r"^ *(passed|failed|not run) +(\w+ \(.*)", str(caught.value), re.MULTILINE) == [
-        ("failed", "rms_norm (first): 1 of 1 cases in float32"),
-        ("passed", "rms_norm (second): 1 cases in float32"),
+        ("failed", "rms_norm (first): 1 of 1 case in float32"),
+        ("passed", "rms_norm (second): 1 case in float32"),
         ("not run", "rms_norm (third): it needs a new driver"),
     ]
