@@ -20,7 +20,7 @@ from normdispatch.errors import is_out_of_memory
 Tensors = Mapping[str, Tensor]
 
 # The public functions check their arguments in Python, which costs more than these ops do.
-add: Callable[[Tensor, Tensor], Tensor] = symbol(OPS + "add", paddle.add)
+multiply: Callable[[Tensor, Tensor], Tensor] = symbol(OPS + "multiply", paddle.multiply)
 reshape: Callable[[Tensor, list[int]], Tensor] = symbol(OPS + "reshape", paddle.reshape)
 transpose: Callable[[Tensor, list[int]], Tensor] = symbol(OPS + "transpose", paddle.transpose)
 cast: Callable[[Tensor, Any], Tensor] = symbol(OPS + "cast", paddle.cast)

@@ -3,7 +3,7 @@
 PyLayer will not do: a second backward through it crashes, and paddle.grad on some of its inputs raises.
 So a few native nodes are built over one-element CPU tensors, and hooks carry the real gradients past them:
 
-    inputs -> input proxies --------------------> sum -> output proxies ---------------> results
+    inputs -> input proxies ----------------> product -> output proxies ---------------> results
               (hooks give the real gradients)            (hooks take the real gradients)
 """
 
@@ -25,10 +25,10 @@ from normdispatch._paddle.passes import exclude_with, following_passes, running
 from normdispatch._paddle.symbols import missing_symbols
 from normdispatch._paddle.tensors import (
     Tensors,
-    add,
     cast,
     contiguous,
     lend_storage,
+    multiply,
     overwrite_storage,
     reshape,
     tensor_dtype,
@@ -50,7 +50,7 @@ def placeholder(dtype: str) -> Tensor:
 
 @functools.cache
 def _stand_in_gradient(dtype: str) -> Tensor:
-    """It trains, so that Paddle traces the sum's backward under create_graph, and a hook can tell."""
+    """It trains, so that Paddle traces the product's backward under create_graph, and a hook can tell."""
     gradient = wrap_array(narrow(np.zeros(1), dtype))
     gradient.stop_gradient = False
     return gradient
@@ -127,6 +127,8 @@ class _Node:
 
     def take_output_grad(self, name: str, stand_in: Tensor, proxies: list[Tensor], grad: Tensor) -> Tensor:
         """This hook owns the proxies that no_grad_vars may need, since the node cannot without making a cycle."""
+        if self.saved is None:
+            raise RuntimeError("backward ran twice through a freed graph; pass retain_graph=True the first time")
         visit = running.visits.get(self)
         if visit is None or visit.has_run:
             visit = running.visits[self] = _Visit()
@@ -141,7 +143,7 @@ class _Node:
         visit = running.visits[self]
         if not visit.has_run:
             try:
-                # The grad mode in a hook is the caller's, but the sum is traced only under create_graph.
+                # The grad mode in a hook is the caller's, but the product is traced only under create_graph.
                 self._run(visit, not (incoming.stop_gradient or incoming.is_leaf))
             except BaseException as error:
                 traceback.clear_frames(error.__traceback__)  # They would hold the tensors until the next collection.
@@ -154,8 +156,7 @@ class _Node:
     def _run(self, visit: _Visit, create_graph: bool) -> None:
         saved, grads = self.saved, visit.grads
         visit.has_run, visit.grads = True, {}
-        if saved is None:
-            raise RuntimeError("backward ran twice through a freed graph; pass retain_graph=True the first time")
+        assert saved is not None
         if running.frees_graph:
             self.saved = None
         tensors = saved.unpack()
@@ -176,8 +177,8 @@ def _build_nodes(outputs: Tensors, inputs: Tensors, tensors: Tensors, backward: 
     saved = _Saved(backward, tensors)
     node, is_shared = _Node(saved, tuple(outputs)), len(outputs) > 1
     set_grad_enabled(True)  # It comes only now, since a saved-tensor hook can leave the mode changed.
-    total, proxies = _sum_of_inputs(node, saved, inputs)
-    return {name: _result(node, total, proxies, name, output, is_shared) for name, output in outputs.items()}
+    product, proxies = _product_of_inputs(node, saved, inputs)
+    return {name: _result(node, product, proxies, name, output, is_shared) for name, output in outputs.items()}
 
 
 def _proxy(tensor: Tensor, shape: list[int], dtype: str) -> Tensor:
@@ -187,41 +188,42 @@ def _proxy(tensor: Tensor, shape: list[int], dtype: str) -> Tensor:
     return proxy
 
 
-def _sum_of_inputs(node: _Node, saved: _Saved, inputs: Tensors) -> tuple[Tensor, list[Tensor]]:
-    addends, excludable = [], []
+def _product_of_inputs(node: _Node, saved: _Saved, inputs: Tensors) -> tuple[Tensor, list[Tensor]]:
+    """A sum will not do: under Paddle's eager primitives it hands every input the shared stand-in gradient itself."""
+    factors, excludable = [], []
     for name, tensor in inputs.items():
         shape, dtype, history = tensor.shape, tensor_dtype(tensor), tensor
-        addend = _proxy(tensor, shape, dtype)
-        add_grad_hook(addend, functools.partial(node.give_input_grad, name))
-        addends.append(addend if dtype == "float32" else cast(addend, paddle.float32))
+        factor = _proxy(tensor, shape, dtype)
+        add_grad_hook(factor, functools.partial(node.give_input_grad, name))
+        factors.append(factor if dtype == "float32" else cast(factor, paddle.float32))
         if not (is_leaf := tensor.is_leaf):
             # Holding the tensor itself would make a cycle if it is later changed in place.
             node.upstream.append(history := _proxy(tensor, shape, dtype))
-            exclude_with(tensor, addends[-1])
-            excludable.append(addends[-1])
+            exclude_with(tensor, factors[-1])
+            excludable.append(factors[-1])
         saved.inputs.append((name, history, shape, dtype))
 
-    # Paddle frees a graph recursively, which overflows the stack on a long chain. The hook of the last addend dies
-    # last, so if that addend is a leaf, `upstream` is the last owner of the graph above, and Python frees nested
+    # Paddle frees a graph recursively, which overflows the stack on a long chain. The hook of the last factor dies
+    # last, so if that factor is a leaf, `upstream` is the last owner of the graph above, and Python frees nested
     # containers from a queue.
     if not is_leaf:
-        addends.append(leaf := placeholder("float32").detach())
+        factors.append(leaf := placeholder("float32").detach())
         leaf.stop_gradient = False
         add_grad_hook(leaf, node.ignore)
-    elif len(addends) == 1:
-        addends.append(placeholder("float32"))
-    total = addends[0]
-    for addend in addends[1:]:
-        total = add(addend, total)  # Paddle frees the first operand last.
-    return total, excludable
+    elif len(factors) == 1:
+        factors.append(placeholder("float32"))
+    product = factors[0]
+    for factor in factors[1:]:
+        product = multiply(factor, product)  # Paddle frees the first operand last.
+    return product, excludable
 
 
-def _result(node: _Node, total: Tensor, proxies: list[Tensor], name: str, output: Tensor, is_shared: bool) -> Tensor:
-    dtype, proxy = tensor_dtype(output), total
+def _result(node: _Node, product: Tensor, proxies: list[Tensor], name: str, output: Tensor, is_shared: bool) -> Tensor:
+    dtype, proxy = tensor_dtype(output), product
     if dtype != "float32":
-        proxy = cast(total, output.dtype)
+        proxy = cast(product, output.dtype)
     elif is_shared:
-        proxy = view(total)
+        proxy = view(product)
     lend_storage(output, proxy)
     add_grad_hook(proxy, functools.partial(node.take_output_grad, name, _stand_in_gradient(dtype), proxies))
     return reshape(proxy, output.shape)  # Users' hooks go on this view, where they see the true gradient.

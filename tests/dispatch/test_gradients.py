@@ -112,6 +112,35 @@ def test_second_order_from_a_constant_gradient(behaves_as_ordinary_ops):
     behaves_as_ordinary_ops(scenario)
 
 
+@pytest.fixture(params=[False, True], ids=["kernels", "primitives"])
+def either_kind_of_paddle_gradients(request):
+    paddle.base.core.set_prim_eager_enabled(request.param)
+    yield
+    paddle.base.core.set_prim_eager_enabled(False)
+
+
+@pytest.mark.usefixtures("either_kind_of_paddle_gradients")
+@pytest.mark.parametrize("is_weight_trained", [False, True])
+def test_second_order_in_float32_where_no_cast_is_among_our_nodes(is_weight_trained):
+    def penalised(norm, dtype):
+        x, weight = tensor(normal(3, 5), dtype, True), tensor(normal(5, seed=1), dtype, is_weight_trained)
+        y = norm(x, weight)
+        (first,) = paddle.grad((y * y).sum(), x, create_graph=True)
+        ((first * first).sum() + x.sum()).backward()
+        return x.grad
+
+    expected = penalised(lambda x, weight: ordinary(x, 0.0, weight, 0.0)[0], "float64")
+    assert_close(penalised(nd.rms_norm, "float32"), values(expected))
+
+
+@pytest.mark.usefixtures("either_kind_of_paddle_gradients")
+def test_an_empty_gradient_is_not_written_into_the_shared_stand_in():
+    x, weight = tensor(normal(0, 5), "float32", True), tensor(normal(5), "float32", True)
+    nd.rms_norm(x, weight).backward()
+    assert (x.grad.shape, weight.grad.tolist()) == ([0, 5], [0] * 5)
+    assert attach._stand_in_gradient("float32").shape == [1]
+
+
 def test_hooks_see_and_change_the_true_gradients(behaves_as_ordinary_ops):
     def scenario(op, tensors):
         seen = []
