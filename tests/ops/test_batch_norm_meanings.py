@@ -64,6 +64,14 @@ def test_a_failing_kernel_does_not_make_the_statistics_move_twice(register, step
     assert_close(mean, [0.2])
 
 
+def test_an_expanded_variance_is_refused_before_a_strided_mean_is_written():
+    mean = tensor(np.zeros(4))[::2]
+    variance = paddle.as_strided(tensor([1.0]), [2], [0])
+    with pytest.raises(ValueError, match="expanded views"):
+        nd.batch_norm(tensor([[1, 2], [3, 4]]), mean, variance, training=True)
+    assert (mean.tolist(), variance.tolist()) == ([0, 0], [1, 1])
+
+
 def test_a_call_that_fails_leaves_the_statistics_alone(register):
     register(lambda *arguments: 1 / 0, op="batch_norm.normalise", features=["no_weight", "no_bias"])
     nd.configure(strict=True)

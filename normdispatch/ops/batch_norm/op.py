@@ -200,6 +200,8 @@ def _update_running(running: Statistics, batch: Statistics, signature: _Signatur
         running[0].copy_(updated[0], False)
         running[1].copy_(updated[1], False)
         return
+    if any(not is_symbolic(it) and 0 in it.strides and it.size > 1 for it in running):
+        raise ValueError("running_mean and running_var are written to, so they must not be expanded views")
     writes = zip(running, updated, strict=True)
     # Only a strided write needs a kernel, so it goes first: if that is missing, nothing has changed.
     for target, new in sorted(writes, key=lambda write: is_symbolic(write[0]) or write[0].is_contiguous()):
@@ -211,8 +213,6 @@ def _write(target: Tensor, new: Tensor) -> None:
         paddle.assign(new, target)
     elif target.is_contiguous():
         target.copy_(new, False)
-    elif 0 in target.strides and target.size > 1:
-        raise ValueError("running_mean and running_var are written to, so they must not be expanded views")
     else:
         try:
             target.detach()[:] = new
