@@ -2,6 +2,7 @@
 
 import pytest
 
+from normdispatch.diagnostics.doctor.script import run_script
 from support.devices import BROKEN_ACTIVATIONS, BROKEN_MATMUL, run_on_device
 from support.doctor import PROGRAMS, SOUND, UNSTRIDED, black_list, diagnose, faults_in, run_doctor
 from support.processes import TESTS, run_python
@@ -40,6 +41,14 @@ def test_an_exception_and_an_unallocated_result_in_a_module():
     assert "RAISES tanh" in printed
     assert "UNALLOCATED gelu" in printed
     assert "export CUSTOM_DEVICE_BLACK_LIST=gelu,tanh\n" in printed
+
+
+def test_asking_for_the_place_of_an_unallocated_tensor(tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text("import paddle; x = paddle.ones([2]).get_tensor(); x._clear(); x._place()")
+    failure = run_script([str(script)], {"mode": "record", "device": None, "steps": 1}, {}, 600).failure
+    assert "not initialized yet" in failure.detail
+    assert failure.status == "unallocated"
 
 
 @pytest.fixture(scope="module")

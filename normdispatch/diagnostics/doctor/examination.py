@@ -42,7 +42,8 @@ _SLOWEST_DEVICE = 5
 
 _WHAT_WORKS = (
     "Each layer was compared with a float32 copy of itself on the CPU instead. That names layers and not kernels, and "
-    "leaves the optimizer unchecked. To cure a norm or attention, use nd.patch(model); for any other op, nd.op."
+    "leaves the optimizer unchecked. To cure a norm or attention, use nd.patch(model), or normdispatch's own op or "
+    "layer where patch leaves yours alone. For any other op, use nd.op."
 )
 _NOT_REPEATABLE = (
     "the script is not repeatable: {0.layer} differed between two runs on the CPU ({0.detail}). The doctor seeds "

@@ -29,6 +29,7 @@ ONE_RANK = (
 
 _CHILD = os.path.join(os.path.dirname(__file__), "child.py")
 _SECONDS_BETWEEN_LOOKS = 0.05
+_UNALLOCATED_ERRORS = "holds no memory", "Tensor not initialized yet"
 
 
 @dataclass
@@ -87,7 +88,7 @@ def run_script(words: Sequence[str], setup: Mapping[str, Any], variables: Mappin
     if has_hung:
         run.failure = Symptom(HANG, *run.at, f"the script made no progress for {time_limit:.0f} s")
     elif run.error is not None:
-        status = UNALLOCATED if "holds no memory" in run.error else RAISES
+        status = UNALLOCATED if any(it in run.error for it in _UNALLOCATED_ERRORS) else RAISES
         run.failure = Symptom(status, *run.at, f"the script raised {run.error}")
     elif run.ending is None and process.returncode:
         run.failure = Symptom(CRASH, *run.at, f"the script {exit_cause(process.returncode)}")
