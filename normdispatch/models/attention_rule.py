@@ -18,7 +18,7 @@ def attention_rule(layer: paddle.nn.Layer) -> ClassSwap | Skip | None:
     if not isinstance(adapter, AttentionAdapter):
         return decision or adapter
     if not decision and (device := device_faster_in_stock(layer)):
-        return Skip(f"on {device} stock is faster: nd.attention computes some calls in float32")
+        return Skip(f"on {device} stock should be faster: nd.attention computes some calls in float32")
     decision = decision or swap_or_skip(layer, base, adapter)
     if isinstance(decision, ClassSwap) and (reason := adapter.reason_for_stock(layer, base)):
         decision.description = f"its stock code for now, since {reason}"

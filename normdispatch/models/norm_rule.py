@@ -18,7 +18,7 @@ from normdispatch.models.rms_norm import RMSNormSpec, single_input, takes_one_in
 from normdispatch.nn.class_swap import ClassSwap, LayerClass, earlier_swap, reason_not_to_swap, stock_class
 
 NORMS = paddlenlp.NORMS | paddleformers.NORMS | ppdiffusers.NORMS
-SINGLE_OP_IS_FASTER = "on {} stock is faster: it is one op, with less work on the host"
+SINGLE_OP_IS_FASTER = "on {} stock should be faster: it is one op, with less work on the host"
 
 
 def norm_rule(layer: paddle.nn.Layer) -> ClassSwap | Skip | None:

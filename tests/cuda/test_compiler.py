@@ -8,7 +8,7 @@ import pytest
 from normdispatch_cuda import catalogue, compiler
 from normdispatch_cuda.launch import CudaError, Kernel
 
-# `make test` has an environment for each release. NVRTC 13 no longer knows sm_70.
+# `make test-all` has an environment for each release. NVRTC 13 no longer knows sm_70.
 ARCHITECTURES = {12: [70, 80], 13: [90]}[compiler.version()[0]]
 
 

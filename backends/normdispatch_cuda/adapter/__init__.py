@@ -10,7 +10,7 @@ import normdispatch as nd
 from ..launch import DTYPES
 from . import batch_norm, masks, row_norms
 
-# These rank below Paddle's own kernels, which start at 60, until they have passed `make gpu-check` on hardware.
+# These rank below the vendor backend, which starts at 60, until they have passed `make gpu-check` on hardware.
 PRIORITY = 40
 TESTED_ON = "a CPU emulation only: it is unproven on a GPU"
 

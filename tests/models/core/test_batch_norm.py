@@ -62,7 +62,7 @@ def test_where_stock_is_faster_only_the_sync_layer_is_patched(monkeypatch):
     monkeypatch.setattr(devices, "FASTER_IN_STOCK", {"cpu"})
     patch = nd.patch(paddle.nn.Sequential(paddle.nn.BatchNorm2D(3), paddle.nn.SyncBatchNorm(3)))
     assert [record.name for record in patch.patched] == ["1"]
-    assert "stock is faster" in patch.skipped[0].reason
+    assert "stock should be faster" in patch.skipped[0].reason
 
 
 def test_resnet18_trains_with_the_stock_losses():

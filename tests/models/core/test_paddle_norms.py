@@ -102,7 +102,7 @@ def test_our_own_layers_are_not_reported():
 def test_where_stock_is_faster_the_layers_are_left(monkeypatch):
     monkeypatch.setattr(devices, "FASTER_IN_STOCK", {"cpu"})
     patch = nd.patch(nn.Sequential(nn.LayerNorm(4), nn.LayerNorm(4, **ABSENT), nn.GroupNorm(2, 4)))
-    assert ["stock is faster" in it.reason for it in patch.skipped] == [True] * 3
+    assert ["stock should be faster" in it.reason for it in patch.skipped] == [True] * 3
 
 
 def test_under_auto_cast_the_results_have_the_stock_dtypes():

@@ -257,7 +257,7 @@ def test_a_device_where_stock_is_faster_is_left_alone(monkeypatch):
     call(moved_there_later)
     assert calls_of("masked_softmax") == 0
     skipped = nd.patch(small_model("Llama")).skipped
-    assert ["on cpu stock is faster" in it.reason for it in skipped] == [True] * LAYERS
+    assert ["on cpu stock should be faster" in it.reason for it in skipped] == [True] * LAYERS
 
 
 class Output(paddle.nn.Layer):
