@@ -13,7 +13,7 @@ import paddle
 
 from normdispatch.models.code_names import names_in_forward
 from normdispatch.models.layer_norm import LayerNormSpec
-from normdispatch.models.norm_trial import MOST_CHANNELS, Run, needs_missing_instructions, run_stock
+from normdispatch.models.norm_trial import MOST_CHANNELS, Run, run_stock
 from normdispatch.models.rms_norm import RMSNormSpec, takes_one_input
 from normdispatch.models.rounding import Rounding, first_to_input, first_to_weight, once_to_input
 from normdispatch.nn.class_swap import stock_class
@@ -57,8 +57,6 @@ def _is_safe_to_run(layer: paddle.nn.Layer) -> bool:
     if not all(len(shape) == 1 and 1 < shape[0] <= MOST_CHANNELS and shape == shapes[0] for shape in shapes):
         return False
     names = set(names_in_forward(layer, cls, through_modules=True))
-    if needs_missing_instructions(names):
-        return False
     return any(map(_TAKES_STATISTICS.search, names)) and not any(map(_TALKS_TO_RANKS.search, names))
 
 

@@ -10,7 +10,7 @@ import inspect
 import random
 import warnings
 from collections import deque
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from types import MethodType, ModuleType
 from typing import Any
@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 from paddle import Tensor
 from paddle.amp.auto_cast import amp_state
 
+from normdispatch._paddle import avx512
 from normdispatch._paddle.devices import default_place, device_at, host_place
 from normdispatch._paddle.tensors import from_values, tensor_dtype
 from normdispatch.dispatch.tolerances import tolerance
@@ -35,8 +36,6 @@ Values = NDArray[np.float64]
 _ROW_SIZES = 10.0 ** np.arange(1, -8, -1)
 _DEFAULT_WIDTH = 16
 MOST_CHANNELS = 1 << 16
-# Paddle builds the CPU kernels of these for AVX-512 alone, and another processor would end the process.
-_NEED_AVX512 = frozenset({"fused_rms_norm", "fused_layer_norm"})
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,7 +79,7 @@ def run_stock(
     key = stock_class(layer), cls, methods, shapes, _settings(layer), _settings(config), mode, x_dtype, rank, training
     if key not in _runs:
         try:
-            with _on_host_without_trace():
+            with _on_host_without_trace(), avx512.raising_where_missing():
                 _runs[key] = _run(layer, cls, x_dtype, rank, training)
         except Exception as error:  # Stock code may need any kernel or package.
             _runs[key] = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:80]}"
@@ -88,8 +87,6 @@ def run_stock(
 
 
 def _run(layer: paddle.nn.Layer, cls: LayerClass, x_dtype: str, rank: int, training: bool) -> Run:
-    if needs_missing_instructions(names_in_forward(layer, cls)):
-        raise RuntimeError("Paddle's fused norms need AVX-512")
     generator, place = np.random.default_rng(0), host_place()
     stand_in = object.__new__(stock_class(layer))
     state = vars(stand_in)
@@ -151,14 +148,6 @@ def _on_host_without_trace() -> Iterator[None]:
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
         yield
-
-
-def needs_missing_instructions(names: Iterable[str]) -> bool:
-    return not _NEED_AVX512.isdisjoint(names) and not _has_avx512()
-
-
-def _has_avx512() -> bool:
-    return bool(getattr(paddle.base.core, "supports_avx512f", bool)())
 
 
 def _tensors(layer: paddle.nn.Layer) -> dict[str, Tensor]:

@@ -12,7 +12,7 @@ import pytest
 import normdispatch as nd
 from models.comparing import assert_patched_matches_stock
 from models.core.imitation import FORMULA, llama_norm
-from normdispatch.models import norm_trial
+from normdispatch._paddle import avx512
 from support.devices import run_on_device
 
 PROGRAMS = Path(__file__).with_name("programs")
@@ -66,10 +66,26 @@ def test_a_class_that_cannot_run_is_trusted_only_in_a_named_release(monkeypatch)
     assert len(nd.patch(cls()).patched) == 1
 
 
-def test_a_kernel_that_the_processor_lacks_is_not_run(monkeypatch):
-    monkeypatch.setattr(norm_trial, "_has_avx512", lambda: False)
+@pytest.fixture
+def _without_avx512(monkeypatch):
+    monkeypatch.setattr(avx512, "_has_avx512", lambda: False)
     monkeypatch.setitem(sys.modules, "paddlenlp", SimpleNamespace(__version__="9.0"))
-    assert "need AVX-512" in reason(llama_norm("paddle.incubate.nn.functional.fused_rms_norm(x)")())
+    ops = dict(vars(paddle._C_ops))
+    yield
+    assert vars(paddle._C_ops) == ops
+
+
+@pytest.mark.usefixtures("_without_avx512")
+@pytest.mark.parametrize("name", ["fused_rms_norm", "fused_layer_norm"])
+def test_a_kernel_that_the_processor_lacks_is_not_run_under_any_name(name):
+    cls = llama_norm("alias(x, self.weight, None, 1e-6, 2)[0]", alias=getattr(paddle.incubate.nn.functional, name))
+    assert "need AVX-512" in reason(cls())
+
+
+@pytest.mark.usefixtures("_without_avx512")
+def test_such_a_kernel_on_a_branch_not_taken_does_not_stop_the_trial():
+    fused = "paddle.incubate.nn.functional.fused_rms_norm(x) if self.config.use_fused_rms_norm"
+    assert_patched_matches_stock(llama_norm(f"{fused} else {FORMULA}")(), "float32")
 
 
 def test_each_configuration_is_tried_once():
