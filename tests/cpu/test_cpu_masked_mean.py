@@ -68,3 +68,14 @@ def test_a_nan_reaches_only_what_is_selected(isa, dtype):
 def test_the_sum_does_not_drift(isa, dtype):
     y = nd.masked_mean(paddle.full([4099, 1025], 0.1, dtype), paddle.ones([1, 1], "bool"))
     assert_close(y, round_values(np.array(0.1), dtype))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("width", [2048, 4096, 7001])
+def test_long_rows_that_one_flag_decides(isa, dtype, width):
+    keep = np.array([0, 1, 1, 0, 0, 1, 0, 1, 0], bool)[:, None]
+    x = tensor(np.where(keep, 1 + normal(9, width), np.nan), dtype)
+    y, dvalues = results(x, paddle.to_tensor(keep))
+    assert_close(y, values(x)[keep[:, 0]].mean())
+    assert bits([y, dvalues]) == bits(results(x, paddle.to_tensor(np.repeat(keep, width, 1))))
+    np.testing.assert_array_equal(values(dvalues) != 0, np.repeat(keep, width, 1))

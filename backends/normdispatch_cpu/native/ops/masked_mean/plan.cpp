@@ -1,6 +1,7 @@
 #include "plan.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "buffer_pool.h"
 #include "caches.h"
@@ -20,6 +21,22 @@ constexpr Index kRunLength = 2048;
 constexpr Index kMaxSharedPeriod = 16 << 10;
 
 RowChunks runs_of(const FlatMask& layout) { return {layout.elements, kRunLength}; }
+
+// Flags for a run that one element of the mask decides, wide enough for either compute type.
+struct alignas(kCacheLine) SameFlags {
+    explicit SameFlags(int byte) { std::memset(bytes, byte, sizeof bytes); }
+
+    char bytes[kRunLength * sizeof(double)];
+};
+const SameFlags kAllKept(0xff), kNoneKept(0);
+
+// Returns the run's flags, which it writes to `scratch` unless they are all the same.
+const char* flags_of_run(const KernelTable& kernels, const FlatMask& layout, const void* mask, Index first, Index length,
+                         Dtype compute, char* scratch) {
+    const bool same = layout.rows.width == 1 && first % layout.row_length + length <= layout.row_length;
+    flag_span(kernels, layout, mask, first, same ? 1 : length, compute, scratch);
+    return !same ? scratch : scratch[0] ? kAllKept.bytes : kNoneKept.bytes;
+}
 
 }  // namespace
 
@@ -42,8 +59,7 @@ void MaskedMeanPlan::for_each_run(const KernelTable& kernels, const FlatMask& la
         for (Index run = chunks.first(chunk); run < chunks.end(chunk); ++run) {
             const Index first = runs.first(run), length = runs.end(run) - first;
             char* flags = scratch.data() + (shared ? first % layout.period : slot * kRunLength) * flag_bytes;
-            if (!shared) flag_span(kernels, layout, mask, first, length, compute, flags);
-            body(first, length, flags);
+            body(first, length, shared ? flags : flags_of_run(kernels, layout, mask, first, length, compute, flags));
         }
         if (streams) kernels.finish_streaming();
     });
@@ -58,8 +74,9 @@ void MaskedMeanPlan::forward(const void* values, const void* mask, void* y) cons
     const Index mask_item = elements() == unbroadcast_.elements ? broadcast_.rows.type.bytes : 0;
     for_each_run(kernels, broadcast_, mask, false, [&](Index first, Index length, const void* flags) {
         const Index next = std::min(first + length, elements() - length);
-        const Selection kept = sum(static_cast<const char*>(values) + first * size_of(dtype_), dtype_, flags, length,
-                                   {static_cast<const char*>(mask) + next * mask_item, mask_item});
+        const char* run = static_cast<const char*>(values) + first * size_of(dtype_);
+        const UpcomingMask upcoming{static_cast<const char*>(mask) + next * mask_item, mask_item};
+        const Selection kept = flags == kNoneKept.bytes ? Selection{} : sum(run, dtype_, flags, length, upcoming);
         sums[first / kRunLength] = kept.sum;
         counts[first / kRunLength] = kept.count;
     });
