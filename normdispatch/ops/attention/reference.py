@@ -44,7 +44,8 @@ def kept(seed: int, rows: Array, keys: Array, rate: float) -> Array:
     bits = row_keys(seed, rows) + keys.astype(np.uint32) * np.uint32(KEY_STEP)
     for shift, multiplier in zip((16, 15), MULTIPLIERS, strict=True):
         bits = (bits ^ bits >> np.uint32(shift)) * np.uint32(multiplier)
-    return np.where((bits ^ bits >> np.uint32(15)).astype(np.int64) >= threshold(rate), keep_factor(rate), 0.0)
+    draws = (bits ^ bits >> np.uint32(15)).astype(np.int64)
+    return np.asarray(np.where(draws >= threshold(rate), keep_factor(rate), 0.0))
 
 
 def visible(rows: Array, keys: Array, offset: int, options: Mapping[str, Any], ranges: Sequence[Array]) -> Array:

@@ -55,7 +55,7 @@ def softmax(logits: Array, whole_rows: Iterable[Array] | None = None) -> Estimat
 
 
 def _power(logits: Array, highest: Array) -> Array:
-    return np.where(logits == -np.inf, 0, np.exp(logits - highest))
+    return np.asarray(np.where(logits == -np.inf, 0, np.exp(logits - highest)))
 
 
 def logits_gradient(grad: Array, weights: Array, row_sums: Array | None = None) -> Estimate:

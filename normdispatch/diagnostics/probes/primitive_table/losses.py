@@ -28,7 +28,7 @@ def _binary_entropy(chance: Array, target: Array) -> Array:
 
 def _huber(x: Array, target: Array) -> Array:
     distance = abs(x - target)
-    return np.where(distance < 1, distance**2 / 2, distance - 0.5)
+    return np.asarray(np.where(distance < 1, distance**2 / 2, distance - 0.5))
 
 
 def _run_ctc(p: Any, logits: Any) -> Any:
