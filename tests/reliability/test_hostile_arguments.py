@@ -70,6 +70,16 @@ def test_a_float64_call_takes_options_beyond_float32(backend):
         assert_close(nd.batch_norm(x, 0 * one, one, epsilon=1e300), [[3, 4]])
 
 
+@pytest.mark.parametrize("backend", ["cpu", "composed"])
+@pytest.mark.parametrize("norm", [nd.rms_norm, nd.layer_norm])
+def test_no_kernel_is_blamed_when_the_weight_offset_overflows_a_gradient(backend, norm):
+    nd.configure(strict=True)
+    x = tensor(np.arange(24).reshape(6, 4), trainable=True)
+    with nd.use_backends(backend):
+        norm(x, paddle.ones([4]), weight_offset=3e38).sum().backward()
+    assert nd.stats().backward_calls[norm.__name__, backend] == 1
+
+
 def test_running_statistics_whose_channels_share_memory_are_refused():
     mean, variance = paddle.zeros([3]), paddle.ones([1]).as_strided([3], [0])
     with pytest.raises(ValueError, match="must not be expanded"):

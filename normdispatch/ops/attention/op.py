@@ -154,7 +154,8 @@ def _check_shapes(specs: Mapping[str, TensorSpec]) -> None:
     if query[3] == 0:
         raise ValueError("query must have a dim of at least 1")
     if "sinks" in specs and not same_shape(specs["sinks"].shape, query[2:3]):
-        raise ValueError(f"sinks must have shape [{query[2]}], one for each head, not {list(specs['sinks'].shape)}")
+        given = list(specs["sinks"].shape)
+        raise ValueError(f"sinks must have shape [{query[2]}], one for each head of query, not {given}")
 
 
 def _checked_window(window: object) -> int:

@@ -130,7 +130,8 @@ def _rows_of(call: Call, tensors: Readers, blocks: Sequence[Block], centred: boo
             return None
         return in_range(block.of_vector(tensors[name]) if name in ("weight", "bias") else block.of(tensors[name]))
 
-    rows = Rows(read, blocks, call.options, centred)
+    offset = in_range(np.asarray(call.options.get("weight_offset", 0.0)))
+    rows = Rows(read, blocks, {**call.options, "weight_offset": offset}, centred)
     rows.inverse = np.where(rows.inverse < 1 / _SMALLEST_JUDGED_RMS, rows.inverse, np.nan)
     return rows
 
