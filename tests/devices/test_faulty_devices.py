@@ -18,7 +18,7 @@ def everywhere(when, fault):
 
 
 def run(function, faults, *arguments, **options):
-    """Every kernel is registered, sound unless `faults` says otherwise, so that one build serves all tests."""
+    """Every kernel is registered, sound unless `faults` says otherwise."""
     faults += "," + everywhere("never", "none")
     return run_on_device(PROGRAM, "npu", faults, opaque=True, arguments=(function, *arguments), **options)
 

@@ -1,5 +1,6 @@
 """Native builds for the tests, kept under build/ by a digest of all that goes into them."""
 
+import fcntl
 import hashlib
 import os
 import subprocess
@@ -16,11 +17,15 @@ def digest(settings, sources):
 
 
 def compile_once(target, command, standard_input=""):
-    """Built aside: another process may be building it too, and Paddle loads whatever is in a device's folder."""
-    if not target.exists():
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=BUILDS) as unfinished:
-            built = Path(unfinished) / target.name
-            subprocess.run([*command, "-o", built], input=standard_input, text=True, check=True, timeout=300)
-            built.replace(target)
+    """Built aside, since Paddle loads whatever is in a device's folder. A second process waits for the first."""
+    if target.exists():
+        return target
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with open(target.with_name(f"{target.stem}.lock"), "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not target.exists():
+            with tempfile.TemporaryDirectory(dir=BUILDS) as unfinished:
+                built = Path(unfinished) / target.name
+                subprocess.run([*command, "-o", built], input=standard_input, text=True, check=True, timeout=300)
+                built.replace(target)
     return target

@@ -1,5 +1,6 @@
 """Real plug-in devices, built from device/ against the installed Paddle. Each runs in a child process."""
 
+import contextlib
 from pathlib import Path
 
 import paddle
@@ -20,22 +21,22 @@ BROKEN_ACTIVATIONS = (
 )
 
 
-def build_device(name, kernels=(), opaque=False):
-    """The folder to name in CUSTOM_DEVICE_ROOT."""
-    command = [COMPILER, "-std=c++17", "-O1", "-shared", "-fPIC", f"-I{PADDLE}/include"]
-    command += [f"-DDEVICE_NAME={name}", *["-DOPAQUE"] * opaque, str(SOURCES / "runtime.cpp")]
-    if kernels:
-        command += [f"-DWITH_{kernel}" for kernel in sorted(kernels)]
-        command += ["-DPADDLE_WITH_CUSTOM_DEVICE", str(SOURCES / "kernels.cpp"), f"-L{PADDLE}/base", "-l:libpaddle.so"]
-    folder = DEVICE_BUILDS / f"{name}-{digest([*command, paddle.__version__], SOURCES.iterdir())}"
-    compile_once(folder / "device.so", command)
-    return folder
+def build_device():
+    """The one library behind every device. It takes the name of its file; device/identity.h has the rest."""
+    command = [COMPILER, "-std=c++17", "-O1", "-shared", "-fPIC", f"-I{PADDLE}/include", "-DPADDLE_WITH_CUSTOM_DEVICE"]
+    command += [*map(str, sorted(SOURCES.glob("*.cpp"))), f"-L{PADDLE}/base", "-l:libpaddle.so", "-ldl"]
+    version = digest([*command, paddle.__version__], SOURCES.iterdir())
+    return compile_once(DEVICE_BUILDS / f"test-{version}" / "device.so", command)
 
 
 def device_environment(name="custom_cpu", faults="", opaque=False):
     """The device has just the kernels that `faults` names; device/faults.h has the syntax."""
-    kernels = {fault.partition(":")[0] for fault in faults.split(",") if fault}
-    return {"CUSTOM_DEVICE_ROOT": str(build_device(name, kernels, opaque)), "TEST_DEVICE_FAULTS": faults}
+    library = build_device()
+    folder = library.parent / name
+    folder.mkdir(exist_ok=True)
+    with contextlib.suppress(FileExistsError):
+        (folder / f"{name}.so").symlink_to(Path("..", library.name))
+    return {"CUSTOM_DEVICE_ROOT": str(folder), "TEST_DEVICE_FAULTS": faults, "TEST_DEVICE_OPAQUE": str(int(opaque))}
 
 
 def run_on_device(program, name="custom_cpu", faults="", opaque=False, check=True, *, arguments=(), **environment):

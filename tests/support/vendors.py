@@ -20,21 +20,22 @@ FUSED_RMS_NORM = "fused_rms_norm_quant" if hasattr(paddle._C_ops, "fused_rms_nor
 
 def _build_library():
     command = [COMPILER, "-std=c++17", "-O1", "-shared", "-fPIC", f"-I{PADDLE}/include"]
-    command += ["-DOPAQUE", "-DPADDLE_WITH_CUSTOM_DEVICE", f'-DFUSED_RMS_NORM="{FUSED_RMS_NORM}"']
+    command += ["-DPADDLE_WITH_CUSTOM_DEVICE", f'-DFUSED_RMS_NORM="{FUSED_RMS_NORM}"']
     header = (PADDLE / "include/paddle/phi/kernels/group_norm_kernel.h").read_text()
     command.append(f"-DGROUP_NORM_EPSILON={'double' if 'double epsilon' in header else 'float'}")
     command += [str(VENDOR_SOURCES / "plugin.cpp"), f"-L{PADDLE}/base", "-l:libpaddle.so", "-ldl"]
-    version = digest([*command, paddle.__version__], [*SOURCES.iterdir(), *VENDOR_SOURCES.glob("*.*")])
+    shared = [SOURCES / name for name in ("identity.h", "memory.h", "runtime.cpp")]
+    version = digest([*command, paddle.__version__], [*shared, *VENDOR_SOURCES.glob("*.*")])
     return compile_once(DEVICE_BUILDS / f"vendor-{version}.so", command)
 
 
 def install_stand_ins(folder, vendors=VENDORS, bare=()):
     """The environment that loads them from `folder`. A `bare` device has no kernel and no custom op."""
     libraries = dict.fromkeys(vendors, _build_library())
-    libraries |= {name: build_device(name, opaque=True) / "device.so" for name in bare}
+    libraries |= dict.fromkeys(bare, build_device())
     for name, library in libraries.items():
         shutil.copy(library, folder / f"{name}.so")
-    return {"CUSTOM_DEVICE_ROOT": str(folder)}
+    return {"CUSTOM_DEVICE_ROOT": str(folder), "TEST_DEVICE_FAULTS": "", "TEST_DEVICE_OPAQUE": "1"}
 
 
 def launches(vendor):

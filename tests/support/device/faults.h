@@ -1,4 +1,4 @@
-// Planted faults, read from TEST_DEVICE_FAULTS: a list of kernel:when=fault.
+// Planted faults, read from TEST_DEVICE_FAULTS: a list of kernel:when=fault. The device has only the kernels listed.
 //   when:  always, never, rank2, rank3, rank4 (every input has that rank), large (4,096 results or more),
 //          past1000 (over 1,000 results)
 //   fault: none, unallocated, zeros, wrong, off (by 5%), off10 (by 10%), negated, raises, crashes, aborts, hangs
@@ -15,6 +15,8 @@
 #include "paddle/common/exception.h"
 #include "paddle/phi/capi/all.h"
 
+inline std::string listed_faults() { return "," + variable("TEST_DEVICE_FAULTS") + ","; }
+
 inline std::string planted_fault(const std::string& kernel, std::vector<const phi::DenseTensor*> inputs, int64_t size) {
     std::vector<std::string> conditions{"always"};
     if (size >= 4096) conditions.push_back("large");
@@ -22,7 +24,7 @@ inline std::string planted_fault(const std::string& kernel, std::vector<const ph
     if (inputs.front()->dims().size() == inputs.back()->dims().size()) {
         conditions.push_back("rank" + std::to_string(inputs.front()->dims().size()));
     }
-    const std::string faults = "," + std::string(std::getenv("TEST_DEVICE_FAULTS")) + ",";
+    const std::string faults = listed_faults();
     for (const std::string& condition : conditions) {
         const std::string key = "," + kernel + ":" + condition + "=";
         if (const size_t found = faults.find(key); found != std::string::npos) {

@@ -1,4 +1,4 @@
-// Float32 kernels, and a float16 softmax, that are right unless a fault is planted. -DWITH_<kernel> registers one.
+// Float32 kernels, and a float16 softmax, that are right unless a fault is planted.
 #include <algorithm>
 #include <cmath>
 
@@ -151,58 +151,44 @@ void softmax(const phi::Context& context, const phi::DenseTensor& x, int axis, p
 
 }  // namespace kernels
 
-// Through a second macro, so that DEVICE_NAME is expanded before Paddle's macro quotes it.
-#define REGISTER_ON(device, kernel, ...) PD_BUILD_PHI_KERNEL(kernel, device, ALL_LAYOUT, kernels::kernel, __VA_ARGS__) {}
-#define REGISTER(kernel) REGISTER_ON(DEVICE_NAME, kernel, float)
+namespace {
 
-#ifdef WITH_matmul
-REGISTER(matmul)
-#endif
-#ifdef WITH_bmm
-REGISTER(bmm)
-#endif
-#ifdef WITH_add
-REGISTER(add)
-#endif
-#ifdef WITH_multiply
-REGISTER(multiply)
-#endif
-#ifdef WITH_divide
-REGISTER(divide)
-#endif
-#ifdef WITH_subtract
-REGISTER(subtract)
-#endif
-#ifdef WITH_rsqrt
-REGISTER(rsqrt)
-#endif
-#ifdef WITH_rsqrt_grad
-REGISTER(rsqrt_grad)
-#endif
-#ifdef WITH_softmax
-REGISTER_ON(DEVICE_NAME, softmax, float, phi::dtype::float16)
-#endif
-#ifdef WITH_relu
-REGISTER(relu)
-#endif
-#ifdef WITH_tanh
-REGISTER(tanh)
-#endif
-#ifdef WITH_tanh_grad
-REGISTER(tanh_grad)
-#endif
-#ifdef WITH_exp
-REGISTER(exp)
-#endif
-#ifdef WITH_sqrt
-REGISTER(sqrt)
-#endif
-#ifdef WITH_sigmoid
-REGISTER(sigmoid)
-#endif
-#ifdef WITH_gelu
-REGISTER(gelu)
-#endif
-#ifdef WITH_sgd
-REGISTER(sgd)
-#endif
+// What PD_BUILD_PHI_KERNEL does, for a device whose name and kernels are not known until now.
+template <class T, auto kernel>
+void add_if_listed(const std::string& name) {
+    if (listed_faults().find("," + name + ":") == std::string::npos) return;
+    using Call = phi::capi::CustomKernelImpl<decltype(kernel), kernel>;
+    phi::capi::CustomKernelArgsParseFunctor<decltype(kernel)> types;
+    PD_RegisterPhiKernel(name.c_str(), device_name.c_str(), phi::capi::CppTypeToPDType<T>::Type(),
+                         PD_DATALAYOUT(ALL_LAYOUT), types.in_args_type.size(), types.in_args_type.data(),
+                         types.attr_args_type.size(), types.attr_args_type.data(), types.out_args_type.size(),
+                         types.out_args_type.data(), [](const PD_KernelKey*, PD_Kernel*) {}, Call::Compute,
+                         reinterpret_cast<void*>(&Call::VariadicCompute));
+}
+
+#define ADD(kernel, T) add_if_listed<T, &kernels::kernel<T>>(#kernel)
+
+void add_kernels() {
+    ADD(matmul, float);
+    ADD(bmm, float);
+    ADD(add, float);
+    ADD(multiply, float);
+    ADD(divide, float);
+    ADD(subtract, float);
+    ADD(rsqrt, float);
+    ADD(rsqrt_grad, float);
+    ADD(softmax, float);
+    ADD(softmax, phi::dtype::float16);
+    ADD(relu, float);
+    ADD(tanh, float);
+    ADD(tanh_grad, float);
+    ADD(exp, float);
+    ADD(sqrt, float);
+    ADD(sigmoid, float);
+    ADD(gelu, float);
+    ADD(sgd, float);
+}
+
+const bool registered = (add_kernels(), true);
+
+}  // namespace

@@ -3,15 +3,13 @@
 
 #include <cstdint>
 
-#ifdef OPAQUE
+#include "identity.h"
+
 constexpr std::uintptr_t kAddressTag = std::uintptr_t(1) << 54;
-#else
-constexpr std::uintptr_t kAddressTag = 0;
-#endif
 
 template <class T>
-T* to_device_address(T* host) {
-    return reinterpret_cast<T*>(reinterpret_cast<std::uintptr_t>(host) | kAddressTag);
+static T* to_device_address(T* host) {
+    return reinterpret_cast<T*>(reinterpret_cast<std::uintptr_t>(host) | (is_opaque ? kAddressTag : 0));
 }
 
 template <class T>

@@ -1,15 +1,9 @@
-// A synchronous plug-in device with two cards, against Paddle's device ABI. It is named by -DDEVICE_NAME=name.
+// A synchronous plug-in device with two cards, against Paddle's device ABI. It has the name of its library's file.
 #include <cstdlib>
 #include <cstring>
 
 #include "memory.h"
 #include "paddle/phi/backends/device_ext.h"
-
-#define QUOTED(name) #name
-#define NAME_OF(macro) QUOTED(macro)
-#ifndef DEVICE_NAME_AT_LOAD
-#define DEVICE_NAME_AT_LOAD NAME_OF(DEVICE_NAME)
-#endif
 
 namespace {
 
@@ -79,7 +73,7 @@ void describe_streams(C_DeviceInterface& device) {
 
 void InitPlugin(CustomRuntimeParams* params) {
     PADDLE_CUSTOM_RUNTIME_CHECK_VERSION(params);
-    params->device_type = const_cast<char*>(DEVICE_NAME_AT_LOAD);
+    params->device_type = const_cast<char*>(device_name.c_str());
     params->sub_device_type = const_cast<char*>("test");
     C_DeviceInterface& device = *params->interface;
     device = {};

@@ -7,7 +7,6 @@
 #include "rms_norm.h"
 #include "softmax.h"
 
-#define DEVICE_NAME_AT_LOAD vendor.c_str()
 #include "../device/runtime.cpp"
 
 namespace {

@@ -1,8 +1,6 @@
 // Tensors of any dtype as doubles, so that each kernel is written and compiled once.
 #pragma once
 
-#include <dlfcn.h>
-
 #include <algorithm>
 #include <cmath>
 #include <string>
@@ -21,15 +19,7 @@ using Optional = paddle::optional<Dense>;
 using Values = std::vector<double>;
 using phi::DataType;
 
-// One build serves every vendor: each copy of the library takes the name of its file.
-std::string name_of_this_library() {
-    Dl_info library;
-    dladdr(reinterpret_cast<void*>(name_of_this_library), &library);
-    const std::string path = library.dli_fname, file = path.substr(path.rfind('/') + 1);
-    return file.substr(0, file.find('.'));
-}
-
-const std::string vendor = name_of_this_library();
+const std::string vendor = device_name;
 const bool is_cuda_port = vendor == "metax_gpu" || vendor == "iluvatar_gpu";
 std::string launched;  // the name of each fused kernel that has run
 
