@@ -7,15 +7,21 @@ import pytest
 
 import normdispatch as nd
 from normdispatch.testing import check_backend
-from released import plugin
+from released import plugin, plugin_0_2_0
 from support.processes import run_python
 from support.tensors import normal, tensor
 
 KERNELS = [kernel for kernel in plugin.normdispatch_kernels() if isinstance(kernel, nd.Kernel)]
+NOT_OF_A_CALL = {"prepare", "state", "strided"}
 
 
 @pytest.fixture
-def features_offered():
+def kernels():
+    return KERNELS
+
+
+@pytest.fixture
+def features_offered(kernels):
     """Register the plugin's kernels, and record the features of the calls that each is offered."""
     offered = defaultdict(set)
 
@@ -26,7 +32,7 @@ def features_offered():
 
         return dataclasses.replace(kernel, supports=supports)
 
-    registered = [nd.register(recording(kernel)) for kernel in KERNELS]
+    registered = [nd.register(recording(kernel)) for kernel in kernels]
     yield offered
     for kernel in registered:
         nd.unregister(kernel)
@@ -42,10 +48,25 @@ def served():
     return set(stats.calls), set(stats.backward_calls)
 
 
-def test_every_kernel_passes_the_check_with_every_feature(features_offered):
-    for backend in sorted({kernel.backend for kernel in KERNELS}):
+@pytest.mark.parametrize("kernels", [KERNELS, list(plugin_0_2_0.normdispatch_kernels())], ids=["0.1.0", "0.2.0"])
+def test_every_kernel_passes_the_check_with_every_feature(kernels, features_offered):
+    for backend in sorted({kernel.backend for kernel in kernels}):
         assert check_backend(backend) > 0
-    assert features_offered == {(it.backend, it.op): it.features - {"prepare", "state"} for it in KERNELS}
+    assert features_offered == {(it.backend, it.op): it.features - NOT_OF_A_CALL for it in kernels}
+
+
+def test_a_kernel_of_a_users_op_passes_the_check_with_every_feature(register):
+    plugin_0_2_0.define_op()
+    offered, outputs = set(), set()
+
+    def supports(call):
+        offered.update(call.features)
+        outputs.update(call.outputs)
+
+    register(**plugin_0_2_0.KERNEL_OF_THE_OP, supports=supports)
+    assert check_backend("acme") > 0
+    assert offered >= {"shift", "doubled"}
+    assert outputs == {"result 0", "result 1"}
 
 
 @pytest.mark.usefixtures("features_offered")

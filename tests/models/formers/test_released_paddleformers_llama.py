@@ -4,8 +4,8 @@ from released.stored import assert_gives_the_stored_result, load_pickle, logits
 
 
 def test_a_llama_that_an_earlier_release_pickled_is_still_patched():
-    model = load_pickle("paddleformers_llama")
-    assert_gives_the_stored_result("paddleformers_llama", logits(model))
+    model = load_pickle("0.1.0/paddleformers_llama")
+    assert_gives_the_stored_result("0.1.0/paddleformers_llama", logits(model))
     assert (calls_of("rms_norm"), calls_of("attention")) == (3, 1)
     patched = nd.patch(model).patched
     assert sum(layer.already_patched for layer in patched) == 5

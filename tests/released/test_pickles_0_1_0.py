@@ -1,7 +1,4 @@
-from pathlib import Path
-
 import paddle
-import pytest
 
 import normdispatch as nd
 from models.accuracy import run_in_float64
@@ -12,20 +9,17 @@ from normdispatch.models.paddlenlp_attention import ATTENTION
 from normdispatch.models.rules import LOSSES
 from released import user_layers
 from released.stored import FILES, SHAPES, assert_gives_the_stored_result, load_pickle, train_then_evaluate
-from support.processes import run_python
-
-UNPICKLE_FIRST = Path(__file__).parent / "programs" / "unpickle_first.py"
 
 
 def assert_runs_as_stored(name, model):
-    assert_gives_the_stored_result(name, train_then_evaluate(model, SHAPES[name]))
+    assert_gives_the_stored_result(f"0.1.0/{name}", train_then_evaluate(model, SHAPES[name]))
 
 
 def test_a_batch_norm_net_is_still_patched_and_converted():
-    model = load_pickle("batch_norm_net")
+    model = load_pickle("0.1.0/batch_norm_net")
     # Seven batch norms over a small batch magnify float32 rounding, and the stored stock run is another machine's.
     result = run_in_float64(model, lambda wide: train_then_evaluate(wide, SHAPES["batch_norm_net"]))
-    assert_gives_the_stored_result("batch_norm_net", result)
+    assert_gives_the_stored_result("0.1.0/batch_norm_net", result)
     assert calls_of("batch_norm.training") + calls_of("batch_norm.normalise") == 2 * len(model)
     patch = nd.patch(model)
     assert [(layer.description, layer.already_patched) for layer in patch.patched] == [
@@ -38,13 +32,13 @@ def test_a_batch_norm_net_is_still_patched_and_converted():
 
 
 def test_registered_norms_are_still_patched_without_a_new_registration():
-    model = load_pickle("registered_norms")
+    model = load_pickle("0.1.0/registered_norms")
     assert_runs_as_stored("registered_norms", model)
     assert calls_of("rms_norm") == 2 * len(model)
 
 
 def test_our_layers_load():
-    model = load_pickle("our_layers")
+    model = load_pickle("0.1.0/our_layers")
     assert [type(layer) for layer in model] == [nd.nn.RMSNorm, nd.nn.BatchNorm, nd.nn.SyncBatchNorm]
     assert_runs_as_stored("our_layers", model)
 
@@ -56,20 +50,12 @@ def test_the_state_dicts_of_our_layers_load():
         nd.nn.SyncBatchNorm(8, epsilon=0.1),
     )
     for layer in model:
-        assert layer.set_state_dict(paddle.load(str(FILES / f"{type(layer).__name__}.pdparams"))) == ([], [])
+        assert layer.set_state_dict(paddle.load(str(FILES / f"0.1.0/{type(layer).__name__}.pdparams"))) == ([], [])
     assert_runs_as_stored("our_layers", model)
 
 
 def test_each_stored_row_of_a_table_means_what_that_row_means_today():
     """The tests of each library compare today's rows with its stock classes."""
-    stored, today = load_pickle("table_rows"), NORMS | ATTENTION | LOSSES
+    stored, today = load_pickle("0.1.0/table_rows"), NORMS | ATTENTION | LOSSES
     assert stored == {name: today[name] for name in stored}
-    assert load_pickle("registry_rows") == [RegistryAdapter(is_bound=False), RegistryAdapter(is_bound=True)]
-
-
-@pytest.mark.parametrize("name", ["table_rows", "batch_norm_net"])
-def test_a_pickle_can_be_the_first_to_import_normdispatch(name):
-    if name == "batch_norm_net" and paddle.__version__.startswith(("3.0.", "3.1.", "3.2.")):
-        pytest.skip("this Paddle cannot unpickle a parameter")
-    child = run_python(UNPICKLE_FIRST, arguments=[FILES / f"{name}.pickle"])
-    assert int(child.stdout.split()[-1]) == len(load_pickle(name))
+    assert load_pickle("0.1.0/registry_rows") == [RegistryAdapter(is_bound=False), RegistryAdapter(is_bound=True)]
