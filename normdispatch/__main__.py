@@ -1,5 +1,5 @@
 import sys
 
-from normdispatch.diagnostics.command_line import main
+from normdispatch.cli import main
 
 sys.exit(main())

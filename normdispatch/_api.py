@@ -4,8 +4,6 @@ from normdispatch import _paddle as _paddle  # It comes first, since it says wha
 from normdispatch import compat as compat
 from normdispatch import nn as nn
 from normdispatch._paddle.devices import Device as Device
-from normdispatch.diagnostics.in_process import doctor as doctor
-from normdispatch.diagnostics.in_process import report as report
 from normdispatch.dispatch.arguments import device_of as device_of
 from normdispatch.dispatch.contract import CONTRACT_VERSION as CONTRACT_VERSION
 from normdispatch.dispatch.contract import Call as Call
@@ -32,6 +30,8 @@ from normdispatch.errors import ScriptError as ScriptError
 from normdispatch.errors import SettingError as SettingError
 from normdispatch.errors import SyncError as SyncError
 from normdispatch.errors import UnallocatedTensorError as UnallocatedTensorError
+from normdispatch.in_process import doctor as doctor
+from normdispatch.in_process import report as report
 from normdispatch.models import Patch as Patch
 from normdispatch.models import patch as patch
 from normdispatch.models import register_layer_norm as register_layer_norm

@@ -1,5 +1,11 @@
 """The errors and the warning that normdispatch raises, and the wording that they share."""
 
+STRIDE_FLAG = "FLAGS_use_stride_kernel"
+STRIDES_OFF_IS_NO_CURE = (
+    f"{STRIDE_FLAG}=0 avoids the strided kernels, but it is no cure: a write through a view is then lost, and unfold "
+    "and as_strided raise. Set it only if your program does none of these."
+)
+
 _LONGEST_REASON = 400
 
 
@@ -44,8 +50,10 @@ def printable(text: object) -> str:
 
 def describe_exception(error: BaseException) -> str:
     try:
-        # Paddle may put a C++ stack before the cause.
+        # Paddle may put a C++ stack before the cause, and to_static a Python one.
         message = str(error).rpartition("Error Message Summary:")[2].strip("-\n ")
+        if message.startswith("In transformed code"):
+            message = message.rpartition(f"{type(error).__name__}: ")[2]
     except Exception:
         message = ""
     return printable(f"{type(error).__name__}: {message}" if message else type(error).__name__)

@@ -6,9 +6,13 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from paddle import _C_ops
 from paddle.base import core
 
-_LAUNCH = " kernel launch"
+_LAUNCH, _CALL_IN_PLACE = " kernel launch", "_ dygraph"
+
+# Every eager call of a custom op goes through one of these functions.
+CUSTOM_OP_CALLERS = [(it, "_run_custom_op") for it in (_C_ops, core.eager) if hasattr(it, "_run_custom_op")]
 
 
 def kernels_by_device() -> dict[str, set[str]]:
@@ -27,8 +31,11 @@ def launched_name(listed_name: str) -> str:
     return str(core._get_phi_kernel_name(listed_name))
 
 
-def trace_launches() -> Callable[[], list[str]]:
-    """Start Paddle's profiler. The returned function stops it, and gives the kernels in order of their first launch."""
+def trace_launches() -> Callable[[], dict[str, bool]]:
+    """Start Paddle's profiler, and return the function that stops it.
+
+    That gives the kernels in order of their first launch, each with whether Python called it in place.
+    """
     options = core.ProfilerOptions()
     options.trace_switch = 1  # This is the host alone.
     profiler = core._Profiler.create(options, [])
@@ -40,10 +47,12 @@ def trace_launches() -> Callable[[], list[str]]:
         for child in node.children_node:
             yield from events(child)
 
-    def stop() -> list[str]:
+    def stop() -> dict[str, bool]:
         result = profiler.stop()  # It owns the nodes.
         ordered = sorted(event for thread in result.get_data().values() for event in events(thread))
-        return list(dict.fromkeys(name.removesuffix(_LAUNCH) for _, name in ordered if name.endswith(_LAUNCH)))
+        names = dict.fromkeys(name for _, name in ordered)
+        launched = (name.removesuffix(_LAUNCH) for name in names if name.endswith(_LAUNCH))
+        return {name: name + _CALL_IN_PLACE in names for name in launched}
 
     return stop
 
@@ -52,8 +61,3 @@ def parameters_of(optimizer: Any) -> list[Any]:
     with contextlib.suppress(AttributeError, TypeError):
         return [it for group in optimizer._param_groups for it in (group["params"] if type(group) is dict else [group])]
     return []
-
-
-def launch(name: str, *arguments: Any) -> Any:
-    """Run one kernel, for an op whose public function runs others too. The arguments are those of Paddle's ops.yaml."""
-    return getattr(core.eager.ops, name)(*arguments)

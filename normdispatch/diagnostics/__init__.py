@@ -1,5 +1,7 @@
-"""The capability report and the conformance check.
+"""The report, the check and the doctor.
 
-Whatever touches a device runs in a child process, from the modules in `probes`. The others must not import Paddle,
-so that the command line survives a plug-in that kills Paddle's start.
+Whatever touches a device runs in a child process, from the modules in `child`. The others do not import Paddle, so
+that the command line survives a plug-in that kills Paddle's start.
 """
+
+DEFAULT_TIME_LIMIT = 30.0

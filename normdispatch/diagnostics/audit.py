@@ -2,35 +2,22 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
-from normdispatch.diagnostics.children import ERROR, HANG, Children, Job, Outcome
-from normdispatch.diagnostics.findings import CPU_FALLBACK, RAISES, Primitive
-from normdispatch.diagnostics.machine import device_type
-from normdispatch.diagnostics.probes.primitive_table import ROWS
-
-_PROBE = "normdispatch.diagnostics.probes.primitives:audit"
-_KERNEL_NAMES = "normdispatch.diagnostics.probes.survey:kernel_names"
-_BLACK_LISTS = {"cpu": None, "gpu": None, "dcu": None, "ipu": None, "xpu": "XPU_BLACK_LIST"}
+from normdispatch.diagnostics.cure import Kernels, black_list_variable
+from normdispatch.diagnostics.findings import CPU_FALLBACK, Primitive
+from normdispatch.diagnostics.primitive_table import ROWS
+from normdispatch.diagnostics.workers import CHILD, Job, Outcome, Workers
+from normdispatch.testing.findings import HANG, RUNNING
 
 # This maps each primitive to its row, in the order of the report.
 ROW_OF = {name: row for row in ROWS.values() for name in (row.name, row.backward_name)}
 
 
-def black_list_variable(device: str) -> str | None:
-    """Return the variable that lists the ops which Paddle runs on the CPU instead of this device, if it has one."""
-    return _BLACK_LISTS.get(device_type(device), "CUSTOM_DEVICE_BLACK_LIST")
-
-
-def value_in(children: Children, variable: str) -> str:
-    return children.environment.get(variable, os.environ.get(variable, ""))
-
-
-def audit_primitives(children: Children, device: str, skipped_ops: Collection[str] = ()) -> tuple[Primitive, ...]:
+def audit_primitives(workers: Workers, device: str, skipped_ops: Collection[str] = ()) -> tuple[Primitive, ...]:
     """Try each primitive, except the backward of a faulty forward and the further forms of an op that hung."""
     variable = black_list_variable(device)
-    arguments = {"device": device, "black_list": value_in(children, variable).split(",") if variable else []}
+    black_list = workers.value_of(variable).split(",") if variable else []
     by_op: dict[str, list[str]] = {}
     for row in ROWS.values():
         if row.op not in skipped_ops:
@@ -39,9 +26,9 @@ def audit_primitives(children: Children, device: str, skipped_ops: Collection[st
     found: dict[str, Primitive] = {}
     waiting = list(by_op.values())
     while waiting:
-        jobs = [Job(_PROBE, {**arguments, "names": names}) for names in waiting]
+        jobs = [Job(f"{CHILD}.primitives:audit", [device, names, black_list]) for names in waiting]
         # All the probes take less time than starting a second child.
-        outcomes = children.run(f"Paddle's ops on {device}", jobs, most_children=1)
+        outcomes = workers.run(f"Paddle's ops on {device}", jobs, alone=True)
         unfinished = []
         for names, outcome in zip(waiting, outcomes, strict=True):
             found |= {primitive.name: primitive for primitive in _primitives(outcome, names)}
@@ -51,15 +38,15 @@ def audit_primitives(children: Children, device: str, skipped_ops: Collection[st
     return in_order(found.values())
 
 
-def list_kernels(children: Children, device: str) -> list[str]:
-    (outcome,) = children.run(f"{device}: kernels", [Job(_KERNEL_NAMES, {"device": device})])
-    return outcome.value or []
+def list_kernels(workers: Workers, device: str) -> Kernels:
+    (outcome,) = workers.run(f"{device}: kernels", [Job(f"{CHILD}.jobs:device_kernels", [device])])
+    return Kernels(device, outcome.value or [])
 
 
-def untried_kernels(kernels: Sequence[str], primitives: Collection[Primitive]) -> tuple[str, ...]:
+def untried_kernels(kernels: Kernels, primitives: Collection[Primitive]) -> tuple[str, ...]:
     """A primitive that went to the CPU says nothing of the device's kernel."""
     tried = {op for it in primitives if it.status != CPU_FALLBACK for op in ROW_OF[it.name].op_of(it.name).split(",")}
-    return tuple(kernel for kernel in kernels if kernel not in tried)
+    return tuple(sorted({it.listed for group in kernels.groups.values() for it in group} - tried))
 
 
 def in_order(primitives: Collection[Primitive]) -> tuple[Primitive, ...]:
@@ -68,12 +55,11 @@ def in_order(primitives: Collection[Primitive]) -> tuple[Primitive, ...]:
 
 
 def _primitives(outcome: Outcome, names: list[str]) -> list[Primitive]:
-    found = [Primitive(**note["found"]) for note in outcome.notes if "found" in note]
+    found = [it for it in outcome.notes if it.status != RUNNING]
     if outcome.failure is None:
         return found
-    attempts = [note for note in outcome.notes if "trying" in note]
-    name, size = (attempts[-1]["trying"], attempts[-1]["size"]) if attempts else (names[0], "small")
-    detail = ("on large tensors " if size == "large" else "") + outcome.detail
-    if outcome.failure == HANG and ROW_OF[name].name != names[-1]:
+    last = [Primitive(names[0], RUNNING), *(it for it in outcome.notes if it.status == RUNNING)][-1]
+    detail = last.detail + outcome.detail
+    if outcome.failure == HANG and ROW_OF[last.name].name != names[-1]:
         detail += "; its other forms were not tried"
-    return [*found, Primitive(name, RAISES if outcome.failure == ERROR else outcome.failure, detail)]
+    return [*found, Primitive(last.name, outcome.failure, detail)]

@@ -1,161 +1,46 @@
-"""The conformance check: every case that one backend declares, with fallback off."""
+"""The conformance check in workers, and the steps of it that the report shares."""
 
 from __future__ import annotations
 
-import collections
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import replace
 
-from normdispatch.diagnostics.check_layout import lay_out_check
-from normdispatch.diagnostics.children import Children
-from normdispatch.diagnostics.document import Block, Printable
-from normdispatch.diagnostics.findings import FAILED, NOT_RUN, OK, PASSED, Failure, Row, Verdict
-from normdispatch.diagnostics.machine import (
-    Backend,
-    Cases,
-    DeclaredKernel,
-    Machine,
-    Names,
-    choose_cases,
-    choose_dtypes,
-    device_type,
-    survey_machine,
-)
-from normdispatch.diagnostics.trials import REFUSED, Group, Trial, run_groups
-from normdispatch.dispatch.contract import ANY_DEVICE, BACKWARD, COMPOSED, FORWARD, HOST, family
-from normdispatch.errors import SettingError, printable
-from normdispatch.testing.suites import Catalogue, op_and_dtype
+from normdispatch.diagnostics.workers import CHILD, Job, Outcome, StartError, Workers
+from normdispatch.dispatch.contract import FORWARD
+from normdispatch.testing.conformance import Group, conclude, plan_check
+from normdispatch.testing.findings import RAISES, RUNNING, Check, Trial
+from normdispatch.testing.machine import Machine, Names, choose_cases, choose_dtypes
+from normdispatch.testing.suites import Catalogue
 
 
-@dataclass(frozen=True, repr=False)
-class Check(Printable):
-    backend: str
-    passed: bool
-    cases_run: int
-    rows: tuple[Row, ...]
-    failures: tuple[Failure, ...]
-    notes: tuple[str, ...]
-    machine: Machine
-    kernels: tuple[Verdict, ...] = ()
-
-    def blocks(self, in_full: bool) -> list[Block]:
-        return lay_out_check(self, in_full)
-
-
-def make_check(children: Children, backend: str, device: Names, op: Names, dtype: Names) -> Check:
+def make_check(workers: Workers, backend: str, device: Names, op: Names, dtype: Names) -> Check:
     choose_dtypes(dtype)  # A misspelt dtype need not wait for a child, whereas a plugin may define any op.
     backend = backend.strip().lower()
-    with children.reused() as children:
-        machine, catalogue = survey_machine(children)
-        groups = plan_check(machine, catalogue, backend, device, choose_cases(catalogue, op, dtype))
-        children = children.with_devices(list(dict.fromkeys(group.device for group in groups)))
-        results = run_groups(children, f"Checking {backend}", groups, backend)
-    return conclude(machine, catalogue, backend, groups, results, children.imports)
+    machine, catalogue = survey_machine(workers)
+    groups = plan_check(machine, catalogue, backend, device, choose_cases(catalogue, op, dtype))
+    workers = replace(workers, devices=list(dict.fromkeys(group.device for group in groups)))
+    results = run_groups(workers, f"Checking {backend}", groups, backend)
+    return conclude(machine, catalogue, backend, groups, results, workers.imports)
 
 
-def plan_check(machine: Machine, catalogue: Catalogue, backend: str, device: Names, cases: Cases) -> list[Group]:
-    devices, declared = machine.choose_devices(device), _declarations(machine, backend)
-    return [
-        Group(device, names)
-        for device in devices
-        for (op, dtype), names in cases.items()
-        if backend in (COMPOSED, HOST) or any(it.declares(device, catalogue[op].kernel_op, dtype) for it in declared)
-    ]
+def survey_machine(workers: Workers) -> tuple[Machine, Catalogue]:
+    (outcome,) = workers.run("Starting Paddle", [Job(f"{CHILD}.jobs:survey_machine")])
+    if outcome.failure:
+        raise StartError(f"could not list the devices and plugins: {outcome.detail}")
+    machine, catalogue = outcome.value
+    return machine, catalogue
 
 
-def _declarations(machine: Machine, backend: str) -> list[Backend]:
-    broken = [
-        Backend(plugin.name, (), "", (f"its plugin was skipped: {plugin.problem}",))
-        for plugin in machine.plugins
-        if plugin.problem
-    ]
-    known = [*machine.backends, *broken, Backend(COMPOSED, (), "", ()), Backend(HOST, (), "", ())]
-    if declared := [it for it in known if backend in (it.name, family(it.name))]:
-        return declared
-    raise SettingError(f"backend: {backend!r} is not one of {', '.join(dict.fromkeys(it.name for it in known))}")
+def run_groups(workers: Workers, title: str, groups: Sequence[Group], backend: str | None) -> list[list[Trial]]:
+    """With a backend, it alone is tested. Without, each call goes where a user's would."""
+    outcomes = workers.run(title, [Job(f"{CHILD}.jobs:run_cases", [*group, backend]) for group in groups])
+    return list(map(_trials, groups, outcomes))
 
 
-def conclude(
-    machine: Machine,
-    catalogue: Catalogue,
-    backend: str,
-    groups: Sequence[Group],
-    results: Sequence[Sequence[Trial]],
-    imports: Sequence[str],
-) -> Check:
-    pairs = list(zip(groups, results, strict=True))
-    rows = tuple(_row(group, trials) for group, trials in pairs)
-    failures = tuple(
-        Failure(
-            group.device,
-            trial.case,
-            trial.phase,
-            trial.status,
-            trial.op,
-            trial.detail,
-            _code(backend, group, trial, imports),
-        )
-        for group, trials in pairs
-        for trial in trials
-        if trial.has_failed
-    )
-    cases_run = sum(row.passed + row.failed for row in rows)
-    declared = _declarations(machine, backend)
-    notes = [f"{it.name}: {problem}" for it in declared for problem in it.problems]
-    notes += [f"{it.name} says that it has run on {it.tested_on}." for it in declared if it.tested_on]
-    if not groups and (offers := [offer for it in declared for offer in it.offers]):
-        devices, ops, dtypes = (", ".join(sorted(set(column))) for column in zip(*offers, strict=True))
-        notes.append(f"It offers {ops} in {dtypes} on {devices}. The devices here are {', '.join(machine.devices)}.")
-    passed = bool(cases_run) and not failures and not any(it.skipped_kernels for it in declared)
-    verdicts = tuple(_verdicts(declared, catalogue, pairs))
-    return Check(backend, passed, cases_run, rows, failures, tuple(notes), machine, verdicts)
-
-
-def _verdicts(
-    backends: Sequence[Backend], catalogue: Catalogue, pairs: Sequence[tuple[Group, Sequence[Trial]]]
-) -> Iterator[Verdict]:
-    """There is one for each kernel that declares a device, an op and a dtype of the check."""
-    for device in dict.fromkeys(group.device for group, _ in pairs):
-        names = [op_and_dtype(group.cases[0]) for group, _ in pairs if group.device == device]
-        asked = {(catalogue[op].kernel_op, dtype) for op, dtype in names}
-        trials = [trial for group, found in pairs if group.device == device for trial in found]
-        for backend, kernel in ((it.name, kernel) for it in backends for kernel in it.kernels):
-            is_asked = any(op in (kernel.op, family(kernel.op)) and dtype in kernel.dtypes for op, dtype in asked)
-            if is_asked and {device_type(device), ANY_DEVICE}.intersection(kernel.devices):
-                yield _verdict(device, backend, kernel, trials)
-
-
-def _verdict(device: str, backend: str, kernel: DeclaredKernel, trials: Sequence[Trial]) -> Verdict:
-    failed = {trial.case for trial in trials if trial.has_failed and trial.kernel == kernel.key}
-    passed = {trial.case for trial in trials if trial.status == OK and kernel.key in trial.served} - failed
-    dtypes = tuple(sorted({op_and_dtype(case)[1] for case in passed | failed}))
-    status = FAILED if failed else PASSED if passed else NOT_RUN
-    reasons = collections.Counter(trial.declined[kernel.key] for trial in trials if kernel.key in trial.declined)
-    detail = "" if dtypes else max(reasons, key=reasons.__getitem__, default="no case reached it")
-    return Verdict(device, backend, kernel.op, kernel.name, status, dtypes, len(passed), len(failed), detail)
-
-
-def _row(group: Group, trials: Sequence[Trial]) -> Row:
-    failed = {trial.case for trial in trials if trial.has_failed}
-    passed = {trial.case for trial in trials if trial.status == OK} - failed
-    ran = passed | failed
-    refused = {
-        trial.case: trial.detail for trial in reversed(trials) if trial.status == REFUSED and trial.case not in ran
-    }
-    errors = [
-        max((trial.error or 0.0 for trial in trials if (trial.phase, trial.status) == (phase, OK)), default=None)
-        for phase in (FORWARD, BACKWARD)
-    ]
-    (op, dtype), not_run = op_and_dtype(group.cases[0]), len(group.cases) - len(ran) - len(refused)
-    refusals = dict(collections.Counter(refused.values()).most_common())
-    return Row(group.device, op, dtype, len(passed), len(failed), not_run, refusals, errors[0], errors[1])
-
-
-def _code(backend: str, group: Group, trial: Trial, imports: Sequence[str]) -> str:
-    lines = [
-        f"# {printable(trial.call or trial.case)}",
-        f"from normdispatch.testing import check_case{', load_plugin' if imports else ''}",
-        *(f"load_plugin({module!r})" for module in imports),
-        f"check_case({backend!r}, {trial.case!r}, device={group.device!r})",
-    ]
-    return "\n".join(lines)
+def _trials(group: Group, outcome: Outcome) -> list[Trial]:
+    trials = [it for it in outcome.notes if it.status != RUNNING]
+    if outcome.failure:
+        running = [Trial(group.cases[0], FORWARD, RUNNING), *(it for it in outcome.notes if it.status == RUNNING)]
+        detail = outcome.detail if outcome.failure == RAISES else f"the process {outcome.detail}"
+        trials.append(replace(running[-1], status=outcome.failure, detail=detail))
+    return trials

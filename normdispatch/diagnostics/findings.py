@@ -1,25 +1,13 @@
-"""What the report and the check find, as plain data. The field names are those of their JSON."""
+"""What the report and the doctor find, as plain data. The field names are those of their JSON."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from normdispatch.diagnostics.children import CRASH, HANG
+from normdispatch.testing.findings import OK, Loss
+from normdispatch.testing.machine import Machine
 
-OK, WRONG, RAISES, UNTESTED = "ok", "wrong", "raises", "untested"
-NATIVE, CPU_FALLBACK, UNALLOCATED, MISSING = "native", "cpu fallback", "unallocated", "missing"
-PASSED, FAILED, NOT_RUN = "passed", "failed", "not run"
-FATAL = (CRASH, HANG)
-NO_KERNEL = "has no kernel for "
-
-
-@dataclass(frozen=True)
-class Loss:
-    """Why a backend did not serve some calls."""
-
-    backend: str
-    reason: str
-    kind: str  # "failed", "refused", "outranked", "no kernel", or "absent": off, or meant for another device
+UNTESTED, NATIVE, CPU_FALLBACK, UNALLOCATED, MISSING = "untested", "native", "cpu fallback", "unallocated", "missing"
 
 
 @dataclass(frozen=True)
@@ -36,6 +24,10 @@ class Cell:
     detail: str = ""
     losses: tuple[Loss, ...] = ()
     faulty_op: str | None = None  # the op, or the step, in which `backend` failed, as NORMDISPATCH_DISABLE names it
+
+    @property
+    def name(self) -> str:
+        return f"{self.op} {self.dtype} {self.phase}"
 
     @property
     def is_faulty(self) -> bool:
@@ -62,6 +54,7 @@ class Advice:
     variables: dict[str, str]
     cured: tuple[str, ...]
     uncured: tuple[str, ...] = ()
+    caveats: tuple[str, ...] = ()  # These say why a setting that avoids a fault is not advised.
 
 
 @dataclass(frozen=True)
@@ -97,41 +90,26 @@ class DeviceReport:
 
 
 @dataclass(frozen=True)
-class Row:
-    """What a check counted for one op and dtype."""
-
-    device: str
-    op: str
-    dtype: str
-    passed: int
-    failed: int
-    not_run: int
-    refusals: dict[str, int]  # cases by reason
-    forward_error: float | None
-    backward_error: float | None  # None if the backend ran no backward
+class ReportFindings:
+    machine: Machine
+    devices: tuple[DeviceReport, ...]
+    notes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
-class Verdict:
-    """What a check found for one kernel."""
-
-    device: str
-    backend: str
-    op: str
-    name: str
-    status: str  # PASSED, FAILED or NOT_RUN
-    dtypes: tuple[str, ...]  # those of the cases that it ran
-    passed: int
-    failed: int
-    detail: str  # why it did not run
-
-
-@dataclass(frozen=True)
-class Failure:
-    device: str
-    case: str
-    phase: str
-    status: str
-    op: str | None  # of the kernel at fault, which for batch norm is a step
+class Fault:
+    kernel: str | None  # It is as the black list spells it, or None if no kernel can be named.
+    status: str  # WRONG, UNALLOCATED, RAISES, CRASH or HANG
+    layer: str | None  # It is None outside any layer.
+    phase: str  # "forward", "backward" or "optimizer"
     detail: str
-    reproduction: str  # lines of Python
+
+
+@dataclass(frozen=True)
+class DoctorFindings:
+    device: str
+    runs: int
+    faults: tuple[Fault, ...]
+    advice: Advice | None  # None if nothing is faulty
+    notes: tuple[str, ...] = ()  # These say what was not compared.
+    is_complete: bool = True  # It is False if the doctor was interrupted.

@@ -6,12 +6,12 @@ import paddle
 
 from normdispatch._paddle.devices import CPU, Device, device_at
 from normdispatch._paddle.tensors import is_allocated, zeros
+from normdispatch.errors import STRIDE_FLAG, STRIDES_OFF_IS_NO_CURE
 
 # Paddle's kernels are fast and sound there. Its batch norm is one op with less host work than ours, and
 # its attention stays in the model's dtype. Ours leaves flash attention for float32 steps under dropout or a scale.
 FASTER_IN_STOCK = frozenset({"gpu", "xpu", "metax_gpu", "iluvatar_gpu"})
 
-_STRIDE_FLAG = "FLAGS_use_stride_kernel"
 _PADDLE_ERRORS = (RuntimeError, OSError, ValueError)
 
 
@@ -28,14 +28,11 @@ def device_faster_in_stock(layer: paddle.nn.Layer) -> str | None:
 
 
 def flag_advice(model: paddle.nn.Layer) -> Iterator[str]:
-    if not paddle.get_flags(_STRIDE_FLAG)[_STRIDE_FLAG]:
+    if not paddle.get_flags(STRIDE_FLAG)[STRIDE_FLAG]:
         return
     for name, device in {device.name: device for device in _devices_of(model)}.items():
         if name != CPU and (failure := _failure_with_strides(device)):
-            yield (
-                f"{name} cannot {failure}. Set {_STRIDE_FLAG}=0 in the environment, or call "
-                f"paddle.set_flags({{'{_STRIDE_FLAG}': False}}) before running the model."
-            )
+            yield f"{name} cannot {failure}. {STRIDES_OFF_IS_NO_CURE}"
 
 
 def _failure_with_strides(device: Device) -> str | None:

@@ -6,11 +6,13 @@ import pytest
 from paddle.base import core
 
 from normdispatch._paddle.kernels import kernels_by_device
-from normdispatch.diagnostics.audit import audit_primitives, black_list_variable, untried_kernels
-from normdispatch.diagnostics.children import CRASH, HANG, Children
-from normdispatch.diagnostics.findings import CPU_FALLBACK, MISSING, NATIVE, RAISES, UNALLOCATED, WRONG, Primitive
-from normdispatch.diagnostics.probes import primitives as probe
-from normdispatch.diagnostics.probes.primitive_table import ROWS
+from normdispatch.diagnostics.audit import audit_primitives, untried_kernels
+from normdispatch.diagnostics.child import primitives as probe
+from normdispatch.diagnostics.cure import DeviceKernel, Kernels, black_list_variable
+from normdispatch.diagnostics.findings import CPU_FALLBACK, MISSING, NATIVE, UNALLOCATED, Primitive
+from normdispatch.diagnostics.primitive_table import ROWS
+from normdispatch.diagnostics.workers import Workers
+from normdispatch.testing.findings import CRASH, HANG, RAISES, RUNNING, WRONG
 from support.devices import BROKEN_MATMUL, device_environment
 from support.processes import run_python
 
@@ -38,8 +40,8 @@ EXPECTED = {
 
 
 def audit_of(faults, skipped_ops=(), **variables):
-    with Children(device_environment("npu", faults, opaque=True) | variables, time_limit=3).reused() as children:
-        return {primitive.name: primitive for primitive in audit_primitives(children, "npu:1", skipped_ops)}
+    with Workers(device_environment("npu", faults, opaque=True) | variables, time_limit=3) as workers:
+        return {primitive.name: primitive for primitive in audit_primitives(workers, "npu:1", skipped_ops)}
 
 
 @pytest.fixture(scope="module")
@@ -108,7 +110,8 @@ def test_each_name_is_spelt_as_a_black_list_takes_it():
 
 def test_a_kernel_is_tried_only_if_it_ran_on_the_device():
     found = [Primitive("gelu", WRONG), Primitive("tanh", CPU_FALLBACK), Primitive("tanh backward", NATIVE)]
-    kernels = ["conv3d", "gelu", "gelu_grad", "tanh", "tanh_grad"]
+    names = ["conv3d", "gelu", "gelu_grad", "tanh", "tanh_grad"]
+    kernels = Kernels("npu", [DeviceKernel(name, name, True) for name in names])
     assert untried_kernels(kernels, found) == ("conv3d", "gelu_grad", "tanh")
 
 
@@ -120,7 +123,7 @@ def audit_here(monkeypatch):
         for row in rows:
             monkeypatch.setitem(ROWS, row.name, row)
         probe.audit("cpu", [row.name for row in rows], [])
-        return [Primitive(**note["found"]) for note in notes if "found" in note]
+        return [note for note in notes if note.status != RUNNING]
 
     return audit
 

@@ -12,9 +12,9 @@ from pathlib import Path
 import paddle
 import pytest
 
-from normdispatch.diagnostics.probes import cases
 from normdispatch.ops.batch_norm import steps
 from normdispatch.testing import check_case
+from normdispatch.testing.trials import trials_of
 from support import kernels
 from support.processes import TESTS
 
@@ -55,18 +55,15 @@ def test_the_fault_of_an_own_graph_is_a_fault_of_the_backward(register):
         check_case("acme", "rms_norm/5x7-float32")
 
 
-def test_of_several_steps_the_one_at_fault_is_blamed(register, monkeypatch):
+def test_of_several_steps_the_one_at_fault_is_blamed(register):
     def normalise(*arguments):
         y = steps.normalise(*arguments)
         y[3, 30, 5, 5] = 100  # where the guard does not look
         return y
 
     register(normalise, "batch_norm.normalise")
-    notes = []
-    monkeypatch.setattr(cases, "note", notes.append)
-    cases.run_cases("cpu", ["batch_norm/8x64x14x14-float32"], None)
-    ((_, trial),) = notes
-    assert (trial["status"], trial["backend"], trial["op"]) == ("wrong", "acme", "batch_norm.normalise")
+    (trial,) = trials_of("batch_norm/8x64x14x14-float32", paddle.CPUPlace(), None)
+    assert (trial.status, trial.backend, trial.op) == ("wrong", "acme", "batch_norm.normalise")
 
 
 def command(folder, *arguments):

@@ -4,11 +4,12 @@ import paddle
 import pytest
 
 from normdispatch.diagnostics import mkl
-from normdispatch.diagnostics.children import CRASH, Children, Outcome
+from normdispatch.diagnostics.child.speed import product_gflops
 from normdispatch.diagnostics.findings import DeviceReport
-from normdispatch.diagnostics.machine import Machine
-from normdispatch.diagnostics.probes.speed import product_gflops
-from normdispatch.diagnostics.report import Report
+from normdispatch.diagnostics.render.results import Report
+from normdispatch.diagnostics.workers import Outcome, Workers
+from normdispatch.testing.findings import CRASH
+from normdispatch.testing.machine import Machine
 
 VARIABLE = "MKL_DEBUG_CPU_TYPE"
 
@@ -22,14 +23,14 @@ def on_x86_without_the_variable(monkeypatch):
 def measured(monkeypatch, plain, tuned):
     """Each figure is what a child gives, without or with the variable."""
 
-    def run(children, title, jobs):
-        if children.environment.get(VARIABLE) != "5":
+    def run(workers, title, jobs):
+        if workers.environment.get(VARIABLE) != "5":
             return [Outcome(plain)]
-        assert children.environment["CUSTOM_DEVICE_ROOT"] == children.environment["CUDA_VISIBLE_DEVICES"] == ""
+        assert workers.environment["CUSTOM_DEVICE_ROOT"] == workers.environment["CUDA_VISIBLE_DEVICES"] == ""
         return [Outcome(failure=CRASH) if tuned == CRASH else Outcome(tuned)]
 
-    monkeypatch.setattr(Children, "run", run)
-    return mkl.compare_products(Children(), mkl.time_tuned_product(Children()))
+    monkeypatch.setattr(Workers, "run", run)
+    return mkl.compare_products(Workers(), mkl.time_tuned_product(Workers()))
 
 
 @pytest.mark.parametrize(("tuned", "is_advised"), [(80, True), (38, True), (33, False), (25, False), (12, False)])

@@ -12,9 +12,10 @@ from pathlib import Path
 import pytest
 
 import normdispatch as nd
-from normdispatch.diagnostics.findings import Advice, Cell, DeviceReport, Loss, Primitive
-from normdispatch.diagnostics.machine import Backend, Machine, Plugin
-from normdispatch.diagnostics.report import Report
+from normdispatch.diagnostics.findings import Advice, Cell, DeviceReport, Primitive
+from normdispatch.diagnostics.render.results import Report
+from normdispatch.testing.findings import Loss
+from normdispatch.testing.machine import Backend, Machine, Plugin
 from support import kernels
 from support.devices import BROKEN_ACTIVATIONS, BROKEN_MATMUL, device_environment
 from support.processes import TESTS
@@ -102,8 +103,11 @@ def test_piped_the_report_is_plain_and_names_a_devices_faults():
     assert "WRONG tanh backward is off by" in text
     assert "CRASH relu on large tensors was killed by SIGABRT" in text
     assert re.search(r"did not try \d+ of the device's kernels.* normdispatch doctor", text)
-    assert "No setting cured" not in text
-    assert "CUSTOM_DEVICE_BLACK_LIST=matmul_v2,relu,gelu,tanh_grad" in shlex.split(result.stdout.splitlines()[-1])
+    assert "No setting cured contiguous, slice backward. FLAGS_use_stride_kernel=0 avoids" in text
+    assert shlex.split(result.stdout.splitlines()[-1]) == [
+        "export",
+        "CUSTOM_DEVICE_BLACK_LIST=matmul_v2,relu,gelu,tanh,tanh_grad",
+    ]
 
 
 def test_the_function_follows_this_process_and_can_time(register):

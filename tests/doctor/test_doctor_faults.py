@@ -2,9 +2,8 @@
 
 import pytest
 
-from normdispatch.diagnostics.doctor.script import run_script
 from support.devices import BROKEN_ACTIVATIONS, BROKEN_MATMUL, run_on_device
-from support.doctor import PROGRAMS, SOUND, UNSTRIDED, black_list, diagnose, faults_in, run_doctor
+from support.doctor import PROGRAMS, SOUND, UNSTRIDED, VIEWS, black_list, diagnose, faults_in, run_doctor, run_once
 from support.processes import TESTS, run_python
 
 MODEL = PROGRAMS / "model.py"
@@ -18,7 +17,7 @@ def test_three_faults_of_which_one_hides_the_others():
         "relu": ("crash", "Net.mix.3", "forward"),
         "tanh_grad": ("wrong", "Net.mix.1", "backward"),
     }
-    assert black_list(found) == "gelu,relu,tanh_grad"
+    assert black_list(found) == "gelu,relu,tanh,tanh_grad"
     assert (found["schema_version"], found["device"]) == (1, "custom_cpu:0")
     assert found["runs"] <= 30
 
@@ -46,7 +45,7 @@ def test_an_exception_and_an_unallocated_result_in_a_module():
 def test_asking_for_the_place_of_an_unallocated_tensor(tmp_path):
     script = tmp_path / "script.py"
     script.write_text("import paddle; x = paddle.ones([2]).get_tensor(); x._clear(); x._place()")
-    failure = run_script([str(script)], {"mode": "record", "device": None, "steps": 1}, {}, 600).failure
+    failure = run_once(script).failure
     assert "not initialized yet" in failure.detail
     assert failure.status == "unallocated"
 
@@ -78,10 +77,11 @@ def test_static_programs(words):
 
 @pytest.mark.large
 def test_the_export_line_cures_attention_on_a_device_like_custom_cpu():
-    found = diagnose(BROKEN_MATMUL, PROGRAMS / "noisy.py")
+    faults = f"{BROKEN_MATMUL},{VIEWS}"
+    found = diagnose(faults, PROGRAMS / "noisy.py")
     assert black_list(found) == "matmul_v2"
-    assert run_on_device(PROGRAMS / "noisy.py", faults=BROKEN_MATMUL, check=False).returncode
-    run_on_device(PROGRAMS / "noisy.py", faults=BROKEN_MATMUL, **found["advice"]["variables"])
+    assert run_on_device(PROGRAMS / "noisy.py", faults=faults, check=False).returncode
+    run_on_device(PROGRAMS / "noisy.py", faults=faults, **found["advice"]["variables"])
 
 
 @pytest.mark.large

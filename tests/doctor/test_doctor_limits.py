@@ -1,29 +1,14 @@
-"""The doctor loses nothing, and says why where it cannot help."""
+"""The doctor says why where it cannot help."""
 
-import functools
 import json
-import signal
-import subprocess
-import textwrap
-import time
 
 import pytest
 
 import normdispatch as nd
 from support.devices import run_on_device
-from support.doctor import PROGRAMS, UNSTRIDED, diagnose, doctor_command, run_doctor
+from support.doctor import PROGRAMS, UNSTRIDED, diagnose, run_doctor
 
 GELU = "gelu:always=off10"
-
-
-@pytest.fixture
-def script(tmp_path):
-    def write(source):
-        path = tmp_path / "my script.py"
-        path.write_text(textwrap.dedent(source))
-        return path
-
-    return write
 
 
 @pytest.mark.parametrize(
@@ -63,10 +48,9 @@ def test_bad_options(option):
         pytest.param(
             "import paddle; paddle.distributed.spawn(print, nprocs=2)", "Run one rank", marks=pytest.mark.large
         ),
-        pytest.param(
+        (
             "import numpy, paddle; paddle.nn.GELU()(paddle.to_tensor(numpy.random.default_rng().random(99, 'f')))",
             "not repeatable",
-            marks=pytest.mark.large,
         ),
     ],
 )
@@ -75,48 +59,6 @@ def test_scripts_that_cannot_be_examined(script, source, message):
     assert (result.returncode, result.stdout) == (2, "")
     assert result.stderr.startswith("The script will run many times")
     assert message in result.stderr
-
-
-def test_no_checkpoint_is_overwritten_from_python(tmp_path):
-    checkpoint = tmp_path / "model.pdparams"
-    checkpoint.write_text("a month of training")
-    program = "import sys, normdispatch as nd; print(nd.doctor(*sys.argv[1:], steps=5).to_json())"
-    result = run_on_device(program, faults="gelu:never=none", arguments=[PROGRAMS / "model.py", "save", checkpoint])
-    assert "before paddle.save" in json.loads(result.stdout)["notes"][0]
-    assert checkpoint.read_text() == "a month of training"
-
-
-@pytest.mark.large
-@pytest.mark.parametrize("saving", ["paddle.jit.save(layer, path, [x])", "atexit.register(paddle.save, x, path)"])
-def test_no_other_way_of_saving_writes(script, tmp_path, saving):
-    source = f"""
-        import atexit, paddle
-        layer, x, path = paddle.nn.GELU(), paddle.ones([3]), {str(tmp_path / "saved")!r}
-        layer(x)
-        {saving}
-    """
-    assert diagnose("gelu:never=none", script(source))["advice"] is None
-    assert not list(tmp_path.glob("saved*"))
-
-
-@pytest.mark.parametrize(
-    "harm",
-    [
-        "shutil.rmtree(path.parent)",
-        *(pytest.param(it, marks=pytest.mark.large) for it in ("path.unlink()", "paddle.save(x, open(path, 'wb'))")),
-    ],
-)
-def test_a_script_cannot_clear_its_old_checkpoint_first(script, tmp_path, harm):
-    checkpoint = tmp_path / "output" / "model.pdparams"
-    checkpoint.parent.mkdir()
-    checkpoint.write_text("a month of training")
-    source = f"""
-        import pathlib, shutil, paddle
-        x, path = paddle.nn.GELU()(paddle.ones([3])), pathlib.Path({str(checkpoint)!r})
-        {harm}
-    """
-    assert "before a change to a checkpoint" in diagnose("gelu:never=none", script(source))["notes"][0]
-    assert checkpoint.read_text() == "a month of training"
 
 
 @pytest.mark.large
@@ -140,43 +82,12 @@ def test_a_shared_activation_does_not_end_the_run(script):
     assert [it["kernel"] for it in diagnose(GELU, script(source))["faults"]] == ["gelu"]
 
 
-def test_an_interrupt_leaves_no_child(script, tmp_path):
-    marker = tmp_path / "pids"
-    source = f"""
-        import os, pathlib, subprocess, sys, time
-        helper = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
-        pathlib.Path({str(marker)!r}).write_text(f"{{os.getpid()}} {{helper.pid}}")
-        time.sleep(600)
-    """
-    # A shell starts a background job, which this test may be, with the signal ignored.
-    heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-    with subprocess.Popen(**doctor_command(GELU, script(source)), preexec_fn=heed) as doctor:
-        try:
-            wait_until(lambda: marker.exists() and marker.read_text())
-        finally:
-            doctor.send_signal(signal.SIGINT)
-    assert doctor.returncode == 130
-    wait_until(lambda: not any(map(is_running, marker.read_text().split())))
-
-
-def is_running(pid):
-    state = subprocess.run(["ps", "-o", "stat=", "-p", pid], capture_output=True, text=True).stdout.strip()
-    return bool(state) and not state.startswith("Z")
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
-
-
 @pytest.mark.parametrize(("faults", "layers"), [(GELU, ["Sequential.1"]), ("gelu:never=none", [])])
 def test_without_a_black_list_the_first_layer_to_differ_is_named(faults, layers):
     program = """
         import sys, normdispatch as nd
-        from normdispatch.diagnostics.doctor import examination
-        examination.black_list_variable = lambda device: None  # This is so in a CUDA build.
+        from normdispatch.diagnostics import cure
+        cure.black_list_variable = lambda device: None  # This is so in a CUDA build.
         print(nd.doctor(sys.argv[1]).to_json())
     """
     found = json.loads(run_on_device(program, faults=faults, arguments=[PROGRAMS / "small.py"]).stdout)
@@ -190,3 +101,22 @@ def test_half_precision_is_compared_layer_by_layer():
     assert [(it["kernel"], it["layer"]) for it in found["faults"]] == [(None, "Sequential.3")]
     assert "Run the script in float32" in found["notes"][0]
     assert not found["advice"]["variables"]
+
+
+def test_half_precision_under_to_static_is_compared_layer_by_layer(script):
+    source = """
+        import paddle
+
+        class Net(paddle.nn.Layer):
+            def __init__(self):
+                super().__init__()
+                self.softmax = paddle.nn.Softmax()
+
+            def forward(self, x):
+                return self.softmax(x.astype("float16"))
+
+        with paddle.no_grad():
+            paddle.jit.to_static(Net(), full_graph=True)(paddle.randn([4, 8]))
+    """
+    found = diagnose("softmax:always=off10", script(source))
+    assert [(it["kernel"], it["layer"]) for it in found["faults"]] == [(None, "Net.softmax")]

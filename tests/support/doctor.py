@@ -1,16 +1,20 @@
 """Running `normdispatch doctor` on a test device."""
 
 import json
+import sys
 
+from normdispatch.diagnostics.script import Script
+from normdispatch.sandbox.sandbox import METHODS, open_sandbox
 from support.devices import device_environment
 from support.processes import TESTS, python_command, run_python
 
 PROGRAMS = TESTS / "doctor" / "programs"
 # These are right, but round differently from the CPU's kernels.
 SOUND = ",".join(f"{name}:never=none" for name in ("matmul", "softmax", "gelu", "tanh", "tanh_grad", "sqrt", "exp"))
-# The test device has no kernel to make a tensor contiguous, which the doctor would rightly report.
+VIEWS = "contiguous:never=none,strided_copy:never=none,fill:never=none"
+# A device without VIEWS cannot make a tensor contiguous, which the doctor would rightly report.
 UNSTRIDED = {"FLAGS_use_stride_kernel": "0"}
-_MAIN = "import sys; from normdispatch.diagnostics.command_line import main; sys.exit(main())"
+_MAIN = "import runpy; runpy.run_module('normdispatch', run_name='__main__')"
 
 
 def doctor_command(faults, *words):
@@ -26,6 +30,25 @@ def diagnose(faults, *words, **environment):
     result = run_doctor(faults, "--json", *words, **environment)
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout)
+
+
+def run_once(script, *arguments, methods=METHODS, **setup):
+    """Make one of the doctor's runs, on this process's devices."""
+    with open_sandbox(methods) as sandbox:
+        return Script(sandbox, [str(script), *map(str, arguments)], 2, 30, print).run("", **setup)
+
+
+def restricted(rights):
+    """Return the words to put before a command; restricted.py lists the rights."""
+    return [sys.executable, str(PROGRAMS / "restricted.py"), rights]
+
+
+def state_of(folder):
+    """Return each path under the folder, with a file's bytes, mode and time."""
+    return {
+        path: (path.read_bytes(), path.stat().st_mode, path.stat().st_mtime_ns) if path.is_file() else None
+        for path in folder.rglob("*")
+    }
 
 
 def faults_in(diagnosis):

@@ -6,7 +6,7 @@ from pathlib import Path
 import paddle
 
 import normdispatch as nd
-from normdispatch.diagnostics.probes.survey import survey
+from normdispatch.testing.survey import survey
 
 missing = sys.argv[1]
 if missing != "build":

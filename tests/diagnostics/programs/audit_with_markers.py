@@ -2,8 +2,8 @@
 
 import sys
 
-from normdispatch.diagnostics import worker
-from normdispatch.diagnostics.probes import primitives
+from normdispatch.diagnostics.child import primitives, worker
+from normdispatch.testing.findings import RUNNING
 
-worker.note = lambda note: print("trying:", note.get("trying"), file=sys.stderr, flush=True)
+worker.note = lambda it: print("trying:", it.name if it.status == RUNNING else None, file=sys.stderr, flush=True)
 primitives.audit("npu:0", list(primitives.ROWS), [])

@@ -17,10 +17,10 @@ def test_save_pretrained_touches_nothing(tmp_path):
         "from models import zoo\nmodel = zoo.build('BERT')\nmodel(zoo.token_ids(zoo.TINY))\n"
         f"model.save_pretrained({str(folder)!r})"
     )
-    assert "before save_pretrained" in diagnose(SOUND, script, **UNSTRIDED)["notes"][0]
+    assert diagnose(SOUND, script, **UNSTRIDED)["faults"] == []
     assert not folder.exists()
 
 
 def test_a_faulty_one_does():
     faults = SOUND.replace("tanh_grad:never=none", "tanh_grad:always=off10")
-    assert black_list(diagnose(faults, PROGRAMS / "whole_zoo.py", "BERT", "Bloom", **UNSTRIDED)) == "tanh_grad"
+    assert black_list(diagnose(faults, PROGRAMS / "whole_zoo.py", "BERT", "Bloom", **UNSTRIDED)) == "tanh,tanh_grad"

@@ -1,11 +1,12 @@
 // Planted faults, read from TEST_DEVICE_FAULTS: a list of kernel:when=fault. The device has only the kernels listed.
 //   when:  always, never, rank2, rank3, rank4 (every input has that rank), large (4,096 results or more),
 //          past1000 (over 1,000 results)
-//   fault: none, unallocated, zeros, wrong, off (by 5%), off10 (by 10%), negated, raises, crashes, aborts, hangs
+//   fault: none, unallocated, zeros, wrong, off (by 5%), off10 (by 10%), negated, nan, raises, crashes, aborts, hangs
 #pragma once
 
 #include <unistd.h>
 
+#include <cmath>
 #include <csignal>
 #include <cstdlib>
 #include <string>
@@ -53,6 +54,7 @@ void run_kernel(const std::string& kernel, const phi::Context& context, std::vec
         if (fault == "off") results[i] *= T(1.05);
         if (fault == "off10") results[i] *= T(1.1);
         if (fault == "negated") results[i] = -results[i];
+        if (fault == "nan") results[i] = T(NAN);
     }
 }
 

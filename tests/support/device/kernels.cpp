@@ -1,6 +1,7 @@
 // Float32 kernels, and a float16 softmax, that are right unless a fault is planted.
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "faults.h"
 
@@ -149,6 +150,96 @@ void softmax(const phi::Context& context, const phi::DenseTensor& x, int axis, p
     });
 }
 
+// As on npu, mlu and sdaa, `variance` holds 1/std, which the CPU's gradient kernel would misread.
+template <class T>
+void layer_norm(const phi::Context& context, const phi::DenseTensor& x, const paddle::optional<phi::DenseTensor>& weight,
+                const paddle::optional<phi::DenseTensor>& bias, float epsilon, int, phi::DenseTensor* out,
+                phi::DenseTensor* mean, phi::DenseTensor* variance) {
+    const int64_t width = x.numel() / mean->numel();
+    T *means = to_host_address(context.Alloc<T>(mean)), *scales = to_host_address(context.Alloc<T>(variance));
+    run_kernel<T>("layer_norm", context, {&x}, out, [&](T* results) {
+        for (const T *row = elements<T>(x), *end = row + x.numel(); row < end; row += width) {
+            const double centre = std::accumulate(row, row + width, 0.0) / width;
+            double squares = 0;
+            for (int64_t i = 0; i < width; ++i) squares += (row[i] - centre) * (row[i] - centre);
+            const double scale = 1 / std::sqrt(squares / width + epsilon);
+            for (int64_t i = 0; i < width; ++i) {
+                *results++ = T((row[i] - centre) * scale * elements<T>(*weight)[i] + elements<T>(*bias)[i]);
+            }
+            *means++ = T(centre), *scales++ = T(scale);
+        }
+    });
+}
+
+// Every input must train.
+template <class T>
+void layer_norm_grad(const phi::Context& context, const phi::DenseTensor& x,
+                     const paddle::optional<phi::DenseTensor>& weight, const paddle::optional<phi::DenseTensor>&,
+                     const phi::DenseTensor& mean, const phi::DenseTensor& variance, const phi::DenseTensor& grad, float,
+                     int, phi::DenseTensor* dx, phi::DenseTensor* dweight, phi::DenseTensor* dbias) {
+    const int64_t width = x.numel() / mean.numel();
+    T *weights = to_host_address(context.Alloc<T>(dweight)), *biases = to_host_address(context.Alloc<T>(dbias));
+    std::fill_n(weights, width, T(0)), std::fill_n(biases, width, T(0));
+    run_kernel<T>("layer_norm_grad", context, {&x}, dx, [&](T* results) {
+        for (int64_t row = 0; row < mean.numel(); ++row) {
+            const T *g = elements<T>(grad) + row * width, *w = elements<T>(*weight), scale = elements<T>(variance)[row];
+            const auto y = [&](int64_t i) { return (elements<T>(x)[row * width + i] - elements<T>(mean)[row]) * scale; };
+            double sum = 0, along_y = 0;
+            for (int64_t i = 0; i < width; ++i) {
+                sum += g[i] * w[i], along_y += g[i] * w[i] * y(i);
+                weights[i] += g[i] * y(i), biases[i] += g[i];
+            }
+            for (int64_t i = 0; i < width; ++i) *results++ = T(scale * (g[i] * w[i] - (sum + y(i) * along_y) / width));
+        }
+    });
+}
+
+// Its draws are not the CPU's, and it knows only "upscale_in_train".
+template <class T>
+void dropout(const phi::Context& context, const phi::DenseTensor& x, const paddle::optional<phi::DenseTensor>&,
+             const phi::Scalar& rate, bool, const std::string&, int, bool, phi::DenseTensor* out, phi::DenseTensor* mask) {
+    uint8_t* kept = to_host_address(context.Alloc<uint8_t>(mask));
+    run_kernel<T>("dropout", context, {&x}, out, [&](T* results) {
+        for (int64_t i = 0; i < x.numel(); ++i) {
+            kept[i] = drand48() >= rate.to<double>();
+            results[i] = T(kept[i] * elements<T>(x)[i] / (1 - rate.to<double>()));
+        }
+    });
+}
+
+// The distance from a view's first element to its element `index`.
+int64_t strided_index(int64_t index, const Shape& shape, const Shape& strides) {
+    int64_t result = 0;
+    for (size_t axis = shape.size(); axis-- > 0; index /= shape[axis]) result += index % shape[axis] * strides[axis];
+    return result;
+}
+
+template <class T>
+void contiguous(const phi::Context& context, const phi::DenseTensor& x, phi::DenseTensor* out) {
+    const Shape shape = x.dims(), strides = x.strides();
+    Shape dense(shape.size(), 1);
+    for (size_t axis = shape.size(); axis-- > 1;) dense[axis - 1] = dense[axis] * shape[axis];
+    out->Resize(shape), out->set_strides(dense), out->set_offset(0);
+    run_kernel<T>("contiguous", context, {&x}, out, [&](T* results) {
+        for (int64_t i = 0; i < x.numel(); ++i) results[i] = elements<T>(x)[strided_index(i, shape, strides)];
+    });
+}
+
+template <class T>
+void strided_copy(const phi::Context&, const phi::DenseTensor& x, const Shape& shape, const Shape& strides,
+                  int64_t offset, phi::DenseTensor* out) {
+    const Shape given = x.strides();
+    out->Resize(shape), out->set_strides(strides), out->set_offset(offset);
+    for (int64_t i = 0; i < x.numel(); ++i) {
+        to_host_address(out->data<T>())[strided_index(i, shape, strides)] = elements<T>(x)[strided_index(i, shape, given)];
+    }
+}
+
+template <class T>
+void fill(const phi::Context& context, const phi::DenseTensor& x, const phi::Scalar& value, phi::DenseTensor* out) {
+    run_kernel<T>("fill", context, {&x}, out, [&](T* results) { std::fill_n(results, out->numel(), value.to<T>()); });
+}
+
 }  // namespace kernels
 
 namespace {
@@ -187,6 +278,12 @@ void add_kernels() {
     ADD(sigmoid, float);
     ADD(gelu, float);
     ADD(sgd, float);
+    ADD(layer_norm, float);
+    ADD(layer_norm_grad, float);
+    ADD(dropout, float);
+    ADD(contiguous, float);
+    ADD(strided_copy, float);
+    ADD(fill, float);
 }
 
 const bool registered = (add_kernels(), true);
