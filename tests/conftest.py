@@ -6,6 +6,8 @@ from normdispatch.dispatch.notices import forget_warnings
 from normdispatch.dispatch.op import OPS
 from support.attention import PATHS, on_path
 
+pytest_plugins = ["support.own_process"]
+
 
 @pytest.fixture(autouse=True)
 def fresh_dispatcher():

@@ -2,21 +2,46 @@
 
 import contextlib
 import ctypes
+import functools
 import weakref
+from pathlib import Path
 
 import numpy as np
-from shim_build import PLANTED
+from shim_build import PLANTED, shim_environment
 
 from normdispatch_cuda import driver
 from normdispatch_cuda.catalogue import entry_name
 from normdispatch_cuda.compiler import Compiled
 from normdispatch_cuda.launch import Geometry, bind
+from support.own_process import own_process
 
 ASCENDING, DESCENDING, SCRAMBLED = range(3)
 
-_shim = ctypes.CDLL("libcuda.so.1")
-_shim.shim_take_events.restype = ctypes.c_char_p
-_sanitizer = ctypes.CDLL("libkernels.so")  # its allocator comes before libc's among this library's dependencies
+HERE = Path(__file__).parent
+
+
+def _with_the_stand_in(folder):
+    return {"path": [HERE], **shim_environment()}
+
+
+WITH_PADDLE = own_process(_with_the_stand_in)
+# The conftest above this folder and the filter of warnings would both import Paddle.
+WITHOUT_PADDLE = own_process(_with_the_stand_in, "--confcutdir", HERE / "emulated", "-o", "filterwarnings=")
+
+
+# These are loaded at their first use, since a process without the stand-in collects the tests.
+@functools.cache
+def _shim():
+    library = ctypes.CDLL("libcuda.so.1")
+    library.shim_take_events.restype = ctypes.c_char_p
+    return library
+
+
+@functools.cache
+def _sanitizer():
+    """Its allocator comes before libc's among this library's dependencies."""
+    _shim()  # If it were loaded as a dependency, the driver would free the process's memory with that allocator.
+    return ctypes.CDLL("libkernels.so")
 
 
 class Buffer:
@@ -24,10 +49,11 @@ class Buffer:
 
     def __init__(self, data):
         pointer = ctypes.c_void_p()
-        assert _sanitizer.posix_memalign(ctypes.byref(pointer), ctypes.c_size_t(256), ctypes.c_size_t(len(data))) == 0
+        alignment, size = ctypes.c_size_t(256), ctypes.c_size_t(len(data))
+        assert _sanitizer().posix_memalign(ctypes.byref(pointer), alignment, size) == 0
         self.address, self.size = pointer.value, len(data)
         ctypes.memmove(pointer, data, len(data))
-        weakref.finalize(self, _sanitizer.free, pointer)
+        weakref.finalize(self, _sanitizer().free, pointer)
 
 
 class HostMemory:
@@ -43,7 +69,8 @@ class HostMemory:
 
 class CheckedGpu(driver.DriverGpu):
     def prepare(self, kernel, dtype, geometry, tensors, constants):
-        packed, wanted = 8 * tensors + len(constants), _shim.shim_parameter_bytes(entry_name(kernel, dtype).encode())
+        packed = 8 * tensors + len(constants)
+        wanted = _shim().shim_parameter_bytes(entry_name(kernel, dtype).encode())
         assert packed == wanted, f"{kernel.parameters} has {wanted} bytes, and the launcher packed {packed}"
         return super().prepare(kernel, dtype, geometry, tensors, constants)
 
@@ -55,7 +82,7 @@ def name_only(kernel, dtype, architecture):
 
 def take_events():
     """Since the last call, such as ("launch", kernel, card, stream)."""
-    return [tuple(line.split()) for line in _shim.shim_take_events().decode().splitlines()]
+    return [tuple(line.split()) for line in _shim().shim_take_events().decode().splitlines()]
 
 
 def take_launches():
@@ -68,7 +95,7 @@ def take_launches():
 @contextlib.contextmanager
 def setting(name, *values):
     """Of a variable that driver.cpp exports."""
-    variable = (ctypes.c_int * len(values)).in_dll(_shim, f"shim_{name}")
+    variable = (ctypes.c_int * len(values)).in_dll(_shim(), f"shim_{name}")
     before, variable[:] = variable[:], values
     try:
         yield

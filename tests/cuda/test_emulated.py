@@ -1,4 +1,4 @@
-"""The kernels' own sources on the CPU, under sanitizers, behind a stand-in driver. That needs a new process."""
+"""A bug that the sanitizers find stops its process, so each of these has a new one."""
 
 from pathlib import Path
 
@@ -8,24 +8,6 @@ from shim_build import shim_environment
 from support.processes import run_python
 
 HERE = Path(__file__).parent
-EMULATED = HERE / "emulated"
-
-
-def run_tests(names, *, with_paddle=False):
-    # Capturing at the level of files would lose a sanitizer's last words.
-    arguments = ["-q", "--tb=short", "--capture=sys", "-p", "no:cacheprovider"]
-    if not with_paddle:
-        arguments += ["--confcutdir", str(EMULATED), "-o", "filterwarnings="]
-    arguments += [str(EMULATED / f"on_{name}.py") for name in names]
-    run_python("import pytest; exit(pytest.main())", arguments=arguments, path=[HERE], **shim_environment())
-
-
-def test_the_kernels_and_the_launcher_without_paddle():
-    run_tests(["kernels", "offsets", "shim", "driver"])
-
-
-def test_the_paddle_adapter():
-    run_tests(["adapter"], with_paddle=True)
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ import paddle
 import normdispatch as nd
 from support.builds import COMPILER, compile_once, digest
 from support.devices import DEVICE_BUILDS, PADDLE, SOURCES, build_device
+from support.own_process import own_process
 
 VENDOR_SOURCES = Path(__file__).parent / "vendor_device"
 PACKAGES = VENDOR_SOURCES / "packages"  # for the Python path
@@ -36,6 +37,9 @@ def install_stand_ins(folder, vendors=VENDORS, bare=()):
     for name, library in libraries.items():
         shutil.copy(library, folder / f"{name}.so")
     return {"CUSTOM_DEVICE_ROOT": str(folder), "TEST_DEVICE_FAULTS": "", "TEST_DEVICE_OPAQUE": "1"}
+
+
+SIDE_BY_SIDE = own_process(lambda folder: {"path": [PACKAGES], **install_stand_ins(folder)})
 
 
 def launches(vendor):

@@ -1,4 +1,4 @@
-"""test_emulated.py runs the tests in this folder, in processes that have the stand-in driver."""
+"""The kernels' own sources on the CPU, under sanitizers, in processes that have the stand-in driver."""
 
 import emulation
 import pytest

@@ -1,10 +1,12 @@
 """The kernels' values."""
 
 import pytest
-from emulation import DESCENDING, SCRAMBLED, schedule, take_launches
+from emulation import DESCENDING, SCRAMBLED, WITHOUT_PADDLE, schedule, take_launches
 from launcher_cases import EDGE_CASES, SHARED_CASES, case_name, run_case
 
 from normdispatch_cuda import catalogue
+
+pytestmark = WITHOUT_PADDLE
 
 FORWARD_KERNELS = {
     "rms_norm": "rms_norm_forward",

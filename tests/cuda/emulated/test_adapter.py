@@ -5,7 +5,7 @@ import ctypes
 import emulation
 import paddle
 import pytest
-from emulation import take_launches
+from emulation import WITH_PADDLE, take_launches
 
 import normdispatch as nd
 from normdispatch._paddle import devices
@@ -14,6 +14,8 @@ from normdispatch_cuda import adapter, catalogue, compiler, plugin, releases
 from normdispatch_cuda.launch import DTYPES
 from support.large_means import check_large_means
 from support.properties import check_properties
+
+pytestmark = WITH_PADDLE
 
 BACKEND = "emulated"
 

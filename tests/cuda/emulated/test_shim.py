@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
-from emulation import ASCENDING, DESCENDING, run_planted, schedule, take_events
+from emulation import ASCENDING, DESCENDING, WITHOUT_PADDLE, run_planted, schedule, take_events
 
 from normdispatch_cuda.launch import CudaError
+
+pytestmark = WITHOUT_PADDLE
 
 
 def test_a_missing_barrier_shows_in_another_order_as_poison():

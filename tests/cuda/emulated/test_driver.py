@@ -6,11 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from cuda.bindings import driver as cuda
-from emulation import CheckedGpu, setting, take_events, take_launches
+from emulation import WITHOUT_PADDLE, CheckedGpu, setting, take_events, take_launches
 from launcher_cases import SHARED_CASES, case_name, run_case
 
 from normdispatch_cuda import catalogue, compiler, driver, rms_norm
 from normdispatch_cuda.launch import CudaError, Geometry, bind
+
+pytestmark = WITHOUT_PADDLE
 
 CASES = {case_name(case): case for case in SHARED_CASES}
 CALL = rms_norm.RmsNorm(1, 2, "float32", "float32")

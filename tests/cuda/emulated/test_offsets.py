@@ -8,10 +8,12 @@ import mmap
 import numpy as np
 import pytest
 import without_paddle  # noqa: F401
-from emulation import CheckedGpu, schedule, take_launches
+from emulation import WITHOUT_PADDLE, CheckedGpu, schedule, take_launches
 
 from normdispatch.dtypes import narrow
 from normdispatch_cuda import batch_norm, layer_norm, masks, rms_norm, sums
+
+pytestmark = WITHOUT_PADDLE
 
 ELEMENTS = 2**32 + 2**20  # past an unsigned offset too
 TAIL = 2**16
