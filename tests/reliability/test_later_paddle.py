@@ -5,6 +5,8 @@ import json
 import re
 from pathlib import Path
 
+import pytest
+
 import normdispatch._paddle
 from normdispatch._paddle.symbols import FOUND
 from support.processes import run_python
@@ -32,7 +34,7 @@ def test_without_any_one_symbol_results_are_right_on_the_composed_path_with_one_
     run_python(PROGRAMS / "later_paddle.py", arguments=[json.dumps(paths)])
 
 
-def test_the_first_use_may_come_while_paddle_is_busy():
+@pytest.mark.parametrize("situation", ["recompute", "ast", "sot"])
+def test_the_first_use_may_come_while_paddle_is_busy(situation):
     """normdispatch imports Paddle lazily, so its self-test can be asked for inside a recompute or a trace."""
-    for situation in ("recompute", "ast", "sot"):
-        run_python(PROGRAMS / "first_use.py", arguments=[situation])
+    run_python(PROGRAMS / "first_use.py", arguments=[situation])

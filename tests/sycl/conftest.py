@@ -1,11 +1,12 @@
-import pytest
+import os
+import tempfile
 
 
-@pytest.fixture(scope="session", autouse=True)
-def quick_compilation(tmp_path_factory):
+def pytest_configure(config):
     """Compiling the GPU geometry for the CPU takes most of these tests' time."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("SYCL_CACHE_PERSISTENT", "1")  # once for all child processes
-        patch.setenv("SYCL_CACHE_DIR", str(tmp_path_factory.mktemp("compiled")))
-        patch.setenv("CL_CONFIG_CPU_VECTORIZER_MODE", "4")  # narrower vectors make less code
-        yield
+    if "SYCL_CACHE_DIR" not in os.environ:  # A child process inherits it, so that each kernel is compiled once.
+        cache = tempfile.TemporaryDirectory()
+        config.add_cleanup(cache.cleanup)
+        os.environ["SYCL_CACHE_DIR"] = cache.name
+    os.environ["SYCL_CACHE_PERSISTENT"] = "1"
+    os.environ["CL_CONFIG_CPU_VECTORIZER_MODE"] = "4"  # Narrower vectors make less code.

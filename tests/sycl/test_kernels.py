@@ -13,7 +13,7 @@ from support.sycl import sycl_environment
 
 PROGRAMS = Path(__file__).with_name("programs")
 
-PATH = [TESTS / "sycl", *os.environ["PYTHONPATH"].split(os.pathsep)]
+PATH = os.environ["PYTHONPATH"].split(os.pathsep)
 OPS = {"rms_norm", "add_rms_norm", "layer_norm", "add_layer_norm", "mask_add", "masked_softmax", "batch_norm"}
 
 
@@ -39,11 +39,6 @@ def test_the_check_passes(gpu_geometry, card, dtypes):
     refusals = [(row["op"], "gate" in reason) for row in found["rows"] for reason in row["refusals"]]
     assert set(refusals) == {("rms_norm", True)}
     assert None not in [row["backward_error"] for row in found["rows"]]
-
-
-@pytest.mark.parametrize("gpu_geometry", ["0", "1"])
-def test_edges_determinism_and_order(gpu_geometry):
-    run("edges.py", NORMDISPATCH_SYCL_GPU_GEOMETRY=gpu_geometry, NORMDISPATCH_STRICT="1")
 
 
 def test_no_kernel_needs_float64():

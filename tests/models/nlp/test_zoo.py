@@ -1,15 +1,13 @@
-import json
-from pathlib import Path
-
 import numpy as np
 import pytest
 
 import normdispatch as nd
-from models import zoo
+from models import zoo, zoo_on_device
 from models.accuracy import StockRun
-from support.devices import BROKEN_MATMUL, run_on_device
+from support.devices import BROKEN_MATMUL, device_environment
+from support.own_process import own_process
 
-ON_DEVICE = Path(__file__).with_name("programs") / "zoo_on_device.py"
+FAULTS = f"{BROKEN_MATMUL},rsqrt:always=off"
 WITHOUT_PRODUCTS = {"ResNet-18", "GroupNorm net"}
 
 
@@ -54,14 +52,9 @@ def test_a_config_that_selects_flash_attention_runs_on_the_fused_op(name):
     assert nd.stats().calls["attention", "cpu"] == zoo.TINY.layers
 
 
-@pytest.fixture(scope="module")
-def on_faulty_device():
-    output = run_on_device(ON_DEVICE, faults=f"{BROKEN_MATMUL},rsqrt:always=off").stdout
-    return json.loads(output.splitlines()[-1])
-
-
+@own_process(lambda _: {"FLAGS_use_stride_kernel": "0", **device_environment(faults=FAULTS)})
+@pytest.mark.filterwarnings("ignore::normdispatch.DispatchWarning")
 @pytest.mark.parametrize("name", zoo.ZOO)
-def test_a_patched_model_is_right_on_a_device_that_breaks_the_stock_one(on_faulty_device, name):
-    outcome = on_faulty_device[name]
-    assert outcome["failure"] is None, outcome["failure"]
-    assert outcome["is_stock_right"] == (name in WITHOUT_PRODUCTS)
+def test_a_patched_model_is_right_on_a_device_that_breaks_the_stock_one(name):
+    assert zoo_on_device.is_stock_right("custom_cpu:0", name) == (name in WITHOUT_PRODUCTS)
+    zoo_on_device.assert_patched_matches_the_cpu("custom_cpu:0", name)

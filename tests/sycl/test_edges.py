@@ -1,10 +1,11 @@
-"""Checks that run in a child process whose default device is the SYCL test device."""
+"""Edge cases, determinism, and the order of our work and Paddle's, with the SYCL test device as the default one."""
 
 import ctypes
 import os
 
 import numpy as np
 import paddle
+import pytest
 
 import normdispatch as nd
 from normdispatch.dtypes import widen
@@ -16,8 +17,10 @@ from normdispatch.ops.rms_norm.cases import Case as RmsNormCase
 from normdispatch.testing.run import CaseRun, run_case
 from support.large_means import check_large_means
 from support.on_device import card
+from support.own_process import own_process
 from support.properties import check_properties
 from support.rms_norm import X, Y
+from support.sycl import sycl_environment
 from support.tensors import assert_close, tensor, values
 
 EVERY_TENSOR = dict.fromkeys(("x", "weight", "bias", "residual"), "float32")
@@ -36,19 +39,40 @@ EDGES = [
 ]  # fmt: skip
 
 
+def with_geometry(gpu_geometry):
+    def start(folder):
+        settings = {"NORMDISPATCH_SYCL_GPU_GEOMETRY": gpu_geometry, "NORMDISPATCH_STRICT": "1"}
+        return {"path": os.environ["PYTHONPATH"].split(os.pathsep), **settings, **sycl_environment()}
+
+    return own_process(start)
+
+
+@pytest.fixture(
+    scope="module",
+    autouse=True,
+    params=[pytest.param("cpu", marks=with_geometry("0")), pytest.param("gpu", marks=with_geometry("1"))],
+)
+def geometry():
+    """Its scope puts the tests of one geometry side by side, so that they share a process."""
+
+
 def served_by_sycl_alone():
     stats = nd.stats()
     return {backend for op, backend in (*stats.calls, *stats.backward_calls) if op != "batch_norm.running"} == {"sycl"}
 
 
-def check_edges():
-    for case in EDGES:
-        run_case(case)
+@pytest.mark.parametrize("case", EDGES, ids=lambda case: f"{case.op}-{'x'.join(map(str, case.shape))}")
+def test_an_edge(case):
+    run_case(case)
+    assert served_by_sycl_alone()
+
+
+def test_large_means():
     check_large_means()
     assert served_by_sycl_alone()
 
 
-def check_the_same_bits_each_time():
+def test_the_same_bits_each_time():
     def results(case):
         run = CaseRun(case)
         run.forward(), run.backward()
@@ -60,7 +84,7 @@ def check_the_same_bits_each_time():
     assert served_by_sycl_alone()
 
 
-def check_hidden_and_visible_nans():
+def test_hidden_and_visible_nans():
     scores, keep = tensor([[0, np.nan], [0, np.nan], [-np.inf, -np.inf]]), tensor([[1, 0], [1, 1], [1, 1]], "bool")
     np.testing.assert_equal(values(nd.masked_softmax(scores, keep)), [[1, 0], [np.nan, np.nan], [0, 0]])
     padded = nd.mask_add(tensor([[np.nan, 2]], "bfloat16"), padding_mask=tensor([[1, -0.0]]))
@@ -68,7 +92,8 @@ def check_hidden_and_visible_nans():
     assert served_by_sycl_alone()
 
 
-def check_order_with_paddles_work(index):
+@pytest.mark.parametrize("index", [0, 1])
+def test_order_with_paddles_work(index):
     """The input is written only after our launch has returned, and the result is copied before that happens."""
     device = ctypes.CDLL(os.path.join(os.environ["CUSTOM_DEVICE_ROOT"], "device.so"))
     source, x, copy = (tensor(rows, place=card(index)) for rows in (X, [[1, 0]], [[0, 0]]))
@@ -82,6 +107,6 @@ def check_order_with_paddles_work(index):
     assert served_by_sycl_alone()
 
 
-def check_drawn_calls():
-    for op in ("rms_norm", "layer_norm", "mask_add", "masked_softmax", "batch_norm"):
-        check_properties("sycl", op, card(1), 20, dtypes=("float32", "float16", "bfloat16"), poor_device=True)
+@pytest.mark.parametrize("op", ["rms_norm", "layer_norm", "mask_add", "masked_softmax", "batch_norm"])
+def test_drawn_calls(op):
+    check_properties("sycl", op, card(1), 20, dtypes=("float32", "float16", "bfloat16"), poor_device=True)
