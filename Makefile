@@ -21,12 +21,14 @@ PYTHON_formers = 3.10
 PYTHON_diffusers = 3.10
 python_of = $(or $(PYTHON_$(1)),default)
 
-# `make test` runs these parts side by side, the longest first.
-TESTS_ops = $(addprefix tests/,dispatch ops nn cpu reliability released models/core)
-TESTS_devices = $(addprefix tests/,vendor devices distributed diagnostics)
+# `make test` runs these parts side by side.
+TESTS_ops = $(addprefix tests/,dispatch ops nn cpu)
+TESTS_reliability = $(addprefix tests/,reliability released models/core)
+TESTS_devices = $(addprefix tests/,vendor devices distributed)
+TESTS_diagnostics = tests/diagnostics
 TESTS_doctor = tests/doctor
 TESTS_cuda = tests/cuda
-CORE_TESTS = $(TESTS_ops) $(TESTS_devices) $(TESTS_doctor) $(TESTS_cuda)
+CORE_TESTS = $(foreach part,ops reliability devices diagnostics doctor cuda,$(TESTS_$(part)))
 
 .PHONY: demo dist doctor llama bench bench-sycl model-families test test-all lint test-models test-packaging test-large test-native test-sycl \
 	test-each-isa test-nlp2 test-dist gpu-check clean
@@ -57,8 +59,10 @@ model-families: .venv/nlp/.ready .venv/formers/.ready
 	.venv/formers/bin/python tools/model_families.py paddleformers >> build/model-families.md
 	mv build/model-families.md docs/model-families.md
 
+# The longest come first, so that the short ones at the end keep both cores busy.
 test:
-	$(MAKE) $(IN_PARALLEL) test-part-ops test-part-devices test-models test-part-doctor test-part-cuda lint test-packaging
+	$(MAKE) $(IN_PARALLEL) test-part-doctor test-part-ops test-part-devices test-library-nlp test-part-reliability \
+		test-part-diagnostics test-part-cuda lint test-packaging test-library-formers test-library-diffusers
 
 test-all: test
 	$(MAKE) $(IN_PARALLEL) test-on-oldest test-on-paddle31 test-on-paddle32 test-nlp2 test-dist
@@ -99,7 +103,7 @@ test-large: .venv/newest/.ready .venv/nlp/.ready
 OTHER_ISAS = $(shell .venv/newest/bin/python -I -c "import normdispatch_cpu as c; print(*c.instruction_sets()[1:])")
 test-each-isa: .venv/newest/.ready .venv/nlp/.ready .venv/formers/.ready .venv/diffusers/.ready
 	for isa in $(OTHER_ISAS); do \
-		NORMDISPATCH_CPU_ISA=$$isa $(MAKE) $(IN_PARALLEL) test-part-ops test-models || exit; \
+		NORMDISPATCH_CPU_ISA=$$isa $(MAKE) $(IN_PARALLEL) test-part-ops test-part-reliability test-models || exit; \
 	done
 
 test-native: .venv/newest/.ready
@@ -133,10 +137,15 @@ dist: .venv/dist/.dependencies
 clean:
 	rm -rf .venv build dist
 
+# conda-forge's Python comes first. It is built with profile-guided optimisation, and the tests take a fifth less time
+# on it than on one that pyenv has built.
+FETCH_PYTHON = $(CONDA) create --yes --quiet --prefix $(CURDIR)/.venv/python-$* --override-channels -c conda-forge \
+	python=$* && echo $(CURDIR)/.venv/python-$*/bin/python > $@
 # It holds the path of that Python.
 .venv/python-%.path:
 	mkdir -p .venv
-	tools/find-python $* $(CURDIR)/.venv/python-$* $(PYTHON) $(CONDA) > $@
+	$(if $(and $(CONDA),$(filter-out default,$*)),$(FETCH_PYTHON) ||) \
+		tools/find-python $* $(CURDIR)/.venv/python-$* $(PYTHON) > $@
 
 build/wheel/.built: .venv/build/.dependencies $(SOURCES)
 	rm -rf build/wheel

@@ -1,3 +1,6 @@
+import gc
+import os
+
 import pytest
 
 import normdispatch as nd
@@ -7,6 +10,15 @@ from normdispatch.dispatch.op import OPS
 from support.attention import PATHS, on_path
 
 pytest_plugins = ["support.own_process"]
+
+# Without cached bytecode, each child process would spend three seconds compiling Paddle.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+
+def pytest_collection_finish():
+    """Each full collection of garbage would otherwise walk through all of Paddle's modules and all the tests."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
