@@ -90,7 +90,7 @@ test-nlp2: .venv/nlp2/.ready
 	.venv/nlp2/bin/pytest -q tests/models/nlp2
 
 test-packaging: .venv/newest/.ready
-	.venv/newest/bin/pytest -q tests/packaging
+	.venv/newest/bin/pytest -q tests/packaging $(ARGS)
 
 test-dist: dist .venv/newest/.ready
 	.venv/newest/bin/pytest -q -m large tests/packaging
