@@ -29,8 +29,14 @@ TESTS_diagnostics = tests/diagnostics
 TESTS_doctor = tests/doctor
 TESTS_cuda = tests/cuda
 CORE_TESTS = $(foreach part,ops reliability devices diagnostics doctor cuda,$(TESTS_$(part)))
+# `make quick` runs these two. They leave out most of what starts a process, compiles, or needs a large tensor.
+TESTS_quick-ops = $(addprefix tests/,dispatch ops nn) -k "not command_line and not tracing"
+TESTS_quick-rest = $(addprefix tests/,cpu/test_cpu_cases.py models/core released/test_pickles.py) \
+	$(addprefix tests/reliability/test_,documentation.py fault_matrix.py threads.py) \
+	$(addprefix tests/vendor/test_,on_cpu.py rules.py signatures.py support_table.py) \
+	-k "not paddle_tools and not avx512"
 
-.PHONY: demo dist doctor llama bench bench-sycl model-families test test-all lint test-models test-packaging test-large test-native test-sycl \
+.PHONY: demo dist doctor llama bench bench-sycl model-families quick test test-all lint test-models test-packaging test-large test-native test-sycl \
 	test-each-isa test-nlp2 test-dist gpu-check clean
 .SECONDARY:
 .DELETE_ON_ERROR:
@@ -58,6 +64,9 @@ model-families: .venv/nlp/.ready .venv/formers/.ready
 	echo >> build/model-families.md
 	.venv/formers/bin/python tools/model_families.py paddleformers >> build/model-families.md
 	mv build/model-families.md docs/model-families.md
+
+quick: .venv/newest/.ready
+	$(MAKE) $(IN_PARALLEL) lint test-part-quick-ops test-part-quick-rest
 
 # The longest come first, so that the short ones at the end keep both cores busy.
 test:
@@ -137,15 +146,10 @@ dist: .venv/dist/.dependencies
 clean:
 	rm -rf .venv build dist
 
-# conda-forge's Python comes first. It is built with profile-guided optimisation, and the tests take a fifth less time
-# on it than on one that pyenv has built.
-FETCH_PYTHON = $(CONDA) create --yes --quiet --prefix $(CURDIR)/.venv/python-$* --override-channels -c conda-forge \
-	python=$* && echo $(CURDIR)/.venv/python-$*/bin/python > $@
 # It holds the path of that Python.
 .venv/python-%.path:
 	mkdir -p .venv
-	$(if $(and $(CONDA),$(filter-out default,$*)),$(FETCH_PYTHON) ||) \
-		tools/find-python $* $(CURDIR)/.venv/python-$* $(PYTHON) > $@
+	tools/find-python $* $(CURDIR)/.venv/python-$* $(PYTHON) $(CONDA) > $@
 
 build/wheel/.built: .venv/build/.dependencies $(SOURCES)
 	rm -rf build/wheel
