@@ -31,7 +31,7 @@ TESTS_cuda = tests/cuda
 CORE_TESTS = $(foreach part,ops reliability devices diagnostics doctor cuda,$(TESTS_$(part)))
 # `make quick` runs these two. They leave out most of what starts a process, compiles, or needs a large tensor.
 TESTS_quick-ops = $(addprefix tests/,dispatch ops nn) -k "not command_line and not tracing"
-TESTS_quick-rest = $(addprefix tests/,cpu/test_cpu_cases.py models/core released/test_pickles.py) \
+TESTS_quick-rest = $(addprefix tests/,cpu/test_cpu_cases.py models/core released/test_pickles_0_2_0.py) \
 	$(addprefix tests/reliability/test_,documentation.py fault_matrix.py threads.py) \
 	$(addprefix tests/vendor/test_,on_cpu.py rules.py signatures.py support_table.py) \
 	-k "not paddle_tools and not avx512"

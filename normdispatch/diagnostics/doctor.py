@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from normdispatch.diagnostics import notes
 from normdispatch.diagnostics.cure import VIEW_KERNELS, Kernels
 from normdispatch.diagnostics.findings import Advice, DoctorFindings, Fault
+from normdispatch.diagnostics.records import first_difference
 from normdispatch.diagnostics.run import Run
 from normdispatch.diagnostics.script import Script
 from normdispatch.diagnostics.search import Reference, Search
@@ -92,15 +93,23 @@ class Examination:
             named = re.search(f"`({'|'.join(VIEW_KERNELS)})`", failure.detail)
             if not named and not (run := script.run("checking that it fails again", listed)).failure:
                 Reference(script, listed, run).require_repeat(Run(trouble=failure, has_failed=True))
+            if not named:
+                on_cpu = script.run("on the CPU itself", device=_CPU)
+                if {*on_cpu.devices} <= {_CPU} and not on_cpu.lacks_half_kernel:
+                    script.raise_if_failed(on_cpu, "the script fails on the CPU too")
             script.flags[STRIDE_FLAG] = "0"
             run = script.run("the same, without strided kernels", listed)
             self._uncured.append(Fault(named and named[1], *failure))
             self._caveats.append(STRIDES_OFF_IS_NO_CURE)
             self._notes.append(notes.WITHOUT_STRIDES)
         if run.lacks_half_kernel:
+            script.sandbox.stop_keeping_downloads()
             return None
         if script.sandbox.has_downloads and not run.failure:
-            run = script.run("the same, with its downloads in place", listed)
+            again = script.run("the same, with its downloads in place", listed)
+            # A script may keep its own results in a library's cache, and skip the work when it finds them.
+            if again.records.keys() != run.records.keys() or first_difference(again.records, run.records):
+                script.sandbox.stop_keeping_downloads()
         self._accept(run, "the script fails with every kernel on the CPU too")
         script.expect_pace_of(run)
         return Reference(script, listed, run)

@@ -22,7 +22,7 @@ _SECONDS_TO_DIE = 2.0
 _MOST_ROUNDS = 10  # A process that hangs in a driver may never die.
 
 
-def keep(supervisor: str, wanted: str, scratch: str, *command: str) -> None:
+def keep(supervisor: str, wanted: str, *command: str) -> None:
     """The command runs for as long as the process `supervisor` and the file `wanted` exist."""
     channel.connect()
     signal.signal(signal.SIGTERM, lambda *_: Path(wanted).unlink(missing_ok=True))
@@ -45,7 +45,7 @@ def keep(supervisor: str, wanted: str, scratch: str, *command: str) -> None:
     if code is not None:
         channel.send(channel.EXIT, code)
     if is_abandoned():
-        remove_tree(Path(scratch))
+        remove_tree(Path(wanted).parent)
 
 
 def _bind() -> None:

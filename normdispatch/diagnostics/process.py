@@ -28,13 +28,17 @@ class Message(NamedTuple):
 
 
 class Process:
-    """A command with all the processes that it starts. `scratch` is a folder to remove if this process is killed."""
+    """A command with all the processes that it starts.
+
+    `scratch` takes its files `messages` and `output`, and is removed if this process is killed.
+    """
 
     def __init__(self, command: Sequence[str], variables: Mapping[str, str], scratch: Path | None = None) -> None:
-        self._folder = Path(tempfile.mkdtemp(prefix="normdispatch-", dir=scratch))
-        self._messages = (self._folder / "messages").open("x+b")
+        self._folder, self._owns_folder = scratch or Path(tempfile.mkdtemp(prefix="normdispatch-")), not scratch
+        self._messages = (self._folder / "messages").open("w+b")
         (self._folder / "wanted").touch()
-        arguments = os.getpid(), self._folder / "wanted", scratch or self._folder, *command
+        (self._folder / "output").write_bytes(b"")
+        arguments = os.getpid(), self._folder / "wanted", *command
         with (self._folder / "output").open("ab") as output:
             self._keeper = subprocess.Popen(
                 python_calling("normdispatch.diagnostics.keeper:keep", *map(str, arguments)),
@@ -77,7 +81,8 @@ class Process:
         self.end()
         self.stdin.close()
         self._messages.close()
-        remove_tree(self._folder)
+        if self._owns_folder:
+            remove_tree(self._folder)
 
 
 def exit_cause(code: int) -> str:

@@ -32,6 +32,7 @@ class Run:
     custom_ops: dict[str, None] = field(default_factory=dict)
     own_list: dict[str, None] = field(default_factory=dict)  # The script itself put these kernels in the black list.
     stopped: dict[str, None] = field(default_factory=dict)  # The sandbox could not divert a write to these paths.
+    made: dict[str, None] = field(default_factory=dict)  # The script made these paths in the real shared memory.
     symptoms: dict[str, Symptom] = field(default_factory=dict)  # A replay finds these, by class of layer.
     unchecked: dict[str, None] = field(default_factory=dict)  # A replay cannot run these classes.
     ending: str = ""  # This says why the run was cut short, if it was.

@@ -20,6 +20,7 @@ from normdispatch.diagnostics.process import Process
 from normdispatch.diagnostics.records import ONE_RANK, has_several_ranks
 from normdispatch.diagnostics.run import Run, listen
 from normdispatch.errors import ScriptError, printable
+from normdispatch.sandbox.paths import remove_tree
 from normdispatch.sandbox.sandbox import Sandbox
 from normdispatch.testing.findings import HANG
 
@@ -56,7 +57,7 @@ class Script:
         setup = {"mode": "record", "device": self.device, "steps": self._steps, "lists": lists, **setup}
         variables = {"PYTHONHASHSEED": "0", **os.environ, **self.flags} | {
             "PYTHONPATH": os.pathsep.join(filter(None, [STARTUP, os.environ.get("PYTHONPATH")])),
-            SETUP_VARIABLE: json.dumps({"packages": _PACKAGES, "layout": sandbox.layout, **setup}),
+            SETUP_VARIABLE: json.dumps({"packages": _PACKAGES, "layout": sandbox.next_layout(), **setup}),
             **lists,
         }
         with (
@@ -66,7 +67,11 @@ class Script:
             feeding(process.stdin, seen),
         ):
             run = listen(process, self._patience)
-        if run.failure and sandbox.has_stopped_a_write(run.error):
+        for path in map(Path, run.made):
+            if path.is_dir() and not path.is_symlink():
+                remove_tree(path)
+            path.unlink(missing_ok=True)
+        if run.failure and sandbox.has_stopped_a_write(run.error, run.stopped):
             run.has_failed, run.ending = False, f"at a write that had to be stopped, where {run.failure.detail}"
         self.own_list |= run.own_list
         return run
@@ -92,6 +97,8 @@ class Script:
             yield f"Writes that could not be diverted, and were stopped: {printable(', '.join(run.stopped))}."
         if self.sandbox.uses_copies:
             yield _WITHOUT_OVERLAY
+        if self.sandbox.has_closed_shared_memory:
+            yield "Whatever writes to /dev/shm, as a DataLoader's workers do. It was closed to spare your files."
 
     def raise_if_failed(self, run: Run, what_failed: str) -> None:
         if run.ending == ONE_RANK:

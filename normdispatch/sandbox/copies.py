@@ -39,6 +39,13 @@ def copy_path(tree: Path, path: Path, with_content: bool = True) -> None:
             return
 
 
+def open_subfolders(tree: Path, stand_in: Path) -> None:
+    """A walk through the tree would pass over each folder that is still a link."""
+    for entry in list(os.scandir(stand_in)):
+        if entry.is_symlink() and entry.is_dir():
+            copy_path(tree, "/" / Path(entry).relative_to(tree))
+
+
 def copy_small_things(tree: Path, folder: Path) -> None:
     """Only Python announces a write, so what a C library or a shell may write has to be copied beforehand."""
     copy_path(tree, folder)

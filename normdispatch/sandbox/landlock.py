@@ -20,8 +20,8 @@ _WRITE, _REMOVE_OR_MAKE, _MOVE, _TRUNCATE = 0x2, 0x1FF0, 0x2000, 0x4000
 
 _ALLOW, _FAIL_WITH = 0x7FFF0000, 0x50000
 _UNEQUAL, _EQUAL, _MASKED_EQUAL = 1, 4, 7
-_METADATA_CALLS = """chmod fchmodat fchmodat2 chown lchown fchownat utime utimes futimesat setxattr lsetxattr
-    removexattr lremovexattr""".split()  # noqa: SIM905
+_METADATA_CALLS = """chmod fchmod fchmodat fchmodat2 chown fchown lchown fchownat utime utimes futimesat setxattr
+    fsetxattr lsetxattr removexattr fremovexattr lremovexattr""".split()  # noqa: SIM905
 
 
 def version() -> int:
@@ -32,8 +32,8 @@ def restrict(writable: Sequence[Path], known_version: int) -> None:
     """From now on, this process and its children can write only under `writable`, and to devices."""
     rights = _WRITE | _REMOVE_OR_MAKE | _MOVE * (known_version >= 2) | _TRUNCATE * (known_version >= 3)
     ruleset = call("syscall", _CREATE_RULESET, struct.pack("=Q", rights), 8, 0)
-    allowed = dict.fromkeys(_devices(), rights & (_WRITE | _TRUNCATE)) | dict.fromkeys(writable, rights)
-    for path, its_rights in allowed.items():
+    for path, is_folder in {**dict.fromkeys(_devices(), False), **{it: it.is_dir() for it in writable}}.items():
+        its_rights = rights if is_folder else rights & (_WRITE | _TRUNCATE)
         descriptor = os.open(path, os.O_PATH)
         call("syscall", _ADD_RULE, ruleset, _PATH_BENEATH, struct.pack("=Qi", its_rights, descriptor), 0)
         os.close(descriptor)

@@ -25,13 +25,16 @@ def make_read_only(writable: Sequence[Path]) -> None:
     _protect(_mount_points(), writable)
 
 
-def overlay(tree: Path, needed: Sequence[Path], in_memory: bool) -> None:
+def overlay(tree: Path, writable: Sequence[Path], needed: Sequence[Path], in_memory: bool) -> None:
     """Send a write to /a/b to `tree`/a/b. It raises unless all `needed` folders get an overlay.
 
-    The tree's parent is the scratch folder, which stays writable.
+    The tree's parent is the scratch folder, in which only the files `writable` can be written.
     `in_memory` is for a scratch folder that cannot hold an overlay's files, as one in a container's image cannot.
     """
+    strangers = _strangers_in(Path.cwd())
     options = ",userxattr" if _enter_namespace() else ""
+    if options and strangers:
+        raise OSError(f"in a user namespace, an overlay cannot copy {strangers[0]}, of another user or group")
     scratch, points = tree.parent, _mount_points()
     split = {parent for point in points for parent in point.parents}
     folders = [it for top in (Path("/"), SHARED_MEMORY) for it in _whole_folders(top, split) if is_writable(it)]
@@ -41,7 +44,7 @@ def overlay(tree: Path, needed: Sequence[Path], in_memory: bool) -> None:
     _make_upper_folders(tree, [*folders, *needed])
 
     # An overlay would hide the scratch folder, and cut a socket off from its server.
-    uncovered = {path: _handle(path) for path in (scratch, *_sockets())}
+    uncovered = {path: _handle(path) for path in (scratch, *writable, *_sockets())}
     handle_of_tree = Path(_handle(tree))
     for index, folder in enumerate(folders):
         # The tree's own /proc is free, since the real one gets no overlay.
@@ -50,6 +53,7 @@ def overlay(tree: Path, needed: Sequence[Path], in_memory: bool) -> None:
     for path, handle in uncovered.items():
         with contextlib.suppress(FileNotFoundError):
             call("mount", handle, str(path), None, _BIND | _RECURSIVE, None)
+    _make_mount_read_only(scratch)
     if missed := [it for it in needed if not is_writable(it)]:
         raise OSError(f"no overlay can cover {missed[0]}")
 
@@ -79,8 +83,17 @@ def _protect(points: Collection[Path], writable: Sequence[Path]) -> None:
         call("mount", str(path), str(path), None, _BIND | _RECURSIVE, None)
     for point in sorted({*points, SHARED_MEMORY} - {*writable}):
         if is_writable(point) and not is_kernels(point):
-            flags = os.statvfs(point).f_flag & _KEPT_FLAGS
-            call("mount", None, str(point), None, _REMOUNT | _BIND | _READ_ONLY | flags, None)
+            _make_mount_read_only(point)
+
+
+def _make_mount_read_only(point: Path) -> None:
+    call("mount", None, str(point), None, _REMOUNT | _BIND | _READ_ONLY | os.statvfs(point).f_flag & _KEPT_FLAGS, None)
+
+
+def _strangers_in(folder: Path) -> list[Path]:
+    """Return what this user may write, but shares with another, as in a team's project."""
+    owners = {it: (it.stat().st_uid, it.stat().st_gid) for it in folder.glob("*") if os.access(it, os.W_OK)}
+    return [it for it, owner in owners.items() if owner != (os.geteuid(), os.getegid()) and not it.is_symlink()]
 
 
 def _whole_folders(folder: Path, split: Collection[Path]) -> Iterator[Path]:

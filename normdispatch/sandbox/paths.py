@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -11,8 +12,11 @@ from pathlib import Path
 KERNEL_FOLDERS = Path("/proc"), Path("/sys"), Path("/dev")
 SHARED_MEMORY = Path("/dev/shm")
 
-# Runtimes give these names to the memory that their processes share.
-_SEGMENTS = "sem.", "psm_", "paddle_", "torch_", "nccl-", "cuda.", "__KMP_REGISTERED_LIB_"
+# These are the whole names that runtimes generate for the memory that their processes share.
+_SEGMENT = re.compile(
+    r"sem\.(mp|loky-\d+)-\w{8}|psm_[0-9a-f]{8}|(paddle|torch)(_\d+){2,}|nccl-\w{6}|cuda\.shm[.0-9a-f]+"
+    r"|__KMP_REGISTERED_LIB(_\d+)+"
+)
 _CACHES_AT_HOME = (
     ".cache/aistudio",
     ".cache/huggingface/hub",
@@ -73,5 +77,5 @@ def download_caches() -> list[Path]:
 def shared_memory_holds_no_files() -> bool:
     """Without an overlay it can only be writable as a whole, and some users keep a data set there."""
     return SHARED_MEMORY.is_dir() and all(
-        entry.name.startswith(_SEGMENTS) and not entry.is_dir() for entry in os.scandir(SHARED_MEMORY)
+        _SEGMENT.fullmatch(entry.name) and not entry.is_dir() for entry in os.scandir(SHARED_MEMORY)
     )

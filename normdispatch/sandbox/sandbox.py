@@ -9,12 +9,13 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from normdispatch.errors import ScriptError, printable
 from normdispatch.launch import python_calling
 from normdispatch.sandbox import copies, landlock, mounts
+from normdispatch.sandbox.inside import Layout
 from normdispatch.sandbox.paths import (
     CACHE_VARIABLES,
     KERNEL_FOLDERS,
@@ -47,27 +48,41 @@ for harm, *arguments in (os.truncate, file, 1), (open, file, "w"), (shutil.rmtre
 
 
 class Sandbox:
-    """Every run starts from the real files. Only what a library has downloaded is handed from one run to the next."""
+    """Every run starts from the real files. Only what a library has downloaded is handed from one run to the next.
+
+    Of the scratch folder, a command can write only to the files `messages` and `output`.
+    """
 
     def __init__(self, scratch: Path, method: str) -> None:
         self.scratch, self.method, self.tree = scratch, method, scratch / "root"
         self.uses_copies = method in (READ_ONLY, LANDLOCK)
-        self._writable = [scratch, *[SHARED_MEMORY] * shared_memory_holds_no_files()]
+        self._writable = [scratch / "messages", scratch / "output"]
+        for file in self._writable:
+            file.touch()
+        self.has_closed_shared_memory = False
         self._downloads = {cache: scratch / f"downloads-{index}" for index, cache in enumerate(download_caches())}
 
-    @property
-    def layout(self) -> tuple[str | None, list[str]]:
-        """Return the tree of copies, if there is one, and the real folders that can be written."""
-        return str(self.tree) if self.uses_copies else None, list(map(str, self._writable))
+    def next_layout(self) -> Layout:
+        """Without an overlay, shared memory is looked at before each run, since a file may have appeared there."""
+        if not self.uses_copies:
+            return None, list(map(str, self._writable))
+        self.has_closed_shared_memory |= not shared_memory_holds_no_files()
+        shared = [] if self.has_closed_shared_memory else [SHARED_MEMORY]
+        return str(self.tree), list(map(str, [*self._writable, self.tree, *shared]))
 
     @property
     def has_downloads(self) -> bool:
         return any(it.is_file() and not it.is_symlink() for kept in self._downloads.values() for it in kept.rglob("*"))
 
-    def has_stopped_a_write(self, error: str) -> bool:
-        """Return whether the text of an error is the barrier's answer. An overlay cannot copy another user's file."""
-        answers = [errno.EACCES] if self.method == LANDLOCK else [errno.EROFS, errno.EOVERFLOW]
-        return any(os.strerror(it) in error for it in answers)
+    def stop_keeping_downloads(self) -> None:
+        self._downloads = {}
+
+    def has_stopped_a_write(self, error: str, announced: Iterable[str]) -> bool:
+        """Return whether the text of an error is the barrier's answer. `announced` are paths that it has refused."""
+        if self.method == LANDLOCK:  # Its answer is also that of a file or a driver that the user may not open.
+            return os.strerror(errno.EACCES) in error and any(Path(it).name in error for it in announced)
+        # An overlay cannot copy another user's file.
+        return any(os.strerror(it) in error for it in (errno.EROFS, errno.EOVERFLOW))
 
     @contextlib.contextmanager
     def run(self, command: Sequence[str], variables: Mapping[str, str]) -> Iterator[tuple[list[str], dict[str, str]]]:
@@ -82,7 +97,7 @@ class Sandbox:
                 variables |= {it: str(self._moved(real(variables[it]))) for it in _PATH_VARIABLES if variables.get(it)}
             self._bring_downloads()
             needed = [str(it) for it in (Path.cwd(), home(), self.scratch.parent) if os.access(it, os.W_OK)]
-            setup = json.dumps([self.method, self.layout[1], str(self.tree), str(folder), needed])
+            setup = json.dumps([self.method, self.next_layout()[1], str(self.tree), str(folder), needed])
             yield python_calling(f"{__name__}:_enter", setup, *command), variables
         finally:
             self._keep_downloads()
@@ -173,6 +188,6 @@ def _enter(setup: str, *command: str) -> None:
     elif method == READ_ONLY:
         mounts.make_read_only(list(map(Path, writable)))
     else:
-        mounts.overlay(Path(tree), list(map(Path, needed)), method == OVERLAY_IN_MEMORY)
+        mounts.overlay(Path(tree), list(map(Path, writable)), list(map(Path, needed)), method == OVERLAY_IN_MEMORY)
     os.chdir(folder)
     os.execv(command[0], command)

@@ -95,7 +95,17 @@ def test_a_forked_process_is_followed(script):
         import multiprocessing, paddle
         multiprocessing.get_context("fork").Process(target=lambda: paddle.nn.GELU()(paddle.ones([3]))).start()
     """
-    assert [key.layer for key in run_once(script(source)).records] == ["GELU"]
+    run = run_once(script(source))
+    assert ([key.layer for key in run.records], run.trouble) == (["GELU"], None)
+
+
+def test_a_forked_process_that_dies_has_crashed(script):
+    source = """
+        import multiprocessing, os, paddle
+        work = lambda: (paddle.nn.GELU()(paddle.ones([3])), os.abort())
+        multiprocessing.get_context("fork").Process(target=work).start()
+    """
+    assert run_once(script(source)).trouble.status == "crash"
 
 
 def shared_memory_of(doctor):

@@ -42,7 +42,7 @@ def test_bad_options(option):
     [
         ("print(1)", "does not import Paddle"),
         ("import no_such_module", "No module named 'no_such_module'"),
-        ("import paddle; paddle.nn.Linear(2, 2)(paddle.ones([3]))", "fails with every kernel on the CPU too"),
+        ("import paddle; paddle.nn.Linear(2, 2)(paddle.ones([3]))", "fails on the CPU too"),
         ("import paddle; paddle.set_device('cpu'); paddle.nn.GELU()(paddle.ones([3]))", "never touches the device"),
         ("import paddle; paddle.ones([3])", "nothing to compare"),
         pytest.param(

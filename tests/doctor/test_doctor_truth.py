@@ -6,7 +6,7 @@ from normdispatch.diagnostics.cure import DeviceKernel, Kernels
 from normdispatch.diagnostics.records import OUTPUT, READ, Key, Symptom, first_missing
 from normdispatch.diagnostics.run import Run
 from normdispatch.diagnostics.search import Search
-from support.doctor import PROGRAMS, VIEWS, black_list, diagnose, faults_in, run_once
+from support.doctor import PROGRAMS, VIEWS, black_list, diagnose, faults_in, run_doctor, run_once
 
 LAYER_NORM = "layer_norm:never=none,layer_norm_grad:never=none"
 THROUGH_A_VIEW = """
@@ -78,6 +78,31 @@ def test_turning_strides_off_is_no_cure(script):
     assert faults_in(found) == {"contiguous": ("raises", "GELU", "forward")}
     assert (found["advice"]["variables"], found["advice"]["uncured"]) == ({}, ["contiguous"])
     assert "a write through a view is then lost" in found["advice"]["caveats"][0]
+
+
+def test_a_mistake_of_the_script_that_needs_strides_is_not_blamed_on_them(script):
+    source = """
+        import paddle
+        y = paddle.nn.Linear(3, 3)(paddle.ones([2, 3]))
+        loss = y[:1].square().sum()
+        y.scale_(2)
+        loss.backward()
+    """
+    ended = run_doctor(f"gelu:never=none,{VIEWS}", script(source))
+    assert (ended.returncode, "fails on the CPU too" in ended.stderr) == (2, True), ended.stdout
+
+
+def test_results_that_a_script_keeps_among_downloads_hide_no_fault(script, tmp_path):
+    source = """
+        import pathlib, paddle
+        features = pathlib.Path.home() / ".cache/paddle/dataset/features"
+        if not features.exists():
+            paddle.nn.GELU()(paddle.ones([3]))
+            features.parent.mkdir(parents=True, exist_ok=True)
+            features.touch()
+        paddle.nn.Tanh()(paddle.ones([3]))
+    """
+    assert list(faults_in(diagnose("gelu:always=off10", script(source), HOME=str(tmp_path)))) == ["gelu"]
 
 
 class Planned:

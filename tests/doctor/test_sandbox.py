@@ -13,6 +13,7 @@ import normdispatch as nd
 from doctor.programs.harm import HARMS
 from normdispatch.sandbox.sandbox import LANDLOCK, METHODS, OVERLAY, open_sandbox
 from support.doctor import PROGRAMS, restricted, run_once, state_of
+from support.processes import python_command
 
 FOLDERS = "work", "home", "elsewhere, with: marks"
 
@@ -127,10 +128,53 @@ def test_a_cache_that_exists_stays_where_it_is(tmp_path, monkeypatch, method):
 
 
 def test_a_file_in_shared_memory_is_as_safe(method):
-    with tempfile.NamedTemporaryFile("w+", dir="/dev/shm", prefix="data-") as file, open_sandbox([method]) as sandbox:
+    with open_sandbox([method]) as sandbox, tempfile.NamedTemporaryFile("w+", dir="/dev/shm", prefix="paddle_") as file:
         Path(file.name).write_text("a data set")
         assert run_in(sandbox, "/bin/sh", "-c", f"cat {file.name}; echo > {file.name}").stdout == "a data set"
         assert file.read() == "a data set"
+
+
+def test_what_a_script_makes_in_shared_memory_is_thrown_away(method):
+    folder = Path(f"/dev/shm/made-by-{os.getpid()}")
+    run = run_once(
+        "-c", f"import os; os.mkdir('{folder}'); open('{folder}/x', 'w'); open('{folder}.npy', 'w')", methods=[method]
+    )
+    assert not run.failure, run.output
+    assert not list(folder.parent.glob(f"{folder.name}*"))
+
+
+def test_a_script_may_clear_the_temporary_folder(tmp_path, monkeypatch, method):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr(tempfile, "tempdir", None)
+    source = (
+        f"import shutil; shutil.rmtree({str(tmp_path)!r}, ignore_errors=True); open('/dev/stderr', 'a').write('done')"
+    )
+    run = run_once("-c", source, methods=[method])
+    assert (run.failure, run.output.split()[-1]) == (None, "done")
+
+
+def test_a_walk_finds_every_file_of_a_large_data_set(tmp_path, monkeypatch, method):
+    (tmp_path / "data/train/cats").mkdir(parents=True)
+    for index in range(2100):
+        (tmp_path / f"data/train/cats/{index}.jpg").touch()
+    monkeypatch.chdir(tmp_path)
+    for walk in "sum(len(it[2]) for it in os.walk('.'))", "len(list(pathlib.Path().rglob('*.jpg')))":
+        assert run_once("-c", f"import os, pathlib; print({walk})", methods=[method]).output.split()[-1] == "2100"
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a folder to any group")
+def test_a_folder_of_another_group_can_be_written_without_privileges(tmp_path):
+    (tmp_path / "shared").mkdir()
+    os.chown(tmp_path / "shared", -1, 4242)
+    program = "from support.doctor import run_once; print(run_once('-c', 'open(\"shared/x\", \"w\"); print(7)').output)"
+    command = python_command(program)
+    command["args"][:0] = restricted("unprivileged")
+    assert subprocess.run(**command | {"cwd": tmp_path}, capture_output=True, text=True).stdout.split()[-1] == "7"
+
+
+def test_a_refusal_that_is_not_the_sandboxs_is_a_failure(method):
+    run = run_once("-c", "raise PermissionError(13, 'Permission denied', '/dev/davinci0')", methods=[method])
+    assert "PermissionError" in run.failure.detail
 
 
 def test_a_server_behind_a_socket_can_be_reached(method):
@@ -146,7 +190,6 @@ def test_a_server_behind_a_socket_can_be_reached(method):
 def test_a_write_that_cannot_be_diverted_is_stopped_and_named(files, method):
     log, results = files / "home/open", files / "home/append"
     source = f"""if True:
-        import paddle
         try: open({str(log)!r}, "w")
         except OSError: pass
         open({str(results)!r}, "w")

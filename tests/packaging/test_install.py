@@ -13,6 +13,7 @@ from support.processes import TESTS, run_python
 PROGRAM = Path(__file__).with_name("programs") / "locate_and_explain.py"
 
 CHECKOUT = TESTS.parent
+LICENCE = (CHECKOUT / "LICENSE").read_text()
 
 
 def install_and_run(source, target, **environment):
@@ -33,6 +34,7 @@ def test_each_kind_of_install_has_the_cpu_kernels(source, tmp_path):
     explanation, _ = install_and_run(found, tmp_path)
     assert explanation.startswith("rms_norm on cpu: cpu")
     assert (tmp_path / "normdispatch" / "py.typed").exists()
+    assert [it.read_text() for it in tmp_path.glob("*.dist-info/licenses/*")] == [LICENCE]
 
 
 def test_without_a_compiler_the_install_succeeds_and_says_so(tmp_path):
@@ -40,6 +42,10 @@ def test_without_a_compiler_the_install_succeeds_and_says_so(tmp_path):
     assert explanation.startswith("rms_norm on cpu: composed")
     assert "install GCC or Clang" in explanation
     assert warnings.count("the cpu backend is off") == 1
+
+
+def test_the_licence_is_installed():
+    assert importlib.metadata.distribution("normdispatch").read_text("licenses/LICENSE") == LICENCE
 
 
 def test_paddle_is_required_only_by_the_cpu_extra():

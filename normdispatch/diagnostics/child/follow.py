@@ -10,22 +10,21 @@ import os
 import random
 import subprocess
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from normdispatch.diagnostics import channel
-from normdispatch.sandbox.inside import assist
+from normdispatch.sandbox.inside import Layout, assist
 
 SETUP_VARIABLE = "_NORMDISPATCH_DOCTOR"
 STARTUP = os.path.join(os.path.dirname(__file__), "startup")
 
 
-def follow(layout: tuple[str | None, Sequence[str]], lists: Mapping[str, str], **setup: Any) -> None:
+def follow(layout: Layout, lists: Mapping[str, str], **setup: Any) -> None:
     """`layout` is the sandbox's, and `lists` has the black list that is on trial. The rest is for `interception`."""
     channel.connect()
-    channel.send("started")
-    atexit.register(channel.send, "finished")
-    assist(*layout, on_stopped=lambda path: channel.send("stopped", {path: None}))
+    _tell_of_start_and_end()
+    assist(layout, lambda path: channel.send("stopped", {path: None}), lambda path: channel.send("made", {path: None}))
     _keep_variables(lists)
     random.seed(0)
 
@@ -35,6 +34,22 @@ def follow(layout: tuple[str | None, Sequence[str]], lists: Mapping[str, str], *
         start(**setup)
 
     sys.meta_path.insert(0, _AfterImport({"paddle": intercept, "numpy.random": lambda module: module.seed(0)}))
+
+
+def _tell_of_start_and_end() -> None:
+    """A process that has started and not finished has crashed. A forked one finishes through `os._exit`."""
+    leave = os._exit
+
+    def finish(status: int) -> None:
+        if not status:
+            channel.send("finished")
+        leave(status)
+
+    channel.send("started")
+    os.register_at_fork(after_in_child=functools.partial(channel.send, "started"))
+    atexit.register(channel.send, "finished")
+    vars(os)["_exit"] = finish
+    sys.addaudithook(lambda event, given: channel.send_error(given[2]) if event == "sys.excepthook" else None)
 
 
 class _AfterImport:

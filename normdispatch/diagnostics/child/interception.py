@@ -19,7 +19,7 @@ from paddle.jit.dy2static.program_translator import StaticFunction
 from normdispatch._paddle.devices import CPU
 from normdispatch._paddle.kernels import CUSTOM_OP_CALLERS, trace_launches
 from normdispatch.diagnostics.channel import send
-from normdispatch.diagnostics.child.observer import Observer, send_error
+from normdispatch.diagnostics.child.observer import Observer
 from normdispatch.diagnostics.child.recorder import Recorder
 from normdispatch.diagnostics.child.replay import Replayer
 from normdispatch.diagnostics.records import ONE_RANK, has_several_ranks
@@ -54,7 +54,6 @@ def start(mode: str, device: str | None, steps: int, nudge: int = 0) -> None:
     if mode == "replay":
         paddle.jit.enable_to_static(False)
     paddle.distributed.spawn = lambda *arguments, **keywords: _end(ONE_RANK)
-    sys.addaudithook(lambda event, arguments: send_error(arguments[2]) if event == "sys.excepthook" else None)
     _Interceptor(Replayer() if mode == "replay" else Recorder(nudge), steps).install()
 
 

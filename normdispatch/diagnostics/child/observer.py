@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import threading
-import traceback
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -16,20 +15,15 @@ from paddle import Tensor
 
 from normdispatch._paddle.devices import device_at
 from normdispatch._paddle.tensors import is_allocated, tensor_dtype
-from normdispatch.diagnostics.channel import send
+from normdispatch.diagnostics.channel import send, send_error
 from normdispatch.diagnostics.records import OPTIMIZER, Digest, digest
 from normdispatch.dispatch.contract import BACKWARD, FORWARD
 from normdispatch.dtypes import Array, widen
-from normdispatch.errors import describe_exception, printable
+from normdispatch.errors import printable
 
 PREDICTOR = "the predictor"
 # This is any device but the CPU, for a predictor that does not say which.
 SOME_DEVICE = "?"
-
-
-def send_error(error: BaseException) -> None:
-    """Paddle may give the cause after a long stack, so all of the text goes along."""
-    send("error", (describe_exception(error), "".join(traceback.format_exception(error))))
 
 
 def tensors_in(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
