@@ -83,10 +83,7 @@ def test_turning_strides_off_is_no_cure(script):
 def test_a_mistake_of_the_script_that_needs_strides_is_not_blamed_on_them(script):
     source = """
         import paddle
-        y = paddle.nn.Linear(3, 3)(paddle.ones([2, 3]))
-        loss = y[:1].square().sum()
-        y.scale_(2)
-        loss.backward()
+        assert paddle.nn.GELU()(paddle.ones([2, 3])).T.is_contiguous()
     """
     ended = run_doctor(f"gelu:never=none,{VIEWS}", script(source))
     assert (ended.returncode, "fails on the CPU too" in ended.stderr) == (2, True), ended.stdout
