@@ -19,6 +19,7 @@ PYTHON_nlp = 3.10
 PYTHON_nlp2 = 3.10
 PYTHON_formers = 3.10
 PYTHON_diffusers = 3.10
+PYTHON_paddlex = 3.10
 python_of = $(or $(PYTHON_$(1)),default)
 
 # `make test` runs these parts side by side.
@@ -71,7 +72,8 @@ quick: .venv/newest/.ready
 # The longest come first, so that the short ones at the end keep both cores busy.
 test:
 	$(MAKE) $(IN_PARALLEL) test-part-doctor test-part-ops test-part-devices test-library-nlp test-part-reliability \
-		test-part-diagnostics test-part-cuda lint test-packaging test-library-formers test-library-diffusers
+		test-part-diagnostics test-part-cuda lint test-packaging test-library-formers test-library-paddlex \
+		test-library-diffusers
 
 test-all: test
 	$(MAKE) $(IN_PARALLEL) test-on-oldest test-on-paddle31 test-on-paddle32 test-nlp2 test-dist
@@ -90,7 +92,7 @@ lint: .venv/newest/.ready
 	.venv/newest/bin/mypy
 	.venv/newest/bin/mypy plugins/normdispatch-example/src plugins/normdispatch-sycl/src
 
-test-models: test-library-nlp test-library-formers test-library-diffusers
+test-models: test-library-nlp test-library-formers test-library-diffusers test-library-paddlex
 
 test-library-%: .venv/%/.ready
 	.venv/$*/bin/pytest -q tests/models/$* $(ARGS)
@@ -110,7 +112,7 @@ test-large: .venv/newest/.ready .venv/nlp/.ready
 
 # `make test` runs the CPU kernels' own tests on every instruction set, but the rest only on the best.
 OTHER_ISAS = $(shell .venv/newest/bin/python -I -c "import normdispatch_cpu as c; print(*c.instruction_sets()[1:])")
-test-each-isa: .venv/newest/.ready .venv/nlp/.ready .venv/formers/.ready .venv/diffusers/.ready
+test-each-isa: .venv/newest/.ready .venv/nlp/.ready .venv/formers/.ready .venv/diffusers/.ready .venv/paddlex/.ready
 	for isa in $(OTHER_ISAS); do \
 		NORMDISPATCH_CPU_ISA=$$isa $(MAKE) $(IN_PARALLEL) test-part-ops test-part-reliability test-models || exit; \
 	done

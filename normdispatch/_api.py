@@ -32,10 +32,11 @@ from normdispatch.errors import SyncError as SyncError
 from normdispatch.errors import UnallocatedTensorError as UnallocatedTensorError
 from normdispatch.in_process import doctor as doctor
 from normdispatch.in_process import report as report
-from normdispatch.models import Patch as Patch
-from normdispatch.models import patch as patch
-from normdispatch.models import register_layer_norm as register_layer_norm
-from normdispatch.models import register_rms_norm as register_rms_norm
+from normdispatch.models.norms.register import register_layer_norm as register_layer_norm
+from normdispatch.models.norms.register import register_rms_norm as register_rms_norm
+from normdispatch.models.patch import patch as patch
+from normdispatch.models.summary import Patch as Patch
+from normdispatch.nn.class_swap import restore_layer as restore_layer
 from normdispatch.ops.attention.op import attention as attention
 from normdispatch.ops.batch_norm.op import batch_norm as batch_norm
 from normdispatch.ops.batch_norm.op import sync_batch_norm as sync_batch_norm

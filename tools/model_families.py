@@ -170,13 +170,12 @@ def left_by(patch: nd.Patch) -> list[str]:
 
 def outcome_of_run(model: Any, inputs: dict[str, Any], expected: Any) -> Row:
     patch = nd.patch(model)
-    run(model, inputs)  # A layer that always returns its weights learns so in its first call.
     nd.reset_stats()
     np.testing.assert_allclose(run(model, inputs), expected, 0, tolerance("float32").guard * np.abs(expected).max())
     ops, left = {op for op, _ in nd.stats().calls}, left_by(patch)
     if "attention" in ops or "attention.matmul" not in ops:
         return Row("fused" if "attention" in ops else "left" if left else "no attention", ". ".join(left))
-    why = "It always returns its weights" if "masked_softmax" in ops else "Its steps are not those of the fused op"
+    why = "Its steps are not those of the fused op, or it always returns its weights"
     return Row("guarded only", ". ".join([why, *left]))
 
 

@@ -188,6 +188,25 @@ def call_isolated(device: Device | None, grad: bool, function: Callable[..., Res
             _restore_mode(*previous)
 
 
+def current_mode() -> tuple[bool, Any]:
+    """Return the grad mode and AMP's level, for `call_in_mode`."""
+    return is_grad_enabled(), _amp_level() if HAS_ACCELERATOR else None
+
+
+def call_in_mode(mode: tuple[bool, Any], function: Callable[[], Result]) -> Result:
+    previous = current_mode()
+    try:
+        _restore_mode(*mode, None)
+        return function()
+    finally:
+        _restore_mode(*previous, None)
+
+
+@needs(CORE + "_get_amp_attrs", CORE + "AmpAttrs._amp_level", otherwise=lambda: None)
+def _amp_level() -> Any:
+    return core._get_amp_attrs()._amp_level
+
+
 def _swap_mode(device: Device | None, grad: bool) -> tuple[bool, Any, Any]:
     had_grad = is_grad_enabled()
     set_grad_enabled(grad)

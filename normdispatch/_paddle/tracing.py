@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 import paddle
@@ -48,6 +49,19 @@ def call_untranslated(translator: Any, function: Callable[..., Result], /, *argu
         return function(*arguments, **keywords)
     finally:
         set_frame_translator(translator)
+
+
+_to_static_mode = symbol("paddle.base.dygraph.base:to_static_mode_guard", contextlib.nullcontext)
+
+
+@contextlib.contextmanager
+def eagerly() -> Iterator[None]:
+    """Within it, ops run at once, and a graph that is being traced gets none of them."""
+    with contextlib.ExitStack() as stack:
+        if not paddle.in_dynamic_mode():
+            stack.enter_context(_to_static_mode(False))
+            stack.enter_context(paddle.base.dygraph.guard(paddle.CPUPlace()))
+        yield
 
 
 @needs(

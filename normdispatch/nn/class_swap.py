@@ -4,18 +4,19 @@ A `NormPipe(Norm)` gets the method order `NormPipe*, NormPipe, Norm*, Norm`, whe
 So the subclass's code still runs, and its `super().forward` reaches ours. The instance's state is not touched.
 """
 
-import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from types import CodeType
 from typing import Any, Protocol
 
 import paddle
 
 from normdispatch.nn.compiled import drop_leftover_forward, has_own_forward, is_compiled
+from normdispatch.nn.reach import reach
 
 LayerClass = type[paddle.nn.Layer]
+# This is all that a pickle keeps of a replacement: a kind, and options that are plain values. Neither may change.
+Recipe = tuple[str, dict[str, Any]]
 
 _ORIGIN = "_normdispatch_origin"
 _set_class = vars(object)["__class__"].__set__
@@ -23,7 +24,10 @@ _patched_classes: dict[tuple[object, ...], LayerClass] = {}
 
 
 class Replacement(Protocol):
-    """A replacement builds a `forward`. It must be hashable and picklable, because a layer's pickle holds it."""
+    """A replacement builds a `forward`."""
+
+    @property
+    def recipe(self) -> Recipe: ...
 
     @property
     def description(self) -> str: ...
@@ -31,6 +35,10 @@ class Replacement(Protocol):
     def build_forward(self, base: LayerClass) -> Callable[..., Any]: ...
 
     def __hash__(self) -> int: ...
+
+
+# For each kind of recipe, this makes the replacement from the class and the options. None leaves the class as it is.
+BUILDERS: dict[str, Callable[..., Replacement | None]] = {}
 
 
 class ClassSwap:
@@ -57,10 +65,9 @@ def set_class(layer: paddle.nn.Layer, cls: LayerClass) -> None:
     _set_class(layer, cls)
 
 
-def earlier_swap(layer: paddle.nn.Layer, kind: type) -> ClassSwap | None:
-    """Return the swap that `layer` already has, if its replacement is of this kind."""
+def earlier_swap(layer: paddle.nn.Layer) -> ClassSwap | None:
     _, base, replacement = _origin(layer)
-    return ClassSwap(layer, base, replacement) if replacement and isinstance(replacement, kind) else None
+    return ClassSwap(layer, base, replacement) if replacement else None
 
 
 def stock_class(layer: paddle.nn.Layer) -> LayerClass:
@@ -89,7 +96,7 @@ def reason_not_to_swap(layer: paddle.nn.Layer, base: LayerClass, calls_helpers: 
             return f"it overrides {base.__name__}.{name}, so its arithmetic may differ"
     classes = stock_class(layer).__mro__
     for cls in classes[: classes.index(base)]:
-        if "forward" in vars(cls) and not {"super", "forward"} <= set(_names_used(vars(cls)["forward"])):
+        if "forward" in vars(cls) and not {"super", "forward"} <= reach(vars(cls)["forward"]).names:
             return f"{cls.__name__}.forward does not call super().forward, so its arithmetic may differ"
     return None
 
@@ -100,25 +107,6 @@ def _helper_methods(base: LayerClass) -> Iterator[str]:
         member = inspect.getattr_static(base, name)
         if inspect.isroutine(member) and not hasattr(paddle.nn.Layer, name):
             yield name
-
-
-def _names_used(function: object) -> Iterator[str]:
-    """Yield the global and attribute names in a function, and in the functions that it nests or wraps."""
-    pending, seen = [function], set()
-    while pending:
-        item = pending.pop()
-        if id(item) in seen:
-            continue
-        seen.add(id(item))
-        if isinstance(item, CodeType):
-            yield from item.co_names
-            pending += (constant for constant in item.co_consts if isinstance(constant, CodeType))
-        elif inspect.isfunction(item):
-            pending.append(item.__code__)
-            with contextlib.suppress(ValueError):  # A closure variable may not be bound yet.
-                pending += filter(inspect.isfunction, inspect.getclosurevars(item).nonlocals.values())
-        elif hasattr(item, "__wrapped__"):
-            pending.append(item.__wrapped__)
 
 
 def _patched_class(stock: LayerClass, base: LayerClass, replacement: Replacement) -> LayerClass:
@@ -180,9 +168,22 @@ def _metaclass(*of_bases: type) -> type:
 
 def _reduce(layer: paddle.nn.Layer, protocol: int) -> tuple[Any, ...]:
     """Pickle finds a class by its name, which would give the stock class. So it stores how to rebuild ours."""
-    return _new_patched_layer, _origin(layer), layer.__getstate__()
+    stock, base, replacement = _origin(layer)
+    assert replacement is not None
+    return restore_layer, (stock, base, *replacement.recipe), layer.__getstate__()
 
 
-def _new_patched_layer(stock: LayerClass, base: LayerClass, replacement: Replacement) -> paddle.nn.Layer:
-    """Pickles name this function and this module, so neither may be renamed."""
-    return object.__new__(_patched_class(stock, base, replacement))
+def restore_layer(stock: LayerClass, base: LayerClass, kind: str, options: dict[str, Any]) -> paddle.nn.Layer:
+    """Make an empty patched layer, for pickle to fill. Pickles name this function, and nothing else of ours."""
+    if kind not in BUILDERS:
+        raise ValueError(f"this {stock.__name__} was patched by a later normdispatch, as {kind!r}; upgrade to load it")
+    replacement = BUILDERS[kind](base, **options)
+    return object.__new__(stock if replacement is None else _patched_class(stock, base, replacement))
+
+
+restore_layer.__module__ = "normdispatch"
+
+
+def _new_patched_layer(stock: LayerClass, base: LayerClass, stored: Any) -> paddle.nn.Layer:
+    """Pickles of 0.1.0 and 0.2.0 name this function. `stored` is from models/migration.py, or is a batch norm's."""
+    return restore_layer(stock, base, *(stored.recipe_for(base) if hasattr(stored, "recipe_for") else stored.recipe))

@@ -11,7 +11,15 @@ from paddle import Tensor
 
 from normdispatch._paddle.tracing import append_activation, not_rewritten
 from normdispatch.nn.batch_norm import BatchNorm, GroupHandle, SyncBatchNorm
-from normdispatch.nn.class_swap import ClassSwap, LayerClass, reason_not_to_swap, set_class, stock_class
+from normdispatch.nn.class_swap import (
+    BUILDERS,
+    ClassSwap,
+    LayerClass,
+    Recipe,
+    reason_not_to_swap,
+    set_class,
+    stock_class,
+)
 from normdispatch.ops.batch_norm.op import batch_norm, sync_batch_norm
 
 _FIXED_RANK = (paddle.nn.BatchNorm1D, paddle.nn.BatchNorm2D, paddle.nn.BatchNorm3D)
@@ -27,6 +35,10 @@ class BatchNormForward:
     """This replaces the `forward` of a class in STOCK_CLASSES, or of our own BatchNorm."""
 
     synced: bool
+
+    @property
+    def recipe(self) -> Recipe:
+        return "batch_norm", {"synced": self.synced}
 
     @property
     def description(self) -> str:
@@ -46,6 +58,9 @@ class BatchNormForward:
             return run(layer, input, synced)
 
         return not_rewritten(takes_x if issubclass(base, (paddle.nn.SyncBatchNorm, BatchNorm)) else takes_input)
+
+
+BUILDERS["batch_norm"] = lambda base, synced: BatchNormForward(synced)
 
 
 def _run(layer: paddle.nn.Layer, x: Tensor, synced: bool) -> Tensor:

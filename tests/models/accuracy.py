@@ -11,6 +11,7 @@ from unittest import mock
 import numpy as np
 import paddle
 
+from normdispatch.dispatch.settings import scope
 from normdispatch.dispatch.tolerances import tolerance
 
 # Two sound runs are two draws of the same rounding noise, so one may be a few times further off than the other.
@@ -26,6 +27,8 @@ def _widened(function):
         return "float64" if is_float32 else value
 
     def call(*arguments, **keywords):
+        if scope().make_plan:  # A substitution's trial is no part of the model's run.
+            return function(*arguments, **keywords)
         return function(*map(widen, arguments), **{name: widen(value) for name, value in keywords.items()})
 
     return call

@@ -6,7 +6,7 @@ from paddlenlp.transformers import moe_gate, moe_layer
 from paddlenlp.transformers.mixtral import modeling as mixtral
 
 from models.language_models import SIZES
-from normdispatch.models.rebinding import Proxy
+from models.proxy import Proxy
 
 
 def _where_with_column_indices(condition, *choices):

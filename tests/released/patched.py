@@ -55,7 +55,7 @@ def assert_runs_as_stored(layer, case, stored):
         assert_close(result, stored["float64"])
         return
     # A model magnifies float32 rounding, and the stored stock run is another machine's. So a float64 run is judged
-    # closely. It comes second, because a trial that first runs under its mocks fails for the rest of the process.
+    # closely.
     stock, exact = np.array(stored["stock"]), np.array(stored["float64"])
     np.testing.assert_allclose(result.numpy(), exact, rtol=0, atol=tolerance("float32").guard * np.abs(exact).max())
     assert_as_accurate(run_in_float64(layer, case.run).numpy(), stock, exact)

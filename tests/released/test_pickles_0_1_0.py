@@ -3,10 +3,7 @@ import paddle
 import normdispatch as nd
 from models.accuracy import run_in_float64
 from models.language_models import calls_of
-from normdispatch.models.norm_rule import NORMS
-from normdispatch.models.paddleformers_attention import RegistryAdapter
-from normdispatch.models.paddlenlp_attention import ATTENTION
-from normdispatch.models.rules import LOSSES
+from normdispatch.models.libraries import ROWS
 from released import user_layers
 from released.stored import FILES, SHAPES, assert_gives_the_stored_result, load_pickle, train_then_evaluate
 
@@ -54,8 +51,11 @@ def test_the_state_dicts_of_our_layers_load():
     assert_runs_as_stored("our_layers", model)
 
 
-def test_each_stored_row_of_a_table_means_what_that_row_means_today():
+def test_each_stored_row_of_a_table_becomes_todays():
     """The tests of each library compare today's rows with its stock classes."""
-    stored, today = load_pickle("0.1.0/table_rows"), NORMS | ATTENTION | LOSSES
-    assert stored == {name: today[name] for name in stored}
-    assert load_pickle("0.1.0/registry_rows") == [RegistryAdapter(is_bound=False), RegistryAdapter(is_bound=True)]
+    for name, stored in load_pickle("0.1.0/table_rows").items():
+        module, _, short = name.rpartition(".")
+        expected = "library" if name in ROWS else "attention"
+        assert stored.recipe_for(type(short, (), {"__module__": module})) == (expected, {})
+        assert name in ROWS or name.endswith("Attention")
+    assert [it.recipe_for(paddle.nn.Layer) for it in load_pickle("0.1.0/registry_rows")] == [("attention", {})] * 2

@@ -105,6 +105,14 @@ class WritesOutput(Operators):
         return output.scale_(2)
 
 
+class WritesMergedOutput(nn.Layer):
+    def forward(self, q, k, v, mask):
+        output = F.softmax(paddle.matmul(q, k, transpose_y=True)) @ v
+        merged = output.transpose([0, 2, 1, 3]).flatten(2)
+        merged[:, -2:] = 0
+        return F.relu_(merged)
+
+
 class ReusesMask(Operators):
     def forward(self, q, k, v, mask):
         mask = mask.detach().clone()
@@ -122,7 +130,7 @@ class WithSubclassHook(Registered, Operators, name="attention"):
     pass
 
 
-FUSED = [WritesOutput, ReusesMask, WithSubclassHook, NestedHelper]
+FUSED = [WritesOutput, WritesMergedOutput, ReusesMask, WithSubclassHook, NestedHelper]
 FUSED += [Operators, Methods, Einsum, RankThree, Windows, OneKeyHead, Helpers, Subclass, Recomputed]
 
 
@@ -190,6 +198,34 @@ class WritesInHelper(nn.Layer):
         return F.softmax(scores) @ v
 
 
+class WritesInPartial(nn.Layer):
+    def forward(self, q, k, v, mask):
+        mask = mask.detach().clone()
+        scores = paddle.matmul(q, k, transpose_y=True) + mask
+        functools.partial(_clear, mask)()
+        return F.softmax(scores) @ v
+
+
+class Bank(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("memory", paddle.arange(168, dtype="float32").sin().reshape([2, 3, 7, 4]))
+
+    def forward(self, x):
+        self.memory.set_value(x.detach())
+
+
+class SublayerWritesKeys(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.bank = Bank()
+
+    def forward(self, q, k, v, mask):
+        scores = paddle.matmul(q, self.bank.memory, transpose_y=True)
+        self.bank(k)
+        return F.softmax(scores) @ self.bank.memory
+
+
 class HooksWeights(nn.Layer):
     def forward(self, q, k, v, mask):
         weights = F.softmax(paddle.matmul(q, k, transpose_y=True))
@@ -213,7 +249,7 @@ class ManySteps(nn.Layer):
         return F.softmax(scores) @ v
 
 
-GUARDED = [WritesInHelper, HooksWeights, ReadsScores, ManySteps]
+GUARDED = [WritesInHelper, WritesInPartial, SublayerWritesKeys, HooksWeights, ReadsScores, ManySteps]
 GUARDED += [Selects, OverQueries, ScalesWeights, WritesScores, WritesMask, FrozenScores, Collects, Linear]
 
 
@@ -235,13 +271,6 @@ class DropsWeights(nn.Layer):
     def forward(self, q, k, v, mask, output_attentions=False):
         output, weights = self.attention(q, k, v, mask)
         return (output, weights) if output_attentions else (output,)
-
-
-class WritesUnseen(nn.Layer):
-    def forward(self, q, k, v, mask):
-        scores = paddle.matmul(q, k, transpose_y=True) + mask
-        functools.partial(_clear, mask)()
-        return F.softmax(scores) @ v
 
 
 class Projection(nn.Layer):

@@ -10,13 +10,15 @@ import paddle
 import pytest
 from paddle import nn
 from paddle.distributed.fleet.utils import recompute
+from paddle.nn import functional as F
 
 import normdispatch as nd
 from models.accuracy import StockRun
 from models.core import inline_layers as layers
 from models.language_models import calls_of
 from models.zoo import loss_of, values
-from normdispatch.models.inline.deferred import Deferred
+from normdispatch.models.attention import fused
+from normdispatch.models.deferred import Deferred
 from support.tensors import assert_close
 
 BATCH, HEADS, QUERIES, KEYS, DIM = 2, 3, 5, 7, 4
@@ -86,6 +88,39 @@ def test_a_mask_of_lower_rank_broadcasts_in_paddles_attention_function(axes):
     )
 
 
+class Causal(nn.Layer):
+    def forward(self, q, k, v, mask):
+        return F.scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=True)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(3, 6), (6, 3), (4, 4), (1, 5)])
+@pytest.mark.parametrize("has_mask", [False, True])
+def test_paddles_attention_function_keeps_its_meaning_of_causal(queries, keys, has_mask):
+    def run(layer):
+        tensors = [values(2, length, 3, 4, seed=seed).detach() for seed, length in enumerate([queries, keys, keys])]
+        tensors[2].stop_gradient = False
+        output = layer(*tensors, values(2, 1, queries, keys) if has_mask else None)
+        return {"output": output, "v": paddle.grad(loss_of(output), tensors[2])[0]}
+
+    try:
+        run(Causal())
+    except RuntimeError:
+        pytest.skip("this Paddle has no such function for the CPU")
+    assert_patch_keeps(Causal(), run)
+    assert calls_of("attention") == 1
+
+
+def test_the_layers_of_a_model_share_one_copy_of_their_mask():
+    layer, (q, k, v, mask) = layers.Operators(), inputs()
+    nd.patch(layer)
+    mask, kept = mask.detach(), []
+    for change in 0, 0, 1:
+        mask.set_value(mask + change * values(*mask.shape, seed=7))
+        kept.append((layer(q, k, v, mask), fused._last_mask[0]()))
+        assert_close(kept[-1][0], layers.Operators()(*(it.astype("float64") for it in (q, k, v, mask))).numpy())
+    assert kept[0][1] is kept[1][1] is not kept[2][1]
+
+
 def test_a_forward_that_is_replaced_after_the_patch_runs(monkeypatch):
     layer = layers.Operators()
     nd.patch(layer)
@@ -95,17 +130,13 @@ def test_a_forward_that_is_replaced_after_the_patch_runs(monkeypatch):
     np.testing.assert_array_equal(layer(*inputs()), layers.Linear()(*inputs()))
 
 
-def test_a_layer_that_always_returns_its_weights_runs_once_from_its_second_call():
-    class Own(layers.ReturnsWeights):
-        def forward(self, *tensors):
-            return super().forward(*tensors)
-
-    layer = Own()
+def test_returned_weights_are_in_the_outputs_graph_on_every_call():
+    layer = layers.ReturnsWeights()
     assert_patch_keeps(layer)
-    nd.reset_stats()
-    output, weights = layer(*inputs())
-    assert (calls_of("attention"), calls_of("masked_softmax")) == (0, 1)
-    assert paddle.grad(output.sum(), weights)[0].numpy().any()
+    for _ in range(2):
+        output, weights = layer(*inputs())
+        assert paddle.grad(output.sum(), weights)[0].numpy().any()
+    assert (calls_of("attention"), calls_of("attention.matmul")) == (0, 6)
 
 
 def test_returned_weights_are_those_that_were_applied_under_dropout():
@@ -201,13 +232,6 @@ def test_an_error_is_paddles_and_points_at_the_users_line():
     with pytest.raises(ValueError, match="Broadcast") as caught:
         layer(q, k, v, mask[..., :2])
     assert "scores += mask" in [it.line for it in traceback.extract_tb(caught.tb)]
-
-
-def test_a_write_that_cannot_be_seen_raises_instead_of_giving_a_wrong_result():
-    layer = layers.WritesUnseen()
-    nd.patch(layer)
-    with pytest.raises(RuntimeError, match="changed a tensor in place"):
-        layer(*(it.detach() for it in inputs()))
 
 
 def test_a_projection_is_not_mentioned():

@@ -1,9 +1,9 @@
 """A layer of an unknown class is judged by what it computes."""
 
+import contextlib
 from collections import deque
 from types import ModuleType, SimpleNamespace
 
-import numpy as np
 import paddle
 import pytest
 from paddle.nn import functional
@@ -12,6 +12,7 @@ import normdispatch as nd
 from models.accuracy import StockRun
 from models.comparing import WIDTH, random_tensor
 from models.core.imitation import normalised
+from normdispatch.dispatch.notices import forget_warnings
 
 
 def layer_class(forward, *parameters, name="Block", **attributes):
@@ -38,45 +39,68 @@ class OwnForward(paddle.nn.LayerNorm):
 
 
 NORMS = [
-    (
-        layer_class(lambda self, x: normalised(x, self.tiny) * self.g, "g", rate=0.1, tiny=1e-6),
-        'nd.register_rms_norm(Block, epsilon="tiny", weight="g", bias=None, rounding="input")',
-    ),
+    (layer_class(lambda self, x: normalised(x, self.tiny) * self.g, "g", rate=0.1, tiny=1e-6), "rms_norm"),
     (
         layer_class(lambda self, x: (normalised(x.astype("float32"), 1e-12) * (1 + self.g)).astype(x.dtype), "g"),
-        'nd.register_rms_norm(Block, epsilon=1e-12, weight="g", bias=None, rounding="once", weight_offset=1.0)',
+        "rms_norm",
     ),
-    (
-        layer_class(lambda self, x: normalised(x, 0.25), name="MyLayerNorm"),
-        'nd.register_rms_norm(MyLayerNorm, epsilon=0.25, weight=None, bias=None, rounding="once")',
-    ),
-    (
-        layer_class(lambda self, x: normalised(centred(x), self.eps) * self.b + self.a, "a", "b", eps=1e-5),
-        'nd.register_layer_norm(Block, epsilon="eps", weight="b", bias="a", rounding="input")',
-    ),
-    (
-        layer_class(lambda self, x: functional.layer_norm(x, self.size), size=[WIDTH]),
-        'nd.register_layer_norm(Block, epsilon=1e-05, weight=None, bias=None, rounding="once")',
-    ),
-    (
-        OwnForward,
-        'nd.register_layer_norm(OwnForward, epsilon="_epsilon", weight="weight", bias="bias", rounding="weight")',
-    ),
+    (layer_class(lambda self, x: normalised(x, 0.25), name="MyLayerNorm"), "rms_norm"),
+    (layer_class(lambda self, x: normalised(centred(x), self.eps) * self.b + self.a, "a", "b", eps=1e-5), "layer_norm"),
+    (layer_class(lambda self, x: functional.layer_norm(x, self.size), size=[WIDTH]), "layer_norm"),
+    (OwnForward, "layer_norm"),
 ]
 
 
-@pytest.mark.parametrize(("cls", "line"), NORMS)
-def test_the_summary_has_the_line_that_gets_a_norm_patched(cls, line):
-    layer = cls()
+def assert_patched_as(layer, op):
     x = random_tensor([2, 3, WIDTH]) + 1
-    (skipped,) = nd.patch(layer).skipped
-    assert skipped.reason.endswith(f"to patch it, run {line}")
     stock = StockRun(layer, lambda it: it(x.astype("float32")))
-
-    exec(line, {"nd": nd, cls.__name__: cls})
-    assert len(nd.patch(layer).patched) == 1
+    assert [record.description for record in nd.patch(layer).patched] == [f"nd.{op}"]
     stock.assert_matches(layer(x))
-    assert sum(nd.stats().calls.values()) == 1
+    assert nd.stats().calls == {(op, "cpu"): 1}
+
+
+@pytest.mark.parametrize(("cls", "op"), NORMS)
+def test_a_norm_of_an_unknown_class_is_patched_without_being_registered(cls, op):
+    assert_patched_as(cls(), op)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: normalised(x, 1e-6).clip(-50, 50),
+        lambda self, x: normalised(x, 1e-6) * (2 if x.shape[0] == 64 else 1),
+        lambda self, x: normalised(x, 1e-6) * (2 if x.sum() > 1e20 else 1),
+    ],
+)
+def test_code_that_could_tell_other_inputs_apart_gets_the_line_that_registers_it(forward):
+    cls = layer_class(forward)
+    (skipped,) = nd.patch(cls()).skipped
+    line = 'nd.register_rms_norm(Block, epsilon=1e-06, weight=None, bias=None, rounding="once")'
+    assert skipped.reason.endswith(f"if it is one on any input, run {line}")
+    exec(line, {"nd": nd, "Block": cls})
+    assert len(nd.patch(cls()).patched) == 1
+
+
+def test_a_variance_that_is_divided_by_one_less_is_no_layer_norm():
+    def forward(self, x):
+        return centred(x) / paddle.sqrt(x.var(-1, keepdim=True) + 1e-6)
+
+    assert (
+        "is no RMSNorm or LayerNorm" in nd.patch(layer_class(forward, name="LayerNorm", width=8192)()).skipped[0].reason
+    )
+
+
+def test_a_found_norm_is_tried_again_on_another_rank_and_after_a_change_of_its_settings():
+    layer = layer_class(lambda self, x: x * paddle.rsqrt((x * x).mean(2, keepdim=True) + 0.5) * self.gain, gain=1)()
+    nd.patch(layer)
+    for gain, shape in (1, [2, 3, 4, 16]), (2, [2, 3, 16]):
+        layer.gain, x = gain, random_tensor(shape)
+        nd.reset_stats(), forget_warnings()
+        with pytest.warns(
+            nd.DispatchWarning, match="runs its stock code, because on a trial input it gave other values"
+        ):
+            assert paddle.equal_all(layer(x), layer.__class__.forward(layer, x))
+        assert not nd.stats().calls
 
 
 @pytest.mark.parametrize(
@@ -93,19 +117,17 @@ def test_a_norm_that_no_line_describes_is_still_named(forward, reason):
     assert reason in skipped.reason
 
 
-def test_other_layers_are_not_listed_and_few_are_run():
-    runs = []
+def test_other_layers_are_not_listed():
     forwards = [
-        lambda self, x: runs.append("no statistics") or x * self.weight,
-        lambda self, x: runs.append("ranks") or paddle.distributed.all_reduce(x.mean()),
-        lambda self, x: runs.append("pooling") or x.mean(1),
-        lambda self, x: runs.append("constant") or 0 * x.mean() * x,
+        lambda self, x: x * self.weight,
+        lambda self, x: paddle.distributed.all_reduce(x.mean()),
+        lambda self, x: x.mean(1),
+        lambda self, x: 0 * x.mean() * x,
     ]
-    large = layer_class(lambda self, x: runs.append("large") or x.mean())()
+    large = layer_class(lambda self, x: x.mean())()
     large.matrix = large.create_parameter([4, 4])
-    model = paddle.nn.LayerList([large, *(layer_class(forward, "weight")() for forward in forwards)])
-    assert nd.patch(model).skipped == ()
-    assert runs == ["pooling", "constant"]
+    patch = nd.patch(paddle.nn.LayerList([large, *(layer_class(forward, "weight")() for forward in forwards)]))
+    assert patch.patched == patch.skipped == ()
 
 
 def test_a_layer_that_is_a_norm_only_in_inference_gets_no_line():
@@ -117,21 +139,32 @@ def test_a_layer_that_is_a_norm_only_in_inference_gets_no_line():
     assert "is no RMSNorm or LayerNorm" in nd.patch(layer).skipped[0].reason
 
 
-def test_a_trial_changes_nothing_that_the_layer_holds():
-    def forward(self, x):
-        self.total += self.generator.random()
-        self.meter.calls += 1
-        self.history["sizes"].append(x.shape)
-        self.recent.append(x.shape)
-        return normalised(x, 1e-6)
+def counts(self, x):
+    self.meter.calls += 1
+    return normalised(x, 1e-6)
 
-    held = {"total": np.zeros(1), "meter": SimpleNamespace(calls=0), "history": {"sizes": []}, "recent": deque()}
-    layer = layer_class(forward, generator=np.random.default_rng(0), **held)()
-    layer.meter.owner = layer.history["owner"] = layer
-    layer.history["itself"] = layer.history
-    assert "computes an RMSNorm" in nd.patch(layer).skipped[0].reason
-    assert (layer.total[0], layer.meter.calls, layer.history["sizes"], len(layer.recent)) == (0, 0, [], 0)
-    assert layer.generator.random() == np.random.default_rng(0).random()
+
+def records(self, x):
+    self.meter.sizes.append(x.shape)
+    return normalised(x, 1e-6)
+
+
+def works_in_place(self, x):
+    return x.multiply_(paddle.rsqrt((x * x).mean(-1, keepdim=True) + 1e-6))
+
+
+@pytest.mark.parametrize("forward", [counts, records, works_in_place])
+@pytest.mark.parametrize("is_registered", [False, True])
+def test_a_norm_with_a_side_effect_has_it_once_a_call(forward, is_registered):
+    cls = layer_class(forward)
+    stock, patched, inputs = cls(), cls(), [random_tensor([2, 3, WIDTH]) for _ in range(2)]
+    stock.meter, patched.meter = (SimpleNamespace(calls=0, sizes=deque()) for _ in range(2))
+    if is_registered:
+        nd.register_rms_norm(cls, epsilon=1e-6, weight=None)
+    assert len(nd.patch(patched).patched) == is_registered
+    with pytest.warns(nd.DispatchWarning, match="runs its stock code") if is_registered else contextlib.nullcontext():
+        assert paddle.equal_all(stock(inputs[0]), patched(inputs[1]))
+    assert (stock.meter, inputs[0].tolist()) == (patched.meter, inputs[1].tolist())
 
 
 class ChoosesItsMethod(paddle.nn.Layer):
@@ -158,7 +191,7 @@ class HasStaticMethod(paddle.nn.Layer):
 
 @pytest.mark.parametrize("cls", [ChoosesItsMethod, HasStaticMethod])
 def test_a_norm_is_found_behind_any_kind_of_method(cls):
-    assert "computes an RMSNorm" in nd.patch(cls()).skipped[0].reason
+    assert [record.description for record in nd.patch(cls()).patched] == ["nd.rms_norm"]
 
 
 WAITS = []

@@ -1,6 +1,6 @@
 """A table's row is tried against the installed class. The library here is an imitation of PaddleNLP."""
 
-import random
+import itertools
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,7 +10,7 @@ import paddle
 import pytest
 
 import normdispatch as nd
-from models.comparing import assert_patched_matches_stock
+from models.comparing import WIDTH, assert_patched_matches_stock, random_tensor
 from models.core.imitation import FORMULA, llama_norm
 from normdispatch._paddle import avx512
 from support.devices import run_on_device
@@ -30,29 +30,44 @@ def test_an_unchanged_class_is_patched_in_any_release(monkeypatch):
 
 
 @pytest.mark.parametrize(
+    "formula", [f"2 * {FORMULA}", f"{FORMULA}, x", f"({FORMULA}).detach()", f"({FORMULA}).astype('float64')"]
+)
+def test_a_class_whose_arithmetic_has_changed_is_left(formula):
+    assert "on a trial input it gave other" in reason(llama_norm(formula)())
+
+
+@pytest.mark.parametrize(
     "formula",
     [
         "normalised(x, self.variance_epsilon) * (1 + self.weight)",
         "normalised(x, 2 * self.variance_epsilon) * self.weight",
-        "normalised(x - x.mean(-1, keepdim=True), self.variance_epsilon) * self.weight",
-        f"{FORMULA}, x",
     ],
 )
-def test_a_class_whose_arithmetic_has_changed_is_left(formula):
-    assert "gave other values than nd.rms_norm" in reason(llama_norm(formula)())
+def test_a_class_that_has_become_another_norm_is_patched_as_that(formula):
+    assert_patched_matches_stock(llama_norm(formula)(), "float32")
 
 
-def test_the_reason_has_the_line_for_the_new_arithmetic():
-    cls = llama_norm("normalised(x, self.variance_epsilon) * (1 + self.weight)")
-    exec(reason(cls()).partition(", run ")[2], {"nd": nd, "LlamaRMSNorm": cls})
-    assert_patched_matches_stock(cls(), "float32")
-
-
-def test_a_class_with_other_arguments_or_another_config_is_left():
+def test_a_class_with_other_arguments_is_left():
     assert "takes other arguments" in reason(llama_norm(arguments="x, residual=None")())
-    layer = llama_norm()()
-    del layer.config.use_fused_rms_norm
-    assert "lacks what its row reads" in reason(layer)
+
+
+@pytest.mark.parametrize("when", ["unpickled", "patched"])
+def test_a_forward_that_has_changed_since_the_patch_runs_with_one_warning(when, monkeypatch):
+    cls, changed = llama_norm(), llama_norm(f"3 * {FORMULA}")
+    layer, x = cls(), random_tensor([2, WIDTH])
+    nd.patch(layer)
+    layer(x)
+    if when == "patched":
+        monkeypatch.setattr(cls, "forward", changed.forward)
+    else:
+        restore, (_, _, *recipe), state = layer.__reduce_ex__(4)
+        (layer := restore(changed, changed, *recipe)).__setstate__(state)
+    with pytest.warns(
+        nd.DispatchWarning, match="LlamaRMSNorm.forward runs its stock code, because on a trial"
+    ) as caught:
+        results = [layer(x) for _ in range(3)]
+    assert len(caught) == 1
+    assert all(paddle.equal_all(it, changed.forward(layer, x)) for it in results)
 
 
 def test_a_class_that_cannot_run_is_trusted_only_in_a_named_release(monkeypatch):
@@ -89,29 +104,27 @@ def test_such_a_kernel_on_a_branch_not_taken_does_not_stop_the_trial():
 
 
 def test_each_configuration_is_tried_once():
-    runs = []
-    cls = llama_norm(f"runs.append(1) or {FORMULA} * (1 + self.config.doubles)", runs=runs)
-    model = paddle.nn.LayerList([cls(doubles=doubles) for doubles in (False, False, True, True, False)])
-    assert [record.name for record in nd.patch(model).skipped] == ["2", "3"]
-    assert len(runs) == 2
+    runs = itertools.count()
+    cls = llama_norm(f"{FORMULA} * (1 + self.config.doubles + 0 * next(runs))", runs=runs)
+    first = paddle.nn.LayerList([cls(doubles=False), cls(doubles=True)])
+    assert [record.name for record in nd.patch(first).skipped] == ["1"]
+    before = next(runs)
+    assert len(nd.patch(paddle.nn.LayerList([cls(doubles=False) for _ in range(3)])).patched) == 3
+    assert next(runs) == before + 1
 
 
 def test_a_trial_leaves_no_trace():
-    cls = llama_norm(
-        f"self.seen.append((paddle.rand([1]), np.random.rand(), random())) or {FORMULA}", np=np, random=random.random
-    )
-    layer, hooked = cls(), []
-    layer.seen = []
+    layer, hooked = llama_norm(f"{FORMULA} + 0 * paddle.uniform([1])")(), []
     layer.register_forward_pre_hook(lambda *_: hooked.append(1))
     weight = layer.weight.numpy().copy()
 
     def draws(action):
-        paddle.seed(1), np.random.seed(1), random.seed(1)
+        paddle.seed(1)
         action()
-        return paddle.rand([1]).item(), np.random.rand(), random.random()
+        return paddle.rand([1]).item()
 
     assert draws(lambda: nd.patch(layer).patched[0]) == draws(lambda: None)
-    assert (layer.seen, hooked, dict(nd.stats().calls)) == ([], [], {})
+    assert (hooked, dict(nd.stats().calls), layer.weight.grad) == ([], {}, None)
     assert np.array_equal(layer.weight.numpy(), weight)
     assert paddle.is_grad_enabled()
 

@@ -1,13 +1,17 @@
 import copy
 import pickle
+import pickletools
 
+import numpy as np
 import paddle
 import pytest
 
 import normdispatch as nd
 from models.accuracy import StockRun
 from models.comparing import WIDTH, assert_close, assert_patched_matches_stock, rms_norm_calls, set_random_weight
+from models.core.inline_layers import Operators
 from models.core.layers import Model, Norm, NormPipe, output, sample
+from normdispatch.dispatch.tolerances import tolerance
 from normdispatch.models import rules
 
 
@@ -162,7 +166,7 @@ def test_a_subclass_keeps_its_own_arithmetic_around_super():
 
 class OtherForward(Norm):
     def forward(self, x):
-        return self._norm(x) * (1 + self.weight)
+        return self._norm(x) * (2 + self.weight)
 
 
 class OtherHelper(Norm):
@@ -241,8 +245,41 @@ def test_anything_but_a_layer_is_refused(model, given):
         nd.patch(model)
 
 
-def test_a_patched_layer_refuses_anything_but_a_tensor():
+def test_anything_but_a_tensor_gets_the_stock_error():
     norm = Norm()
     nd.patch(norm)
-    with pytest.raises(TypeError, match="Norm takes a tensor, got tuple"):
+    with pytest.raises(AttributeError, match="'tuple' object has no attribute 'astype'"):
         norm((sample(),))
+
+
+def test_a_pickle_names_one_function_of_ours_and_no_internals():
+    model = paddle.nn.Sequential(Weightless(), paddle.nn.LayerNorm(4, weight_attr=False, bias_attr=False), Operators())
+    assert len(nd.patch(model).patched) == 3
+    names = [name for code, name, _ in pickletools.genops(pickle.dumps(model, 2)) if code.name == "GLOBAL"]
+    assert [name for name in names if "normdispatch" in name] == ["normdispatch restore_layer"]
+
+
+def test_a_pickle_of_a_later_release_says_so():
+    with pytest.raises(ValueError, match="patched by a later normdispatch"):
+        nd.restore_layer(Norm, Norm, "something new", {})
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_input_may_change_in_place_before_backward_if_it_may_in_stock(dtype):
+    class Centred(paddle.nn.Layer):
+        def forward(self, x):
+            x = x.astype("float32") - x.astype("float32").mean(-1, keepdim=True)
+            return x * paddle.rsqrt((x * x).mean(-1, keepdim=True) + 0.5)
+
+    def gradient(layer):
+        (leaf := sample()).stop_gradient = False
+        y = layer(x := (leaf * 1).astype(dtype))
+        x[:1] = 0
+        y.backward(sample().astype(y.dtype))
+        return leaf.grad
+
+    layer = nd.register_layer_norm(Centred, epsilon=0.5, weight=None, bias=None)() if dtype == "float32" else Norm()
+    expected = gradient(layer)
+    nd.patch(layer)
+    np.testing.assert_allclose(gradient(layer), expected, atol=tolerance(dtype).guard * float(expected.abs().max()))
+    assert nd.stats().backward_calls

@@ -67,10 +67,20 @@ def test_a_registered_layer_norm(rounding, dtype):
     assert nd.stats().calls["layer_norm", "cpu"] == 2
 
 
+def test_a_wrong_description_runs_the_stock_code_with_one_warning():
+    cls = nd.register_rms_norm(layer_class(lambda self, x: normalised(x) * (1 + self.weight), "weight"))
+    layer, x = cls(), tensor(normal(3, WIDTH))
+    expected = layer(x)
+    assert "its stock code, because on a trial input it gave other values" in str(nd.patch(layer))
+    with pytest.warns(nd.DispatchWarning, match="runs its stock code") as caught:
+        results = [layer(x) for _ in range(3)]
+    assert (len(caught), [it.tolist() for it in results]) == (1, [expected.tolist()] * 3)
+
+
 def test_registering_a_skipped_subclass_gets_it_patched():
     class OnePlus(Norm):
         def forward(self, x):
-            return self._norm(x) * (1 + self.weight)
+            return self._norm(x).clip(-99, 99) * (1 + self.weight)
 
     assert len(nd.patch(OnePlus()).skipped) == 1
     nd.register_rms_norm(OnePlus, epsilon="eps", weight_offset=1.0)
@@ -87,7 +97,7 @@ def test_registering_a_skipped_subclass_gets_it_patched():
     ],
 )
 def test_an_instance_that_does_not_fit_its_description_is_skipped(parameters, options, reason):
-    cls = nd.register_rms_norm(layer_class(ROUNDINGS["once"], *parameters), **options)
+    cls = nd.register_rms_norm(layer_class(lambda self, x: 2 * normalised(x), *parameters), **options)
     patch = nd.patch(cls())
     assert patch.patched == ()
     assert reason in patch.skipped[0].reason

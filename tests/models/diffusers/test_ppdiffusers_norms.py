@@ -10,7 +10,7 @@ from models.accuracy import StockRun
 from models.comparing import EPSILON, WIDTH, assert_patched_matches_stock, set_random_weight
 from models.language_models import calls_of
 from models.library_source import classes_with_rms_arithmetic
-from normdispatch.models.ppdiffusers import NORMS
+from normdispatch.models.libraries.ppdiffusers import LIBRARY
 from support.tensors import assert_close, normal, tensor, values
 
 
@@ -19,7 +19,7 @@ def normalised(x, axes=-1):
 
 
 def test_the_table_names_every_rms_norm_in_the_source():
-    assert set(classes_with_rms_arithmetic("ppdiffusers")) == set(NORMS)
+    assert set(classes_with_rms_arithmetic("ppdiffusers")) == set(LIBRARY.rows)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -28,7 +28,9 @@ def test_the_default_config_runs_on_a_cpu_only_when_patched():
     with pytest.raises(RuntimeError, match="fused_rms_norm_ext"):
         logits_and_gradients(model)
 
-    assert len(nd.patch(model).patched) == 9  # five norms, two attention layers, the rotary layer and the loss
+    assert (
+        len(nd.patch(model).patched) == 11
+    )  # five norms, two attention layers and their parents, the rotary layer, the loss
     nd.reset_stats()
     StockRun(unfused, logits_and_gradients).assert_matches(logits_and_gradients(model))
     expected = {("rms_norm", "cpu"): 5, ("attention", "cpu"): 2}

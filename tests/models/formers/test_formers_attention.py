@@ -1,6 +1,7 @@
 import copy
 import functools
 import sys
+import types
 from unittest import mock
 
 import paddle
@@ -24,8 +25,6 @@ from models.language_models import (
     logits_and_gradients,
     token_ids,
 )
-from normdispatch.models.paddleformers_attention import find_adapter
-from normdispatch.models.rebinding import with_globals
 
 EXTRA_SIZES = {
     "Llama": {},
@@ -166,19 +165,21 @@ def test_attention_sinks(name, call):
     assert results["model.layers.0.self_attn.sinks"].numpy().all()
 
 
-def test_an_unknown_implementation_is_left_to_the_stock_code(monkeypatch):
-    monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS._local_mapping, "mine", ALL_ATTENTION_FUNCTIONS["eager"])
-    patch = assert_patch_keeps(implemented_by("mine", "Llama"), padded)
-    assert "since its attention implementation is 'mine'" in str(patch)
+def test_an_unknown_implementation_runs_as_it_is(monkeypatch):
+    def mine(module, query, **options):
+        return query.transpose([0, 2, 1, 3]).flatten(2) + options["value"].mean() + options["key"].mean(), None
+
+    monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS._local_mapping, "mine", mine)
+    assert_patch_keeps(implemented_by("mine", "Llama"), padded)
 
 
-def test_a_release_that_computes_something_else_has_no_adapter(monkeypatch):
+def test_a_release_that_computes_something_else_runs_with_a_warning(monkeypatch):
     stock = ALL_ATTENTION_FUNCTIONS["eager"]
-    changed = with_globals(stock, repeat_kv=lambda states, repeats: states.tile([1, repeats, 1, 1]))
-    layer = small_model("Llama").model.layers[0].self_attn
-    assert find_adapter(layer, type(layer))
+    names = stock.__globals__ | {"repeat_kv": lambda states, repeats: states.tile([1, repeats, 1, 1])}
+    changed = types.FunctionType(stock.__code__, names, None, stock.__defaults__)
     monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS._local_mapping, "eager", changed)
-    assert find_adapter(layer, type(layer)) is None
+    with pytest.warns(nd.DispatchWarning, match="eager_attention_forward runs its stock code"):
+        assert_patch_keeps(small_model("Llama"), padded, fused=LAYERS)
 
 
 def test_an_eager_function_of_the_users_still_runs(monkeypatch):
@@ -188,7 +189,7 @@ def test_an_eager_function_of_the_users_still_runs(monkeypatch):
         return stock(module, 2 * query, **options)
 
     monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS._local_mapping, "eager", sharper)
-    assert_patch_keeps(small_model("Llama"), padded)
+    assert_patch_keeps(small_model("Llama"), padded, fused=LAYERS)
 
 
 @pytest.mark.parametrize("norm", ["layers.0.input_layernorm", "layers.1.post_attention_layernorm", "norm"])

@@ -23,8 +23,8 @@ from models.comparing import (
     set_random_weight,
 )
 from models.library_source import classes_with_rms_arithmetic, load_from_source
-from normdispatch.models.decisions import Skip
-from normdispatch.models.paddleformers import NORMS
+from normdispatch.models.libraries.paddleformers import NORMS
+from normdispatch.models.replacement import Skip
 from support.tensors import assert_close, values
 
 COVERED = [path for path, entry in NORMS.items() if not isinstance(entry, Skip)]
@@ -121,16 +121,17 @@ def test_a_pipeline_stage_behind_a_decorator_matches_stock():
     assert_patched_matches_stock(layer, "float32", call=lambda layer, x: layer((paddle.zeros([2, 8]), x))[1])
 
 
-@pytest.mark.parametrize("path", COVERED, ids=short)
+# A pipeline stage marks its inputs as frozen, which only a named release is trusted to do as we know it.
+@pytest.mark.parametrize("path", [it for it in COVERED if not it.endswith("Pipe")], ids=short)
 def test_class_passes_its_trial_and_so_needs_no_named_release(monkeypatch, path):
     monkeypatch.setattr("paddleformers.__version__", "9.0.0")
     assert len(nd.patch(build(load(path), fused=False)).patched) == 1
 
 
-def test_the_gated_norm_asks_for_its_gate():
+def test_the_gated_norm_without_its_gate_gets_the_stock_error():
     layer = load(GATED)(WIDTH)
     nd.patch(layer)
-    with pytest.raises(TypeError, match="needs a gate"):
+    with pytest.raises(AttributeError, match="NoneType"):
         layer(random_tensor([2, WIDTH]))
 
 

@@ -89,7 +89,8 @@ def hidden_states(model):
 # The guarded product is that of the rotary layer.
 LLAMA = Case(hidden_states, {"rms_norm": 3, "attention": 1, "attention.matmul": 1}, is_model=True)
 MODELS = {
-    "Llama": LLAMA,
+    # Only its parent can tell an eager layer that the weights are dropped, and that release patched no parent.
+    "Llama": LLAMA._replace(calls={"rms_norm": 3, "attention.matmul": 3, "masked_softmax": 1}),
     "Llama with sdpa": LLAMA._replace(stock_runs=False),
     "Llama with flashmask": LLAMA._replace(stock_runs=False),
     # Its attention layer holds the function that it bound when it was built.

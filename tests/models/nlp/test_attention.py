@@ -7,6 +7,8 @@ import types
 
 import paddle
 import pytest
+from paddlenlp import transformers
+from paddlenlp.transformers.llama import modeling as llama
 
 import normdispatch as nd
 from models.accuracy import StockRun
@@ -25,8 +27,9 @@ from models.language_models import (
     token_ids,
 )
 from models.nlp_families import FAMILIES, small_model
-from normdispatch.models import attention, devices, paddlenlp_attention
-from normdispatch.models.rebinding import Proxy
+from models.proxy import Proxy
+from normdispatch.models import devices
+from normdispatch.models.attention import paddlenlp as paddlenlp_attention
 from support.tensors import assert_close
 
 every_family = pytest.mark.parametrize("family", FAMILIES)
@@ -65,7 +68,8 @@ def test_decoding_with_a_cache(family):
 @every_family
 @pytest.mark.parametrize("key_heads", [1, 4])
 def test_a_layer_without_a_mask_and_its_weights(family, key_heads):
-    assert_patch_keeps(attention_layer(family, num_key_value_heads=key_heads), call, by_steps=1)
+    assert_patch_keeps(attention_layer(family, num_key_value_heads=key_heads), call, by_steps=int(family != "Mistral"))
+    assert calls_of("attention.matmul") == 2
 
 
 @every_family
@@ -74,7 +78,8 @@ def test_a_cache_without_a_mask(family):
         past = random_tensor([BATCH, 2, 5, 16] if family == "Mistral" else [BATCH, 5, 2, 16])
         return call(layer, past_key_value=(past, past))
 
-    assert_patch_keeps(attention_layer(family), run, by_steps=1)
+    assert_patch_keeps(attention_layer(family), run, by_steps=int(family != "Mistral"))
+    assert calls_of("attention.matmul") == 2
 
 
 @with_a_function
@@ -143,7 +148,7 @@ def test_copies_stay_patched_and_other_models_stay_stock(family):
         assert {it.already_patched for it in patch.patched} == {True}
         patch.undo()
         call(twin)
-        assert calls_of("masked_softmax") == count
+        assert calls_of("attention.matmul") == 2 * count
     assert vars(sys.modules[type(layer).__module__]) == module
 
 
@@ -184,49 +189,85 @@ def test_flash_attention_with_alibi():
 
 
 def test_a_vendors_flash_kernel_is_left_to_the_stock_code(monkeypatch):
-    monkeypatch.setattr(paddlenlp_attention, "_VENDORS_WITH_FLASH", ["npu"])
-    assert "selects the kernel of npu" in str(nd.patch(attention_layer("Llama", use_flash_attention=True)))
+    monkeypatch.setattr(paddlenlp_attention, "_VENDORS_WITH_FLASH", {"npu"})
+    monkeypatch.setattr(llama.fusion_ops, "fusion_flash_attention", lambda *arguments, **options: 1 / 0)
+    layer = attention_layer("Llama", use_flash_attention=True)
+    nd.patch(layer)
+    with pytest.raises(ZeroDivisionError):
+        call(layer)
 
 
 @every_family
-def test_the_trial_leaves_no_trace(family, monkeypatch):
-    layer = attention_layer(family, attention_dropout=0.5)
-    monkeypatch.setattr(paddlenlp_attention, "_verdicts", {})
-    paddle.seed(3)
-    expected = paddle.rand([4]).tolist()
-    paddle.seed(3)
-    assert paddlenlp_attention.find_adapter(layer, type(layer))
-    assert paddle.rand([4]).tolist() == expected
-    assert not nd.stats().calls
+def test_the_trial_draws_no_random_number(family):
+    layer = attention_layer(family, attention_dropout=0.125)
+    nd.patch(layer)
+    first, second = ((paddle.seed(3), call(layer)["output"].tolist())[1] for _ in range(2))
+    assert first == second
 
 
-@pytest.mark.parametrize("family", ["Gemma", "Mistral"])
-def test_a_release_that_computes_something_else_has_no_adapter(family, monkeypatch):
+def in_another_release(function, **names):
+    return types.FunctionType(function.__code__, function.__globals__ | names, None, function.__defaults__)
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "change"),
+    [
+        ("Gemma", "scaled_dot_product_attention", lambda it: in_another_release(it, math=Proxy(math, sqrt=float))),
+        ("Mistral", "repeat_kv", lambda it: in_another_release(repeat_kv, __name__=it.__module__)),
+    ],
+)
+def test_a_function_that_computes_something_else_runs_with_one_warning(family, name, change, monkeypatch):
     layer = attention_layer(family)
-    monkeypatch.setattr(paddlenlp_attention, "_verdicts", {})
-    monkeypatch.setattr(sys.modules[type(layer).__module__], "math", Proxy(math, sqrt=float))
-    assert paddlenlp_attention.find_adapter(layer, type(layer)) is None
+    module = sys.modules[type(layer).__module__]
+    monkeypatch.setattr(module, name, change(getattr(module, name)))
     stock = StockRun(layer, call)
     nd.patch(layer)
-    stock.assert_matches(call(layer))
+    with pytest.warns(nd.DispatchWarning, match=f"{name} runs its stock code, because on a trial input") as caught:
+        results = [call(layer) for _ in range(2)]
+    assert [it.category for it in caught].count(nd.DispatchWarning) == 1
+    stock.assert_matches(results[1])
 
 
-def test_a_release_with_a_parameter_that_we_do_not_know_has_no_adapter():
-    def newer(query_states, config, key_states, value_states, attention_mask, output_attentions, window=None):
-        return stock(query_states, config, key_states, value_states, attention_mask, output_attentions)
+def repeat_kv(hidden_states, n_rep):
+    return hidden_states.tile([1, n_rep, 1, 1])
 
-    layer = attention_layer("Llama")
+
+def test_a_function_with_a_parameter_that_we_do_not_know_runs_as_it_is():
+    def scaled_dot_product_attention(
+        query_states, config, key_states, value_states, mask, weights, *, gain=2, **options
+    ):
+        return stock(gain * query_states, config, key_states, value_states, mask, weights, **options)
+
+    layer, function = attention_layer("Llama"), scaled_dot_product_attention
     stock = layer.attn_func
-    layer.attn_func = types.FunctionType(newer.__code__, stock.__globals__, None, (None,), newer.__closure__)
-    assert paddlenlp_attention.find_adapter(layer, type(layer)) is None
+    layer.attn_func = types.FunctionType(function.__code__, stock.__globals__, None, None, function.__closure__)
+    layer.attn_func.__kwdefaults__ = function.__kwdefaults__
+    with pytest.warns(nd.DispatchWarning, match="takes other arguments"):
+        assert_patch_keeps(layer, call, by_steps=1)
 
 
 def test_context_parallel_is_left_to_the_stock_code():
     layer = attention_layer("Llama", alibi=True)  # rotary embeddings would ask for the other ranks
     layer.config.context_parallel_degree = 2
-    assert "since context parallel is on" in str(nd.patch(layer))
+    nd.patch(layer)
     with pytest.raises(ValueError, match="Context parallel requires"):
         call(layer)
+
+
+def test_chatglm_with_flash_attention_gives_the_results_without_it():
+    def build(**options):
+        paddle.seed(0)
+        sizes = {"hidden_size": 32, "ffn_hidden_size": 32, "num_attention_heads": 4, "kv_channels": 8}
+        config = transformers.ChatGLMv2Config(num_hidden_layers=LAYERS, padded_vocab_size=96, **sizes, **options)
+        return transformers.ChatGLMv2Model(config)
+
+    def run(model):
+        return model(token_ids(), attention_mask=left_padding(), return_dict=True).last_hidden_state[5:]
+
+    stock, flash = StockRun(build(), run), build(use_flash_attention=True)
+    nd.patch(flash)
+    stock.assert_matches(run(flash))
+    assert calls_of("attention") == LAYERS
 
 
 class OneRankReshard(paddle.nn.Layer):
@@ -237,7 +278,7 @@ class OneRankReshard(paddle.nn.Layer):
 def test_resharding_is_left_to_the_stock_code():
     layer = attention_layer("Llama")
     layer.reshard_layer, layer.seq_length, layer.config.sep_parallel_degree = OneRankReshard(), LENGTH, 1
-    assert "since it reshards" in str(assert_patch_keeps(layer, call))
+    assert_patch_keeps(layer, call)
 
 
 @pytest.mark.parametrize(("family", "name"), [("Llama", "attn_func"), ("Gemma", "scaled_dot_product_attention")])
@@ -246,14 +287,13 @@ def test_an_attention_function_of_the_users_still_runs(family, name, monkeypatch
     owner = layer if name == "attn_func" else sys.modules[type(layer).__module__]
     stock = getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda query, *arguments, **options: stock(2 * query, *arguments, **options))
-    assert "replaced its attention function" in str(assert_patch_keeps(layer, call))
+    assert_patch_keeps(layer, call)
 
 
 def test_a_device_where_stock_is_faster_is_left_alone(monkeypatch):
     moved_there_later = attention_layer("Llama")
     nd.patch(moved_there_later)
-    for module in (attention, devices):
-        monkeypatch.setattr(module, "FASTER_IN_STOCK", {"cpu"})
+    monkeypatch.setattr(devices, "FASTER_IN_STOCK", {"cpu"})
     call(moved_there_later)
     assert calls_of("masked_softmax") == 0
     skipped = nd.patch(small_model("Llama")).skipped

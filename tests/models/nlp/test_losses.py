@@ -23,11 +23,11 @@ from models.language_models import (
 )
 from models.library_source import classes_with_unguarded_average, load_from_source
 from models.nlp_families import FAMILIES, small_model
-from normdispatch.models.losses import DividesByCount
-from normdispatch.models.paddlenlp import LOSSES
+from normdispatch.models.corrections import DIVISION_BY_COUNT
+from normdispatch.models.libraries.paddlenlp import LOSSES
 from support.ranks import run_ranks
 
-FIXED = [path for path in LOSSES if LOSSES[path].is_fixed_when_traced]
+FIXED = [path for path in LOSSES if LOSSES[path].is_traced]
 TAKE_A_MASK = [path for path in FIXED if path.endswith(("BloomPretrainingCriterion", "GPTPretrainingCriterion"))]
 NO_LABELS = paddle.full([BATCH, LENGTH], IGNORED, "int64")
 SOME_LABELS = paddle.where(left_padding() > 0, token_ids(), NO_LABELS)
@@ -74,7 +74,7 @@ def test_the_table_names_every_unguarded_average_in_the_source():
 @pytest.mark.parametrize("path", FIXED)
 def test_a_fixed_loss_keeps_its_values(path):
     assert_fix_keeps(build(path), SOME_LABELS)
-    assert calls_of("masked_mean") == (0 if isinstance(LOSSES[path], DividesByCount) else 1)
+    assert calls_of("masked_mean") == (0 if LOSSES[path] is DIVISION_BY_COUNT else 1)
 
 
 @pytest.mark.parametrize("path", FIXED)

@@ -28,12 +28,12 @@ from models.comparing import (
     set_random_weight,
 )
 from models.library_source import classes_with_rms_arithmetic, load_from_source
-from normdispatch.models.decisions import Skip
-from normdispatch.models.paddlenlp import NORMS
-from normdispatch.models.rms_norm import RMSNormSpec
+from normdispatch.models.libraries.paddlenlp import NORMS
+from normdispatch.models.norms.formula import Formula
+from normdispatch.models.replacement import Skip
 
 MODELS = "paddlenlp.transformers"
-COVERED = [path for path, entry in NORMS.items() if type(entry) is RMSNormSpec]
+COVERED = [path for path, entry in NORMS.items() if type(entry) is Formula and not entry.is_centred]
 EXPERIMENTAL = [path for path in COVERED if ".experimental." in path]
 WEIGHTLESS = [path for path in COVERED if path.endswith(".Norm")]
 ORDINARY = [path for path in COVERED if path not in EXPERIMENTAL + WEIGHTLESS]
@@ -136,9 +136,10 @@ def test_t5_rounds_to_float16_inside_auto_cast(x_dtype, weight_dtype):
 def test_t5_takes_the_float32_shortcut_outside_auto_cast(monkeypatch):
     layer = build(load(f"{MODELS}.t5.modeling.T5LayerNorm"))
     nd.patch(layer)
-    monkeypatch.setattr(RMSNormSpec, "rounding_of", lambda *_: pytest.fail("the call took the general path"))
-    layer(paddle.ones([2, *layer.weight.shape]))
-    assert nd.stats().calls == {("rms_norm", "cpu"): 1}
+    layer(x := paddle.ones([2, *layer.weight.shape]))
+    monkeypatch.setattr(Formula, "casts", lambda *_: pytest.fail("the call took the general path"))
+    layer(x)
+    assert nd.stats().calls == {("rms_norm", "cpu"): 2}
 
 
 @pytest.mark.parametrize("dtype", COARSEST_FIRST)
@@ -189,8 +190,9 @@ def test_class_passes_its_trial_and_so_needs_no_named_release(monkeypatch, path)
 
 def test_a_fused_config_is_trusted_only_in_a_named_release(monkeypatch):
     monkeypatch.setattr("paddlenlp.__version__", "4.0.0")
-    monkeypatch.setattr("normdispatch.models.norm_trial._runs", {})  # Other tests lend the CPU a fused kernel.
-    patch = nd.patch(paddle.nn.LayerList([build(LlamaRMSNorm), build(LlamaRMSNorm, fused=True)]))
+    model = paddle.nn.LayerList([build(LlamaRMSNorm), build(LlamaRMSNorm, fused=True)])
+    model[1].variance_epsilon *= 3  # Other tests lend the CPU a fused kernel, so this one needs a trial of its own.
+    patch = nd.patch(model)
     assert [record.name for record in patch.patched] == ["0"]
     assert "3.0.0b4, not 4.0.0" in patch.skipped[0].reason
 

@@ -21,7 +21,7 @@ from models.language_models import (
     logits_and_gradients,
     token_ids,
 )
-from normdispatch.models.rebinding import Proxy
+from models.proxy import Proxy
 
 every_family = pytest.mark.parametrize("family", ["Llama", "Mixtral"])
 padded = functools.partial(logits_and_gradients, attention_mask=left_padding())

@@ -1,0 +1,1 @@
+"""The substitutions for the `forward` of a norm."""

@@ -1,0 +1,1 @@
+"""Runs a copy of a function whose calls and operators pass through a table of substitutions."""
