@@ -4,9 +4,9 @@ import os
 import pytest
 
 import normdispatch as nd
-from normdispatch.dispatch.health import forget_health
-from normdispatch.dispatch.notices import forget_warnings
 from normdispatch.dispatch.op import OPS
+from normdispatch.verify.health import forget_health
+from normdispatch.verify.notices import forget_warnings
 from support.attention import PATHS, on_path
 
 pytest_plugins = ["support.own_process"]

@@ -26,7 +26,7 @@ import numpy as np
 import paddle
 
 import normdispatch as nd
-from normdispatch.dispatch.tolerances import tolerance
+from normdispatch.verify.tolerances import tolerance
 
 WIDTH, HEADS, LAYERS, LENGTH, IMAGE = 64, 4, 2, 16, 32
 # The first pattern that matches an integer option of a config gives its value.

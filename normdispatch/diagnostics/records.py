@@ -11,9 +11,9 @@ import numpy as np
 
 from normdispatch.diagnostics.findings import UNALLOCATED
 from normdispatch.dispatch.contract import BACKWARD, FORWARD
-from normdispatch.dispatch.tolerances import tolerance
 from normdispatch.dtypes import Array
 from normdispatch.testing.findings import WRONG
+from normdispatch.verify.tolerances import tolerance
 
 ONE_RANK = "the doctor follows one rank. Run one rank: give it the script, without paddle.distributed.launch or spawn"
 

@@ -82,19 +82,27 @@ def checked_specs(inputs: Mapping[str, Any], without_gradient: tuple[str, ...] =
 
 
 def describe_call(op: Op, tensors: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[Call, Device]:
-    inputs = {name: t for name, t in zip(op.inputs, tensors, strict=True) if t is not None or name in op.required}
-    specs = checked_specs(inputs, op.without_gradient)
+    inputs = {
+        name: t
+        for name, t in zip(op.signature.inputs, tensors, strict=True)
+        if t is not None or name in op.signature.required
+    }
+    specs = checked_specs(inputs, op.signature.without_gradient)
     device = common_device(inputs)
     call = call_of(op, specs, device, options)
-    if op.find_outputs and device is not SYMBOLIC:
-        call = replace(call, outputs=op.find_outputs(call, inputs))
-    if op.may_be_strided and device is not SYMBOLIC:
-        call = replace(call, strided=frozenset(name for name in op.may_be_strided if not inputs[name].is_contiguous()))
+    if op.signature.find_outputs and device is not SYMBOLIC:
+        call = replace(call, outputs=op.signature.find_outputs(call, inputs))
+    if op.signature.may_be_strided and device is not SYMBOLIC:
+        call = replace(
+            call, strided=frozenset(name for name in op.signature.may_be_strided if not inputs[name].is_contiguous())
+        )
     return call, device
 
 
 def call_of(op: Op, specs: Mapping[str, TensorSpec], device: Device, options: tuple[Any, ...]) -> Call:
-    outputs, checked, features = op.describe(specs, *options)
-    given = {name.lower(): name in specs or checked.get(name, it) != it for name, it in op.defaults.items()}
-    used = frozenset(name for name, is_used in {**given, **features}.items() if is_used and name in op.features)
+    outputs, checked, features = op.signature.describe(specs, *options)
+    given = {name.lower(): name in specs or checked.get(name, it) != it for name, it in op.signature.defaults.items()}
+    used = frozenset(
+        name for name, is_used in {**given, **features}.items() if is_used and name in op.signature.features
+    )
     return Call(op.name, device.name, device.index, specs, outputs, checked, used)

@@ -15,8 +15,8 @@ from normdispatch._paddle.tensors import Tensors, fingerprint, lend_storage, ten
 from normdispatch.autograd.attach import placeholder
 from normdispatch.autograd.nested import Graph
 from normdispatch.dispatch.contract import PREPARE, STATE, Call, Kernel, TensorSpec
-from normdispatch.dispatch.guard import BadResultError, check_structure
 from normdispatch.dispatch.op import Function, Op
+from normdispatch.verify.guard import BadResultError, check_structure
 
 
 def specialised(function: Function, kernel: Kernel, call: Call) -> Function:
@@ -53,8 +53,13 @@ class BoundForward:
         self._op, self._kernel, self._call = op, kernel, call
         self.results = _Results(call.outputs, device)
         self.options = tuple(call.options.values())
-        keywords, count = [name for name in call.inputs if name not in op.positional], len(op.positional)
-        positions = [(*op.inputs, *call.options).index(name) for name in (*op.positional, *keywords)]
+        keywords, count = (
+            [name for name in call.inputs if name not in op.signature.positional],
+            len(op.signature.positional),
+        )
+        positions = [
+            (*op.signature.inputs, *call.options).index(name) for name in (*op.signature.positional, *keywords)
+        ]
         # With one position, itemgetter would give the value itself and not a tuple of it.
         self.pick: Callable[[tuple[Any, ...]], Any]
         self.pick = operator.itemgetter(*positions) if len(positions) > 1 else operator.itemgetter(slice(1))
@@ -65,7 +70,7 @@ class BoundForward:
         self.function = with_keywords if keywords else function
 
     def unchecked(self, inputs: Tensors) -> Any:
-        return self.function(*self.pick((*map(inputs.get, self._op.inputs), *self.options)))
+        return self.function(*self.pick((*map(inputs.get, self._op.signature.inputs), *self.options)))
 
     def run(self, inputs: Tensors, for_backward: bool) -> tuple[dict[str, Tensor], Any]:
         """The outputs, and the state for the kernel's backward."""
@@ -126,7 +131,7 @@ class BoundBackward:
 
     def _run_by_signature(self, backward: Function, call: Call, grads: Tensors, saved: Tensors) -> Any:
         """A gradient for each output comes first, and then the arguments of the forward."""
-        positional = self._op.positional
+        positional = self._op.signature.positional
         if not is_grad_enabled():  # Paddle's autograd learns from this which gradients are wanted.
             for name, tensor in saved.items():
                 tensor.stop_gradient = not call.inputs[name].needs_grad

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import pluggy
 
 from normdispatch.dtypes import FLOATS, float_dtype_name
 from normdispatch.errors import printable
+from normdispatch.verify.terms import BACKWARD as BACKWARD
+from normdispatch.verify.terms import FORWARD as FORWARD
+from normdispatch.verify.terms import TensorSpec as TensorSpec
 
 PROJECT = "normdispatch"
 CONTRACT_VERSION = 1
 ANY_DEVICE = "*"
-FORWARD, BACKWARD = "forward", "backward"
 
 # Every op has these two backends: stock Paddle ops on the device, and the same on a copy on the CPU.
 COMPOSED, HOST = "composed", "host"
@@ -29,16 +30,6 @@ STRIDED = "strided"
 hookimpl = pluggy.HookimplMarker(PROJECT)
 
 _BACKEND_NAME = re.compile(r"[a-z0-9][a-z0-9_.-]*")
-
-
-class TensorSpec(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: str
-    needs_grad: bool = False
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
 
 
 @dataclass(frozen=True, eq=False)

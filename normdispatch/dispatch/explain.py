@@ -62,12 +62,12 @@ def explain(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -
     class ExplainingPlan(Plan):
         def forward(self, tensors: Arguments, failure: Failure | None = None) -> Any:
             step = _explain_plan(self)
-            if self.op.steps and step.backend is None:
+            if self.op.fallbacks.steps and step.backend is None:
                 if any(kernel.op == self.op.name for kernel in inventory().kernels):
                     unfused.append(step)
                 return self.by_steps(self.op.named(tensors))
             steps.append(step)
-            if self.bypass or self.op.steps or len(steps) == getattr(function, _STEPS, 1):
+            if self.bypass or self.op.fallbacks.steps or len(steps) == getattr(function, _STEPS, 1):
                 raise _Explained
             (spec,) = self.call.outputs.values()
             result = zeros(spec.shape, spec.dtype, self.device.place)
@@ -90,7 +90,7 @@ def _explain_plan(plan: Plan) -> Explanation:
         verdicts = tuple(Verdict(name, None if name == COMPOSED else plan.bypass) for name in inventory().backends)
         return Explanation(op, device, COMPOSED, verdicts, COMPOSED if plan.call.needs_grad else None)
     forward, verdicts = _judge(plan, FORWARD, None)
-    has_backward = plan.trainable and (forward or not plan.op.steps)
+    has_backward = plan.trainable and (forward or not plan.op.fallbacks.steps)
     backward, backward_verdicts = _judge(plan, BACKWARD, forward) if has_backward else (None, ())
     names = [None if kernel is None else kernel.backend for kernel in (forward, backward)]
     return Explanation(op, device, names[0], verdicts, names[1], backward_verdicts)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from normdispatch.dispatch.contract import Call, TensorSpec
-from normdispatch.dispatch.sampling import Sample
+from normdispatch.verify.sampling import Sample
 
 if TYPE_CHECKING:
     from normdispatch._paddle.tensors import Tensors
@@ -35,51 +35,70 @@ class Backward:
     without_first_gradient: Callable[[Call, Tensors], Tensors] | None = None
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Op:
-    """An op's function in stock Paddle ops, and what follows from it. docs/architecture.md explains each field."""
+@dataclass(frozen=True, kw_only=True)
+class Signature:
+    """What an op takes and gives. The first five come from its function's parameters."""
 
-    name: str
-    origin: str
-    function: Function
-    on_host: Function
-    # These come from the function's signature.
     inputs: tuple[str, ...]
     required: tuple[str, ...]
     positional: tuple[str, ...]
     defaults: Mapping[str, Any]
     features: frozenset[str]
-    # An op may override these.
     describe: Callable[..., Description]
+    find_outputs: Callable[[Call, Tensors], Mapping[str, TensorSpec]] | None = None
+    without_gradient: tuple[str, ...] = ()
+    may_be_strided: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checks:
+    """How the guard judges an op's forward."""
+
     call_class: Callable[[Call], object]
     sample: Callable[..., Iterable[Sample]]
-    backward: Backward | None
+    precisions: Callable[[Call], Iterable[str | None]] | None = None
+    masks: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fallbacks:
+    """An op in stock Paddle ops, for the calls that no kernel serves."""
+
+    function: Function
+    on_host: Function
     composed_backward: Function | None
     host_backward: Function | None
-    find_outputs: Callable[[Call, Tensors], Mapping[str, TensorSpec]] | None = None
-    precisions: Callable[[Call], Iterable[str | None]] | None = None
-    without_gradient: tuple[str, ...] = ()
-    masks: tuple[str, ...] = ()
-    zeros_when_empty: bool = False
     other_forms: Mapping[str, tuple[Function, Function]] = field(default_factory=dict)
-    may_be_strided: tuple[str, ...] = ()
     steps: tuple[str, ...] = ()
     dtype_of_steps: Callable[[Call], str] = lambda call: call.dtype
+    zeros_when_empty: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """docs/architecture.md explains the fields of each group."""
+
+    name: str
+    origin: str
+    signature: Signature
+    checks: Checks
+    fallbacks: Fallbacks
+    backward: Backward | None
     examples: Callable[[], Any] | None = None
 
     def named(self, tensors: Iterable[Any]) -> dict[str, Any]:
         """The tensors that are present, from all of them in the order of `inputs`."""
-        return {name: tensor for name, tensor in zip(self.inputs, tensors, strict=True) if tensor is not None}
+        return {name: tensor for name, tensor in zip(self.signature.inputs, tensors, strict=True) if tensor is not None}
 
     def has_gradient(self, name: str, spec: TensorSpec) -> bool:
-        return "float" in spec.dtype and name not in self.without_gradient
+        return "float" in spec.dtype and name not in self.signature.without_gradient
 
     def precisions_of(self, call: Call) -> list[str | None]:
         """The dtypes that a sound kernel may round to on the way, which set the guard's tolerance."""
-        if self.precisions is not None:
-            return list(self.precisions(call))
+        if self.checks.precisions is not None:
+            return list(self.checks.precisions(call))
         tensors = (*call.inputs.items(), *call.outputs.items())
-        return [spec.dtype for name, spec in tensors if name not in self.without_gradient]
+        return [spec.dtype for name, spec in tensors if name not in self.signature.without_gradient]
 
 
 OPS: dict[str, Op] = {}

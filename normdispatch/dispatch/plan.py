@@ -21,11 +21,16 @@ from normdispatch._paddle.tracing import call_untranslated, set_frame_translator
 from normdispatch.autograd.attach import attach
 from normdispatch.autograd.copies import differentiable_operand, make_contiguous, off_pinned_memory
 from normdispatch.autograd.empty import zero_results
-from normdispatch.dispatch import health
 from normdispatch.dispatch.arguments import check_unchanged_since_forward, describe_call
+from normdispatch.dispatch.cache import plan_cache
 from normdispatch.dispatch.calling import BoundBackward, BoundForward, OwnGraph, specialised, with_zero_gradients
 from normdispatch.dispatch.contract import BACKWARD, COMPOSED, FORWARD, HOST, STATE, STRIDED, Call, Kernel
-from normdispatch.dispatch.guard import (
+from normdispatch.dispatch.op import Function, Op
+from normdispatch.dispatch.selection import EMPTY, fallback_kernels, is_fallback, reason_to_bypass_kernels, select
+from normdispatch.dispatch.settings import current_scope, scope, settings
+from normdispatch.errors import KernelError, NoKernelError, describe_exception, is_out_of_memory
+from normdispatch.verify import health
+from normdispatch.verify.guard import (
     BadResultError,
     ChangedInputError,
     check_no_alias,
@@ -33,14 +38,10 @@ from normdispatch.dispatch.guard import (
     leaving_unchanged,
     readers,
 )
-from normdispatch.dispatch.health import plan_cache, put_bounded
-from normdispatch.dispatch.notices import logger, warn_once
-from normdispatch.dispatch.op import Function, Op
-from normdispatch.dispatch.probes import has_neutral_integers, probe_arguments
-from normdispatch.dispatch.selection import EMPTY, fallback_kernels, is_fallback, reason_to_bypass_kernels, select
-from normdispatch.dispatch.settings import current_scope, scope, settings
-from normdispatch.dispatch.statistics import Tally, count_fallback, served_tally
-from normdispatch.errors import KernelError, NoKernelError, describe_exception, is_out_of_memory
+from normdispatch.verify.health import put_bounded
+from normdispatch.verify.notices import logger, warn_once
+from normdispatch.verify.probes import Probes
+from normdispatch.verify.statistics import Tally, count_fallback, served_tally
 
 Arguments = tuple[Tensor | None, ...]  # These are an op's tensors, in the order of Op.inputs.
 Failure = tuple[Kernel, Exception]
@@ -127,7 +128,7 @@ class Plan:
         self._in_graph = [name for name, spec in call.outputs.items() if op.has_gradient(name, spec)]
         # The class is a string because Python caches a string's hash, and it is looked up on every slow call.
         inputs = [(name, spec.dtype, spec.needs_grad) for name, spec in call.inputs.items()]
-        self._class = "" if self.bypass else f"{device} {inputs} {sorted(call.strided)} {op.call_class(call)}"
+        self._class = "" if self.bypass else f"{device} {inputs} {sorted(call.strided)} {op.checks.call_class(call)}"
 
     def forward(self, tensors: Arguments, failure: Failure | None = None) -> Any:
         """The op's result, which is one tensor or a tuple of them."""
@@ -140,7 +141,7 @@ class Plan:
         kernel, result = self._first_success(FORWARD, kernels, None, failure, self._forward, inputs)
         if kernel is not None:
             return self.with_gradient(kernel, result[1], tensors, as_result(result[0]))
-        if self.op.steps:
+        if self.op.fallbacks.steps:
             return self.by_steps(inputs)
         raise self._no_kernel(BACKWARD if is_hopeless else FORWARD, None) from result
 
@@ -150,7 +151,9 @@ class Plan:
 
     def _without_kernels(self, inputs: Tensors) -> Any:
         served_tally(self.op.name, COMPOSED, FORWARD).count += 1
-        if self.bypass is EMPTY and (self.op.zeros_when_empty or not any(s.size for s in self.call.outputs.values())):
+        if self.bypass is EMPTY and (
+            self.op.fallbacks.zeros_when_empty or not any(s.size for s in self.call.outputs.values())
+        ):
             specs = {name: spec[:2] for name, spec in self.call.outputs.items()}
             return as_result(zero_results(specs, self.device, {name: inputs[name] for name in self.trainable}))
         composed = self._bound_forward(fallback_kernels(self.op)[0])
@@ -181,7 +184,7 @@ class Plan:
             run = functools.partial(bound.run, given, bool(self.trainable) and given is inputs)
             outputs, state = leaving_unchanged(given, self.watched_values, run)
             check_no_alias(given, outputs)
-            samples = self.op.sample(self.call, readers(given), readers(outputs))
+            samples = self.op.checks.sample(self.call, readers(given), readers(outputs))
             return (outputs, state), check_values(samples, self.op.precisions_of(self.call))
 
         result: tuple[dict[str, Tensor], Any] = self._check(kernel, FORWARD, inputs, {}, check, check)
@@ -192,7 +195,7 @@ class Plan:
         if not self.trainable or not self._in_graph:
             return result
         outputs = dict(zip(self.call.outputs, result if type(result) is tuple else (result,), strict=True))
-        known = dict(zip(self.op.inputs, tensors, strict=True), **outputs)
+        known = dict(zip(self.op.signature.inputs, tensors, strict=True), **outputs)
         outputs |= attach(
             {name: outputs[name] for name in self._in_graph},
             {name: known[name] for name in self.trainable},
@@ -270,6 +273,11 @@ class Plan:
         gradients: Tensors = self._check(kernel, BACKWARD, saved, grads, check, probe)
         return gradients
 
+    @functools.cached_property
+    def _probes(self) -> Probes:
+        precisions = *self.op.precisions_of(self.call), self.call.dtype
+        return Probes(self.call.inputs, self.call.outputs, self.op.checks.masks, precisions, self.device)
+
     def _check(
         self, kernel: Kernel, phase: str, inputs: Tensors, grads: Tensors, check: Function, probe: Function
     ) -> Any:
@@ -280,20 +288,22 @@ class Plan:
             is_conclusive = call_isolated(None, False, self._probe, probe, inputs, grads, record.next_check > 0)
         result, could_fail = check(inputs, grads)
         is_conclusive = could_fail if is_conclusive is None else is_conclusive
-        record.add_check(is_conclusive := is_conclusive and not has_neutral_integers(self.op, inputs))
+        record.add_check(is_conclusive := is_conclusive and not self._probes.has_neutral_integers(inputs))
         logger.debug("checked %s %s of %s; conclusive: %s", kernel.backend, phase, self._summary(), is_conclusive)
         return result
 
     def _probe(self, probe: Function, inputs: Tensors, grads: Tensors, replaces_all: bool) -> bool | None:
         """Whether the probe could have shown a fault. It is None if none was needed, or none is valid for the op."""
-        arguments = probe_arguments(self.op, self.call, self.device, inputs, grads, replaces_all)
+        arguments = self._probes.arguments(inputs, grads, replaces_all)
         try:
             return None if arguments is None else bool(probe(*arguments)[1])
         except BadResultError:
             raise
         except Exception as error:
             assert arguments is not None
-            if self.op.find_outputs and not is_out_of_memory(error):  # Only a user's function may refuse values.
+            if self.op.signature.find_outputs and not is_out_of_memory(
+                error
+            ):  # Only a user's function may refuse values.
                 try:
                     self._bound_forward(fallback_kernels(self.op)[-1]).unchecked(arguments[0])
                 except Exception:
@@ -332,7 +342,7 @@ class Plan:
 
     def objection(self, kernel: Kernel, phase: str, forward: Kernel | None = None) -> str | None:
         """Why a kernel that was selected cannot run this phase now, after `forward` has run the other."""
-        if phase == FORWARD and self.op.steps and is_fallback(kernel):
+        if phase == FORWARD and self.op.fallbacks.steps and is_fallback(kernel):
             return SERVED_BY_STEPS
         if phase == BACKWARD and kernel is not forward and STATE in kernel.features:
             return "its backward needs the state of its own forward"

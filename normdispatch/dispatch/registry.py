@@ -11,7 +11,7 @@ from typing import Any
 
 import pluggy
 
-from normdispatch.dispatch import health
+from normdispatch.dispatch.cache import plan_cache
 from normdispatch.dispatch.contract import (
     ANY_DEVICE,
     COMPOSED,
@@ -23,10 +23,10 @@ from normdispatch.dispatch.contract import (
     Unavailable,
     family,
 )
-from normdispatch.dispatch.health import plan_cache
-from normdispatch.dispatch.notices import warn_once
 from normdispatch.dispatch.op import OPS, Op
 from normdispatch.errors import SettingError, describe_exception, printable
+from normdispatch.verify import health
+from normdispatch.verify.notices import warn_once
 
 
 class _Hooks:
@@ -58,7 +58,7 @@ class Inventory:
         """Every name that a setting may use. One for a backend that is off is no misspelling."""
         names = {kernel.backend for kernel in self.declared} | {entry.backend for entry in self.unavailable}
         names |= {name for name, _ in self.broken_plugins}
-        forms = [f"{COMPOSED}.{name}" for op in OPS.values() for name in op.other_forms]
+        forms = [f"{COMPOSED}.{name}" for op in OPS.values() for name in op.fallbacks.other_forms]
         return [*sorted(names | set(map(family, names))), COMPOSED, HOST, *forms]
 
 
@@ -203,7 +203,7 @@ def _check_kernel(kernel: Kernel, others: Sequence[Kernel]) -> None:
 def _unknown_name(kernel: Kernel) -> str | None:
     if kernel.op not in OPS:
         return f"unknown op {kernel.op!r}; the ops are {', '.join(OPS)}"
-    known = OPS[kernel.op].features | {PREPARE, STATE}
+    known = OPS[kernel.op].signature.features | {PREPARE, STATE}
     if unknown := sorted(set(kernel.features) - known):
         return f"unknown feature {unknown[0]!r}; those of {kernel.op} are {', '.join(sorted(known))}"
     return None

@@ -13,12 +13,12 @@ from normdispatch._paddle.symbols import missing_symbols
 from normdispatch.autograd.attach import can_attach
 from normdispatch.dispatch.arguments import SYMBOLIC
 from normdispatch.dispatch.contract import ANY_DEVICE, COMPOSED, HOST, Call, Kernel, Refusal, family
-from normdispatch.dispatch.notices import warn_once
 from normdispatch.dispatch.op import OPS, Op
 from normdispatch.dispatch.registry import inventory
 from normdispatch.dispatch.settings import Settings, check_names
 from normdispatch.dtypes import FLOATS
 from normdispatch.errors import describe_exception, printable
+from normdispatch.verify.notices import warn_once
 
 EMPTY = "there is nothing to compute"
 SUPPORTS_FAILED = "its supports() failed: "
@@ -36,11 +36,11 @@ class Candidate(NamedTuple):
 def fallback_kernels(op: Op) -> tuple[Kernel, ...]:
     """The op's own function on the device, its other forms, and the function on a copy on the CPU."""
     forms = {
-        COMPOSED: (op.function, op.composed_backward),
-        **{f"{COMPOSED}.{name}": form for name, form in op.other_forms.items()},
-        HOST: (op.on_host, op.host_backward),
+        COMPOSED: (op.fallbacks.function, op.fallbacks.composed_backward),
+        **{f"{COMPOSED}.{name}": form for name, form in op.fallbacks.other_forms.items()},
+        HOST: (op.fallbacks.on_host, op.fallbacks.host_backward),
     }
-    kernel = functools.partial(Kernel, op.name, devices=[ANY_DEVICE], dtypes=FLOATS, features=op.features)
+    kernel = functools.partial(Kernel, op.name, devices=[ANY_DEVICE], dtypes=FLOATS, features=op.signature.features)
     return tuple(kernel(backend=name, forward=form[0], backward=form[1]) for name, form in forms.items())
 
 
@@ -92,9 +92,9 @@ def _hides_a_step(op: Op, fused: Kernel, call: Call, settings: Settings, scope: 
     def rank(kernel: Kernel) -> tuple[int, float]:
         return _position(kernel.backend, allowed), math.inf if is_fallback(kernel) else -kernel.priority
 
-    for step in op.steps:
+    for step in op.fallbacks.steps:
         for kernel in (*inventory().kernels, *fallback_kernels(OPS[step])):
-            if kernel.op != step or _undeclared(kernel, call.device, op.dtype_of_steps(call), frozenset()):
+            if kernel.op != step or _undeclared(kernel, call.device, op.fallbacks.dtype_of_steps(call), frozenset()):
                 continue
             forbidden = _forbidden(kernel, settings, scope)
             if kernel.backend == fused.backend and forbidden:

@@ -9,8 +9,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from normdispatch.dispatch.cache import plan_cache
 from normdispatch.dispatch.contract import family
-from normdispatch.dispatch.health import plan_cache
 from normdispatch.dispatch.op import OPS
 from normdispatch.dispatch.registry import inventory, may_be_defined_later
 from normdispatch.errors import SettingError

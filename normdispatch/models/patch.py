@@ -4,13 +4,13 @@ from contextlib import ExitStack
 
 import paddle
 
-from normdispatch.dispatch.notices import warn_once
 from normdispatch.models.devices import flag_advice
 from normdispatch.models.replacement import Skip
 from normdispatch.models.rules import decide
 from normdispatch.models.summary import Patch, PatchedLayer, SkippedLayer
 from normdispatch.nn.class_swap import ClassSwap, stock_class
 from normdispatch.nn.compiled import is_compiled
+from normdispatch.verify.notices import warn_once
 
 _COMPILED_NOTE = (
     "This model goes through to_static. Traced code runs Paddle's own ops, and programs that were "

@@ -20,15 +20,15 @@ from normdispatch._paddle.engine import run_nested_backward, saved_tensor_hooks_
 from normdispatch._paddle.tensors import from_values, tensor_dtype
 from normdispatch._paddle.tracing import eagerly
 from normdispatch.dispatch.contract import COMPOSED, HOST, Kernel
-from normdispatch.dispatch.notices import warn_once
 from normdispatch.dispatch.plan import Plan
 from normdispatch.dispatch.settings import scoped
-from normdispatch.dispatch.statistics import Tally
-from normdispatch.dispatch.tolerances import tolerance
 from normdispatch.dtypes import Array, widen
 from normdispatch.errors import SettingError, UnallocatedTensorError, describe_exception
 from normdispatch.models.deferred import Deferred, Step, current, evaluate
 from normdispatch.nn.reach import reach
+from normdispatch.verify.notices import warn_once
+from normdispatch.verify.statistics import Tally
+from normdispatch.verify.tolerances import tolerance
 
 Function = Callable[..., Any]
 _PLAIN = frozenset({bool, int, float, str, type(None)})

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from normdispatch.dispatch.tolerances import tolerance
 from normdispatch.dtypes import LARGEST, Array, round_values
+from normdispatch.verify.tolerances import tolerance
 
 Arrays = Mapping[str, Array]
 

@@ -6,7 +6,7 @@ import functools
 import inspect
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import replace
+from dataclasses import fields, replace
 from inspect import Parameter
 from typing import Any, TypeVar, cast
 
@@ -16,7 +16,7 @@ from normdispatch._paddle.devices import host_place
 from normdispatch._paddle.tracing import hidden_from_tracers
 from normdispatch.autograd.copies import transfer
 from normdispatch.dispatch.contract import PREPARE, STATE
-from normdispatch.dispatch.op import Backward, Function, Op
+from normdispatch.dispatch.op import Backward, Checks, Fallbacks, Function, Op, Signature
 from normdispatch.dispatch.plan import dispatch
 from normdispatch.dispatch.registry import add_op
 from normdispatch.ops.generic.examples import checked_examples, suite_of
@@ -73,7 +73,7 @@ def define(
     backward: Backward | None = Backward(),  # noqa: B008
     **overrides: Any,
 ) -> Callable[[Function], Op]:
-    """Register the decorated function, which has a kernel's signature, as an op. `overrides` are fields of Op.
+    """Register the decorated function, which has a kernel's signature, as an op. `overrides` are fields of Op's groups.
 
     The tensors are by default the parameters that are annotated as such. Each parameter with a default is a feature.
     An op that overrides `describe` sees to half types itself, and gives zeros for empty tensors.
@@ -90,8 +90,8 @@ def define(
         reference, is_plain = Reference(plain), "describe" not in overrides
         on_device, on_host = (plain.on_device, plain.on_host) if is_plain else (function, _on_host(function))
         explicit = backward and backward.function
-        fields: dict[str, Any] = {
-            "origin": f"{function.__module__}:{getattr(function, '__qualname__', type(function).__name__)}",
+        origin = f"{function.__module__}:{getattr(function, '__qualname__', type(function).__name__)}"
+        given: dict[str, Any] = {
             "function": on_device,
             "on_host": on_host,
             "inputs": inputs,
@@ -103,12 +103,16 @@ def define(
             "find_outputs": (lambda call, given: plain.outputs(given, plain.options_of(call))) if is_plain else None,
             "call_class": plain.call_class,
             "sample": reference.sample_forward,
-            "backward": backward and replace(backward, sample=backward.sample or reference.sample_backward),
             "composed_backward": explicit or (backward and plain.backward_of(on_device)),
             "host_backward": _on_host(explicit) if explicit else backward and plain.backward_of(on_host),
             "zeros_when_empty": not is_plain,
-        }
-        add_op(defined := Op(name=name, **fields | overrides))
+        } | overrides
+        groups: list[Any] = [
+            group(**{it.name: given.pop(it.name) for it in fields(group) if it.name in given})
+            for group in (Signature, Checks, Fallbacks)
+        ]
+        sampled = backward and replace(backward, sample=backward.sample or reference.sample_backward)
+        add_op(defined := Op(name, origin, groups[0], groups[1], groups[2], sampled, **given))
         return defined
 
     return decorate
@@ -150,8 +154,8 @@ def _checked_signature(function: Function) -> inspect.Signature:
 
 
 def _public_function(defined: Op, function: Function, signature: inspect.Signature) -> Function:
-    names, count = defined.inputs, len(defined.inputs)
-    options = {name: default for name, default in defined.defaults.items() if name not in names}
+    names, count = defined.signature.inputs, len(defined.signature.inputs)
+    options = {name: default for name, default in defined.signature.defaults.items() if name not in names}
     needed = {name for name, default in options.items() if default is Parameter.empty}
 
     def call(*arguments: Any, **keywords: Any) -> Any:

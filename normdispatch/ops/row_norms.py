@@ -35,10 +35,10 @@ def over_axes(op: Op, tensors: tuple[Tensor | None, ...], options: tuple[Any, ..
     check_tensor("x", x)
     if (first := _normalised_axis(axis, x.ndim)) == x.ndim - 1:
         return dispatch(op, tensors, options)
-    given = {name: tensor for name, tensor in zip(op.inputs, tensors, strict=True) if tensor is not None}
+    given = {name: tensor for name, tensor in zip(op.signature.inputs, tensors, strict=True) if tensor is not None}
     normalised_shape(given, axis)
     merged = {name: _merge_axes(tensor, first if name in _LIKE_X else 0) for name, tensor in given.items()}
-    result = dispatch(op, tuple(map(merged.get, op.inputs)), options)
+    result = dispatch(op, tuple(map(merged.get, op.signature.inputs)), options)
     restored = sizes(x)
     return tuple(reshape(t, restored) for t in result) if isinstance(result, tuple) else reshape(result, restored)
 

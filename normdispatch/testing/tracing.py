@@ -13,9 +13,9 @@ from normdispatch.dispatch.contract import ANY_DEVICE, BACKWARD, FORWARD, Kernel
 from normdispatch.dispatch.op import Function
 from normdispatch.dispatch.plan import SERVED_BY_STEPS, Plan
 from normdispatch.dispatch.registry import inventory
-from normdispatch.dispatch.statistics import Tally
 from normdispatch.testing.findings import NO_KERNEL, RUNNING, Loss, Trial
 from normdispatch.testing.machine import key_of
+from normdispatch.verify.statistics import Tally
 
 # It hears of each kernel before that runs, since the kernel may crash.
 Announce = Callable[[Trial], None]
@@ -135,7 +135,7 @@ def _losses(plan: Plan, winner: Kernel | None, phase: str, forward: Kernel | Non
             yield Loss(backend, f"ranks below {winner.backend}", "outranked")
     candidates = {candidate.backend for candidate in plan.candidates}
     for kernel in inventory().kernels:
-        if kernel.backend not in candidates and not plan.op.steps and _is_for_device(kernel, plan):
+        if kernel.backend not in candidates and not plan.op.fallbacks.steps and _is_for_device(kernel, plan):
             yield Loss(kernel.backend, NO_KERNEL + plan.op.name, "no kernel")
 
 

@@ -11,8 +11,6 @@ from typing import Any
 import paddle
 
 from normdispatch.dispatch.contract import ANY_DEVICE, BACKWARD, FORWARD, HOST, Kernel, family
-from normdispatch.dispatch.guard import BadResultError
-from normdispatch.dispatch.health import forget_health
 from normdispatch.dispatch.plan import Plan
 from normdispatch.dispatch.selection import SUPPORTS_FAILED
 from normdispatch.dispatch.settings import configure, scoped
@@ -24,6 +22,8 @@ from normdispatch.testing.run import CaseRun
 from normdispatch.testing.suites import find_case
 from normdispatch.testing.survey import device_answers
 from normdispatch.testing.tracing import Announce, Trace, blamed
+from normdispatch.verify.guard import BadResultError
+from normdispatch.verify.health import forget_health
 
 
 def trials_of(name: str, place: Any, backend: str | None, announce: Announce = lambda trial: None) -> Iterator[Trial]:
@@ -48,7 +48,7 @@ def _trials_of_backend(backend: str, name: str, place: Any, announce: Announce) 
                 plans = [*(step.plan for step in steps), *trace.unfused]
                 trial = replace(trial, served=sorted(map(key_of, own)), declined=_declined(backend, plans))
                 yield _verdict(trial, backend, bool(own), [step.plan for step in steps])
-                may_hide_more |= any(step.plan.op.steps for step in steps if step.kernel in own)
+                may_hide_more |= any(step.plan.op.fallbacks.steps for step in steps if step.kernel in own)
                 # A kernel that raised has served no step. On a device that it broke, the next would get the blame.
                 if trace.running and _belongs(trace.running, backend) and device_answers(place):
                     tried.add(trace.running)

@@ -12,7 +12,7 @@ from normdispatch.dispatch.op import OPS
 
 def sound(op, **fields):
     """The fields of a kernel that is right. It declares no feature, but would honour any."""
-    return {"op": op, "forward": OPS[op].function, "backward": OPS[op].composed_backward, **fields}
+    return {"op": op, "forward": OPS[op].fallbacks.function, "backward": OPS[op].fallbacks.composed_backward, **fields}
 
 
 def faulty(op, fault, phase="forward", **fields):

@@ -149,7 +149,7 @@ def test_a_kernel_that_is_wrong_in_few_calls_fails_in_those(register, name):
 
 
 def test_there_is_a_broken_kernel_for_every_feature():
-    features = {name: op.features for name, op in OPS_FOR_PLUGINS.items()}
+    features = {name: op.signature.features for name, op in OPS_FOR_PLUGINS.items()}
     assert {op: set(faults) for op, faults in IGNORED_FEATURES.items()} == features
 
 

@@ -8,7 +8,6 @@ import paddle
 import pytest
 
 import normdispatch as nd
-from normdispatch.dispatch import sampling
 from normdispatch.dispatch.op import OPS
 from normdispatch.ops.batch_norm import cases as batch_norm
 from normdispatch.ops.group_norm import cases as group_norm
@@ -18,6 +17,7 @@ from normdispatch.ops.masks import cases as masks
 from normdispatch.ops.matmul import cases as matmul
 from normdispatch.ops.rms_norm import cases as rms_norm
 from normdispatch.testing.run import CaseRun, run_case
+from normdispatch.verify import sampling
 from support import kernels
 from support.tensors import normal, tensor
 
@@ -32,14 +32,20 @@ def ones(*shape):
 
 def without(op, index=None, keyword=None, neutral=paddle.ones_like, phase="forward"):
     """The op's own functions, of which one gets a neutral value in place of one argument."""
-    functions = {"forward": OPS[op].function, "backward": OPS[op].composed_backward}
+    functions = {"forward": OPS[op].fallbacks.function, "backward": OPS[op].fallbacks.composed_backward}
     sound = functions[phase]
 
     def ignoring(*arguments, **keywords):
         arguments = [neutral(it) if position == index else it for position, it in enumerate(arguments)]
         return sound(*arguments, **{name: neutral(it) if name == keyword else it for name, it in keywords.items()})
 
-    return {"op": op, "features": OPS[op].features, "dtypes": ["float32", "bfloat16"], **functions, phase: ignoring}
+    return {
+        "op": op,
+        "features": OPS[op].signature.features,
+        "dtypes": ["float32", "bfloat16"],
+        **functions,
+        phase: ignoring,
+    }
 
 
 def padding():
@@ -197,7 +203,7 @@ def test_a_check_is_bounded_by_values_and_not_by_rows(checks, case):
 @pytest.mark.parametrize("case", LARGE[:3], ids=lambda case: case.op)
 def test_a_fault_at_either_end_of_a_wide_row_is_caught(register, case, phase, position):
     op = OPS[case.op.removeprefix("add_")]
-    functions = {"forward": op.function, "backward": op.composed_backward}
+    functions = {"forward": op.fallbacks.function, "backward": op.fallbacks.composed_backward}
     sound = functions[phase]
 
     def spoilt(*arguments, **keywords):
@@ -207,6 +213,6 @@ def test_a_fault_at_either_end_of_a_wide_row_is_caught(register, case, phase, po
         first[..., position] += 1
         return (first, *rest) if rest else first
 
-    register(op=op.name, features=op.features, **functions | {phase: spoilt})
+    register(op=op.name, features=op.signature.features, **functions | {phase: spoilt})
     with pytest.warns(nd.DispatchWarning, match=f"acme {phase} .* wrong values"):
         paddle.autograd.backward(list(CaseRun(case).call()))

@@ -6,7 +6,8 @@ import pytest
 
 import normdispatch as nd
 from normdispatch.dispatch import settings
-from normdispatch.dispatch.health import MOST_ENTRIES, plan_cache
+from normdispatch.dispatch.cache import plan_cache
+from normdispatch.verify.health import MOST_ENTRIES
 from support import kernels
 from support.rms_norm import DX, X, Y
 from support.tensors import assert_close, tensor

@@ -12,7 +12,7 @@ import numpy as np
 import paddle
 
 from normdispatch.dispatch.settings import scope
-from normdispatch.dispatch.tolerances import tolerance
+from normdispatch.verify.tolerances import tolerance
 
 # Two sound runs are two draws of the same rounding noise, so one may be a few times further off than the other.
 # The largest ratio in 7,000 tensors, over many seeds and three choices of instruction set, was 2.5.

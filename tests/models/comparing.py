@@ -8,7 +8,7 @@ import numpy as np
 import paddle
 
 import normdispatch as nd
-from normdispatch.dispatch.tolerances import tolerance
+from normdispatch.verify.tolerances import tolerance
 
 WIDTH = 64
 EPSILON = 0.01  # large, so that reading the wrong attribute shows

@@ -20,7 +20,7 @@ def fused_forward(x, weight, bias, epsilon):
 
 FORMS = {
     "forward only": {},
-    "with a backward": {"backward": TRAINING.composed_backward},
+    "with a backward": {"backward": TRAINING.fallbacks.composed_backward},
     "own graph": {"differentiable": True},
 }
 
@@ -53,7 +53,10 @@ def test_after_a_wrong_result_the_steps_serve_and_the_statistics_are_written_onc
 @pytest.mark.parametrize("spoilt", range(3))
 def test_a_wrong_gradient_is_caught(register, spoilt):
     def backward(*arguments):
-        return [part * 1.01 if i == spoilt else part for i, part in enumerate(TRAINING.composed_backward(*arguments))]
+        return [
+            part * 1.01 if i == spoilt else part
+            for i, part in enumerate(TRAINING.fallbacks.composed_backward(*arguments))
+        ]
 
     register(fused_forward, TRAINING.name, backward=backward)
     with pytest.warns(nd.DispatchWarning, match="backward kernel .* wrong values"):

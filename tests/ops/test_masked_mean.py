@@ -25,7 +25,7 @@ def test_no_value_is_read_once_the_kernel_has_passed(monkeypatch, backend):
     step([1, 0, 1])
     for method in ("numpy", "item", "__bool__", "__float__", "__int__"):
         monkeypatch.setattr(paddle.Tensor, method, None)
-    monkeypatch.setattr("normdispatch.dispatch.guard.read_elements", None)
+    monkeypatch.setattr("normdispatch.verify.guard.read_elements", None)
     step([0, 0, 0])
     assert nd.stats().backward_calls == {("masked_mean", backend): 2}
 

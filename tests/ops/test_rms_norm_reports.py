@@ -7,8 +7,8 @@ from paddle.distributed.fleet.utils import recompute
 
 import normdispatch as nd
 from normdispatch._paddle.tensors import wrap_array
-from normdispatch.dispatch.guard import readers
 from normdispatch.dtypes import FLOATS
+from normdispatch.verify.guard import readers
 from support import kernels
 from support.rms_norm import DX, X, Y
 from support.tensors import assert_close, tensor, values

@@ -9,7 +9,7 @@ import paddle
 
 import normdispatch as nd
 from models.accuracy import assert_as_accurate, run_in_float64
-from normdispatch.dispatch.tolerances import tolerance
+from normdispatch.verify.tolerances import tolerance
 from released.stored import load_json, wave
 from support.tensors import assert_close
 

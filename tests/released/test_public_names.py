@@ -161,8 +161,8 @@ def test_every_result_has_its_attributes(results):
 def test_every_op_gives_its_kernels_the_same_arguments_and_knows_their_features():
     for release, line in lines("kernel "):
         op, positional, features = re.fullmatch(r"(.+)\((.*)\) with (.+)", line).groups()
-        assert ", ".join(OPS[op].positional) == positional, (release, op)
-        assert set(features.split(", ")) - {"no features"} <= OPS[op].features, (release, op)
+        assert ", ".join(OPS[op].signature.positional) == positional, (release, op)
+        assert set(features.split(", ")) - {"no features"} <= OPS[op].signature.features, (release, op)
 
 
 def test_every_json_field_is_in_a_stored_file():

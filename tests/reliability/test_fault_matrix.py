@@ -43,7 +43,7 @@ def spoil(register):
 
     def register_spoilt(name, phase, change, **fields):
         op = OPS[name]
-        functions = {"forward": op.function, "backward": None if fields else op.composed_backward}
+        functions = {"forward": op.fallbacks.function, "backward": None if fields else op.fallbacks.composed_backward}
         sound = functions[phase]
 
         def spoilt(*arguments, **keywords):
@@ -53,7 +53,7 @@ def spoil(register):
             results = change([it.clone() for it in (result if isinstance(result, tuple) else [result])], arguments)
             return results[0] if len(results) == 1 else tuple(results)
 
-        register(op=name, features=op.features, **functions | {phase: spoilt}, **fields)
+        register(op=name, features=op.signature.features, **functions | {phase: spoilt}, **fields)
         nd.configure(backends="acme,composed")
 
     return register_spoilt
@@ -80,7 +80,7 @@ def assert_caught(op, phase):
 
 def test_the_matrix_has_every_op_and_direction():
     assert set(MATRIX) == set(OPS_FOR_PLUGINS)
-    assert set(DIFFERENTIABLE) == {name for name, op in OPS_FOR_PLUGINS.items() if op.composed_backward}
+    assert set(DIFFERENTIABLE) == {name for name, op in OPS_FOR_PLUGINS.items() if op.fallbacks.composed_backward}
 
 
 @pytest.mark.parametrize(("op", "phase"), DIRECTIONS)

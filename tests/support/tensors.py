@@ -1,8 +1,8 @@
 import numpy as np
 import paddle
 
-from normdispatch.dispatch.tolerances import tolerance
 from normdispatch.dtypes import LARGEST, dtype_name, narrow, widen
+from normdispatch.verify.tolerances import tolerance
 
 
 def tensor(values, dtype="float32", trainable=False, place=None):

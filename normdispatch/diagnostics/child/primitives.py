@@ -15,11 +15,11 @@ from normdispatch.diagnostics.child import worker
 from normdispatch.diagnostics.findings import CPU_FALLBACK, MISSING, NATIVE, UNALLOCATED, Primitive
 from normdispatch.diagnostics.primitive_table import ROWS
 from normdispatch.diagnostics.primitive_table.row import SIZES, Row
-from normdispatch.dispatch.tolerances import tolerance
 from normdispatch.dtypes import Array
 from normdispatch.errors import STRIDE_FLAG, describe_exception
 from normdispatch.testing.findings import RAISES, RUNNING, WRONG
 from normdispatch.testing.survey import device_answers
+from normdispatch.verify.tolerances import tolerance
 
 _FALLBACK_FLAG = "FLAGS_enable_api_kernel_fallback"
 

@@ -16,11 +16,11 @@ from normdispatch.diagnostics.child.worker import note
 from normdispatch.diagnostics.findings import Timing
 from normdispatch.dispatch.contract import COMPOSED
 from normdispatch.dispatch.settings import scoped, settings
-from normdispatch.dispatch.statistics import reset_stats, stats
 from normdispatch.errors import KernelError
 from normdispatch.testing.run import CaseRun
 from normdispatch.testing.suites import all_suites
 from normdispatch.testing.survey import places
+from normdispatch.verify.statistics import reset_stats, stats
 
 _BATCHES, _SECONDS_A_BATCH = 5, 0.02
 _PRODUCT_SIZE, _PRODUCTS = 512, 20

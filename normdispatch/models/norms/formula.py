@@ -12,7 +12,6 @@ from paddle import Tensor
 from normdispatch._paddle.amp import auto_cast_dtype
 from normdispatch._paddle.devices import HAS_ACCELERATOR, is_grad_enabled
 from normdispatch._paddle.tensors import tensor_dtype
-from normdispatch.dispatch.tolerances import tolerance
 from normdispatch.dtypes import FLOATS, dtype_name
 from normdispatch.models.norms import stand_in
 from normdispatch.models.norms.rounding import HALF_DTYPES, Casts, Rounding
@@ -21,6 +20,7 @@ from normdispatch.models.substitution import Sample, Substitution, tensors_of
 from normdispatch.nn.class_swap import LayerClass, Recipe
 from normdispatch.ops.layer_norm.op import layer_norm
 from normdispatch.ops.rms_norm.op import rms_norm
+from normdispatch.verify.tolerances import tolerance
 
 # A variance that is divided by one less than 16,384 channels is further off than this.
 _ALLOWED = 8 * tolerance("float32").relative

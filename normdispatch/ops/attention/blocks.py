@@ -14,11 +14,11 @@ from normdispatch.autograd.attach import attach, can_attach
 from normdispatch.autograd.nested import Graph, gradients_of
 from normdispatch.dispatch.arguments import is_symbolic
 from normdispatch.dispatch.op import Function
-from normdispatch.dispatch.sampling import spans
 from normdispatch.dispatch.settings import scope, scoped
 from normdispatch.dtypes import FLOATS, compute_dtype
 from normdispatch.ops.attention.steps import Options, Position, attend, attend_whole, heads_first, swap
 from normdispatch.ops.primitives import cast
+from normdispatch.verify.sampling import spans
 
 # The steps take about 35 bytes a score. A call up to this size keeps its weights, and so is not computed twice.
 MOST_SCORES_AT_ONCE = 1 << 23

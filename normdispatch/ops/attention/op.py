@@ -77,7 +77,7 @@ def _with_preparation(
     if not 0 <= (rate := finite_number(dropout, "dropout")) <= 1:
         raise ValueError(f"dropout must be from 0 to 1, not {dropout}")
     options = *options, rate * flag(training, "training")
-    for name, tensor in zip(ATTENTION.inputs, tensors, strict=True):
+    for name, tensor in zip(ATTENTION.signature.inputs, tensors, strict=True):
         if tensor is not None or name in _OPERANDS:
             check_tensor(name, tensor)
     is_matrix = mask is not None and query.ndim == key.ndim == 4 and tensor_dtype(mask) in FLOATS
@@ -102,7 +102,7 @@ def seeded_attention(query: Tensor, key: Tensor, value: Tensor, *, filled: int |
         key, value = key[:, :filled], value[:, :filled]
     if "seed" not in others:
         return attention(query, key, value, **others)
-    tensors = query, key, value, *map(others.get, ATTENTION.inputs[3:])
+    tensors = query, key, value, *map(others.get, ATTENTION.signature.inputs[3:])
     window = others.get("window")
     options = others.get("scale"), others.get("causal", False), window, others.get("softcap"), type(window)
     return _with_preparation(tensors, options, others["dropout"], True, others.get("return_weights", False))
@@ -196,7 +196,7 @@ def _options(mask_grad: bool = False, **options: Any) -> steps.Options:
 
 def _backward(grad: Tensor, query: Tensor, key: Tensor, value: Tensor, y: Tensor, scale: float, **others: Any) -> Any:
     tensors = {"query": query, "key": key, "value": value}
-    tensors |= {name: others.pop(name) for name in ATTENTION.inputs if name in others}
+    tensors |= {name: others.pop(name) for name in ATTENTION.signature.inputs if name in others}
     wanted = [*_OPERANDS, *["mask"] * others.get("mask_grad", False), *["sinks"] * ("sinks" in tensors)]
     gradients = blocks.gradients(grad, tensors, _options(scale=scale, **others), wanted)
     return tuple(map(gradients.get, _with_gradients(tensors)))

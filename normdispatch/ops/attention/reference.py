@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from normdispatch.dispatch.contract import Call
-from normdispatch.dispatch.sampling import BLOCK_VALUES, Block, Reader, Readers, Sample, sample_positions, spans
-from normdispatch.dispatch.tolerances import tolerance
 from normdispatch.dtypes import FLOATS, Array, compute_dtype, round_values, widen
 from normdispatch.ops.estimates import Estimate, in_range
+from normdispatch.verify.sampling import BLOCK_VALUES, Block, Reader, Readers, Sample, sample_positions, spans
+from normdispatch.verify.tolerances import tolerance
 
 # These define dropout's hash, which every backend shares. docs/plugins.md spells it out.
 KEY_STEP, MULTIPLIERS = 0x61C88647, (0x21F0AAAD, 0x735A2D97)

@@ -16,8 +16,6 @@ from normdispatch._paddle.tensors import Tensors, fingerprint
 from normdispatch._paddle.tracing import hidden_from_tracers, is_traced
 from normdispatch.autograd.copies import off_pinned_memory
 from normdispatch.dispatch.arguments import SYMBOLIC, checked_specs, common_device, is_symbolic
-from normdispatch.dispatch.health import put_bounded
-from normdispatch.dispatch.notices import warn_once
 from normdispatch.dispatch.plan import dispatch
 from normdispatch.dtypes import compute_dtype
 from normdispatch.ops.batch_norm.steps import RUNNING
@@ -25,6 +23,8 @@ from normdispatch.ops.batch_norm.sync import Channel, channel_to, check_group
 from normdispatch.ops.batch_norm.training import TRAINING, Statistics, Steps
 from normdispatch.ops.channels import check_channel_specs, is_channels_last
 from normdispatch.ops.checks import finite_number, flag
+from normdispatch.verify.health import put_bounded
+from normdispatch.verify.notices import warn_once
 
 Operands = tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from normdispatch.dispatch.contract import Call
-from normdispatch.dispatch.sampling import BLOCK_VALUES, Reader, Readers, Sample, blocks_across, sample_positions, spans
 from normdispatch.dtypes import Array
 from normdispatch.ops.estimates import ColumnSum, Estimate, in_range
+from normdispatch.verify.sampling import BLOCK_VALUES, Reader, Readers, Sample, blocks_across, sample_positions, spans
 
 _SAMPLED_CHANNELS = 16
 _ELEMENTS_PER_RUN = 256

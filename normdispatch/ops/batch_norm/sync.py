@@ -21,10 +21,10 @@ from paddle import Tensor
 from normdispatch._paddle.devices import Device, collective_place, is_grad_enabled, is_on
 from normdispatch._paddle.tensors import copy_to, from_values, tensor_dtype, to_array, wrap_array
 from normdispatch.autograd.copies import linear_map
-from normdispatch.dispatch.notices import warn_once
 from normdispatch.dtypes import Array
 from normdispatch.errors import SyncError, describe_exception
 from normdispatch.ops.batch_norm.reference import Moments, merge
+from normdispatch.verify.notices import warn_once
 
 _FIRST_CAPACITY = 512  # These bytes hold two float32 values for each of 64 channels.
 _MOST_RANKS_LISTED = 4

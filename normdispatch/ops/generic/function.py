@@ -26,11 +26,11 @@ from normdispatch.autograd.copies import distinct_copy, make_contiguous, transfe
 from normdispatch.autograd.nested import Graph, gradients_of
 from normdispatch.dispatch.arguments import is_symbolic
 from normdispatch.dispatch.contract import Call, TensorSpec
-from normdispatch.dispatch.health import put_bounded
-from normdispatch.dispatch.notices import warn_once
 from normdispatch.dispatch.op import Description, Function, size_bucket
 from normdispatch.dtypes import FLOATS, HALVES, Array, widen
 from normdispatch.ops.primitives import cast
+from normdispatch.verify.health import put_bounded
+from normdispatch.verify.notices import warn_once
 
 Options = Mapping[str, Any]  # These are the options that are off their defaults.
 Specs = Mapping[str, TensorSpec]

@@ -12,12 +12,12 @@ from normdispatch._paddle.devices import call_isolated, host_place
 from normdispatch._paddle.tensors import from_values, tensor_dtype
 from normdispatch.autograd.nested import Graph, gradients_of
 from normdispatch.dispatch.contract import Call, TensorSpec
-from normdispatch.dispatch.sampling import BLOCK_VALUES, Block, Readers, Sample, sample_positions, source_rows, spans
-from normdispatch.dispatch.tolerances import tolerance
 from normdispatch.dtypes import FLOATS, Array, compute_dtype, widen
 from normdispatch.errors import is_out_of_memory
 from normdispatch.ops.estimates import Estimate
 from normdispatch.ops.generic.function import Options, PlainFunction
+from normdispatch.verify.sampling import BLOCK_VALUES, Block, Readers, Sample, sample_positions, source_rows, spans
+from normdispatch.verify.tolerances import tolerance
 
 Arrays = Mapping[str, Array]
 

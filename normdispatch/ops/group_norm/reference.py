@@ -9,7 +9,11 @@ from typing import Any
 import numpy as np
 
 from normdispatch.dispatch.contract import Call
-from normdispatch.dispatch.sampling import (
+from normdispatch.dtypes import Array
+from normdispatch.ops import estimates
+from normdispatch.ops.batch_norm.reference import normalise
+from normdispatch.ops.estimates import ColumnSum, Estimate, in_range
+from normdispatch.verify.sampling import (
     BLOCK_VALUES,
     Block,
     Reader,
@@ -20,10 +24,6 @@ from normdispatch.dispatch.sampling import (
     some_blocks,
     spans,
 )
-from normdispatch.dtypes import Array
-from normdispatch.ops import estimates
-from normdispatch.ops.batch_norm.reference import normalise
-from normdispatch.ops.estimates import ColumnSum, Estimate, in_range
 
 _SAMPLED_GROUPS, _SAMPLED_BATCH = 3, 3
 

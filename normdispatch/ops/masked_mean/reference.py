@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from normdispatch.dispatch.contract import Call
-from normdispatch.dispatch.sampling import Block, Reader, Readers, Sample, sample_positions, source_rows, spans
 from normdispatch.dtypes import Array
 from normdispatch.ops.estimates import ColumnSum, Estimate, in_range
+from normdispatch.verify.sampling import Block, Reader, Readers, Sample, sample_positions, source_rows, spans
 
 _SAMPLED_ELEMENTS = 32
 

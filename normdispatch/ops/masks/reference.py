@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 
 from normdispatch.dispatch.contract import Call
-from normdispatch.dispatch.sampling import (
+from normdispatch.dtypes import FLOATS, LARGEST, Array, compute_dtype, round_values
+from normdispatch.ops.estimates import ColumnSum, Estimate, in_range
+from normdispatch.verify.sampling import (
     Block,
     Readers,
     Sample,
@@ -17,9 +19,7 @@ from normdispatch.dispatch.sampling import (
     some_blocks,
     source_rows,
 )
-from normdispatch.dispatch.tolerances import tolerance
-from normdispatch.dtypes import FLOATS, LARGEST, Array, compute_dtype, round_values
-from normdispatch.ops.estimates import ColumnSum, Estimate, in_range
+from normdispatch.verify.tolerances import tolerance
 
 # Paddle's softmax gives 1e-28 for anything smaller, and nobody needs such weights to six digits.
 _SMALLEST_WEIGHT_OF_NOTE = 1e-12

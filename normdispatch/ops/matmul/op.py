@@ -11,11 +11,11 @@ from paddle import Tensor
 from normdispatch._paddle.tensors import is_allocated
 from normdispatch.autograd.copies import swap_axes
 from normdispatch.dispatch.contract import Call, TensorSpec
-from normdispatch.dispatch.guard import BadResultError
 from normdispatch.dispatch.op import Backward, Description, size_bucket
 from normdispatch.dispatch.plan import dispatch
 from normdispatch.ops.define import define
 from normdispatch.ops.matmul import reference
+from normdispatch.verify.guard import BadResultError
 
 Product = Callable[[Tensor, Tensor, bool, bool], Tensor]  # It takes a, b, transpose_a and transpose_b.
 

@@ -8,7 +8,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from normdispatch.dispatch.contract import Call
-from normdispatch.dispatch.sampling import (
+from normdispatch.dtypes import Array
+from normdispatch.ops.estimates import Estimate, in_range, sum_estimate
+from normdispatch.verify.sampling import (
     BLOCK_VALUES,
     Block,
     Reader,
@@ -18,8 +20,6 @@ from normdispatch.dispatch.sampling import (
     some_blocks,
     spans,
 )
-from normdispatch.dtypes import Array
-from normdispatch.ops.estimates import Estimate, in_range, sum_estimate
 
 _SAMPLED_MATRICES = 3
 _COLUMNS_PER_SAMPLE = 1024

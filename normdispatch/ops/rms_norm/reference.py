@@ -8,7 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from normdispatch.dispatch.contract import Call
-from normdispatch.dispatch.sampling import (
+from normdispatch.dtypes import Array, round_values
+from normdispatch.ops import estimates
+from normdispatch.ops.estimates import ColumnSum, Estimate, in_range, magnitude
+from normdispatch.verify.sampling import (
     Block,
     Reader,
     Readers,
@@ -18,9 +21,6 @@ from normdispatch.dispatch.sampling import (
     sampled_rows,
     some_blocks,
 )
-from normdispatch.dtypes import Array, round_values
-from normdispatch.ops import estimates
-from normdispatch.ops.estimates import ColumnSum, Estimate, in_range, magnitude
 
 _SAMPLED_COLUMNS = 32
 _SMALLEST_JUDGED_RMS = 1e-12  # Below this, squares leave float32's range.

@@ -9,7 +9,7 @@ import pytest
 import normdispatch as nd
 from models.core.generated_layers import source
 from models.language_models import calls_of
-from normdispatch.dispatch.tolerances import tolerance
+from normdispatch.verify.tolerances import tolerance
 from support.tensors import normal, tensor
 
 LAYERS_IN_A_TEST = 60

@@ -12,7 +12,7 @@ import normdispatch as nd
 from models.accuracy import StockRun
 from models.comparing import WIDTH, random_tensor
 from models.core.imitation import normalised
-from normdispatch.dispatch.notices import forget_warnings
+from normdispatch.verify.notices import forget_warnings
 
 
 def layer_class(forward, *parameters, name="Block", **attributes):

@@ -11,8 +11,8 @@ from models.accuracy import StockRun
 from models.comparing import WIDTH, assert_close, assert_patched_matches_stock, rms_norm_calls, set_random_weight
 from models.core.inline_layers import Operators
 from models.core.layers import Model, Norm, NormPipe, output, sample
-from normdispatch.dispatch.tolerances import tolerance
 from normdispatch.models import rules
+from normdispatch.verify.tolerances import tolerance
 
 
 def dispatched_calls(model):

@@ -12,7 +12,7 @@ from paddlex.inference.models.text_recognition.modeling import PPOCRV5MobileRec,
 
 import normdispatch as nd
 from models.language_models import calls_of
-from normdispatch.dispatch.tolerances import tolerance
+from normdispatch.verify.tolerances import tolerance
 from support.tensors import normal, tensor
 
 LAYERS, VISION_LAYERS, IMAGE, START = 18, 2, 90, 91

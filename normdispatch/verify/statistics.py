@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from normdispatch.dispatch.contract import BACKWARD, FORWARD
+from normdispatch.verify.terms import BACKWARD, FORWARD
 
 
 class Tally:

@@ -12,10 +12,10 @@ from paddle import Tensor
 
 from normdispatch._paddle.devices import Device, device_at, is_on_host
 from normdispatch._paddle.tensors import Tensors, contiguous, is_allocated, read_elements, tensor_dtype
-from normdispatch.dispatch.contract import TensorSpec
-from normdispatch.dispatch.sampling import BLOCK_VALUES, Reader, Sample
-from normdispatch.dispatch.tolerances import Tolerance, tolerance
 from normdispatch.dtypes import LARGEST, Array
+from normdispatch.verify.sampling import BLOCK_VALUES, Reader, Sample
+from normdispatch.verify.terms import TensorSpec
+from normdispatch.verify.tolerances import Tolerance, tolerance
 
 Result = TypeVar("Result")
 

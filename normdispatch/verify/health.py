@@ -1,12 +1,10 @@
-"""What is remembered between calls: the plans, and whether each kernel has passed or failed in each class of call."""
+"""Whether each kernel has passed or failed in each class of call, and when it is due another check."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
-from typing import Any
-
-from normdispatch.dispatch.contract import Kernel
+from typing import Any, Protocol
 
 # Decoding brings a new shape at every step, so whatever is kept per signature or per class has a bound.
 MOST_ENTRIES = 1024
@@ -20,22 +18,17 @@ def put_bounded(entries: dict[Any, Any], key: Hashable, value: Any, most: int = 
     entries[key] = value
 
 
-class PlanCache:
-    __slots__ = ("generation", "plans")
+class OfAnOp(Protocol):
+    @property
+    def op(self) -> str: ...
 
-    def __init__(self) -> None:
-        self.plans: dict[Hashable, Any] = {}
-        self.generation = 0  # A pending backward outlives its plan's place here, and compares this instead.
-
-    def invalidate(self) -> None:
-        """The dict is replaced and not cleared, so that a plan that another thread is building lands in the old one."""
-        self.plans = {}
-        self.generation += 1
+    def __hash__(self) -> int: ...
 
 
-plan_cache = PlanCache()
+Subject = tuple[OfAnOp, str, str]  # These are a kernel, a phase and a class of call.
 
-Subject = tuple[Kernel, str, str]  # These are a kernel, a phase and a class of call.
+# Whoever caches a choice of kernel adds a function here, to hear that the choice may no longer hold.
+listeners: list[Callable[[], None]] = []
 
 
 @dataclass
@@ -68,13 +61,13 @@ def record_of(subject: Subject) -> Record:
 def quarantine(subject: Subject, reason: str) -> None:
     _records.pop(subject, None)  # If the bound ever lifts this quarantine, the kernel must pass again.
     put_bounded(_quarantined, subject, reason, 4 * MOST_ENTRIES)
-    plan_cache.invalidate()
+    _tell_listeners()
 
 
 def release(subjects: Iterable[Subject]) -> None:
     for subject in subjects:
         _quarantined.pop(subject, None)
-    plan_cache.invalidate()
+    _tell_listeners()
 
 
 def quarantine_reason(subject: Subject) -> str | None:
@@ -87,4 +80,9 @@ def forget_health(op: str | None = None) -> None:
         for subject in list(table):
             if op in (None, subject[0].op):
                 table.pop(subject, None)
-    plan_cache.invalidate()
+    _tell_listeners()
+
+
+def _tell_listeners() -> None:
+    for listener in listeners:
+        listener()
