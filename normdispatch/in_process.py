@@ -118,7 +118,7 @@ def _environment(unseen_backends: Collection[str]) -> dict[str, str]:
         "NORMDISPATCH_BACKENDS": known(scope().backends or current.backends or ()),
         "NORMDISPATCH_DISABLE": known(current.disable),
         "NORMDISPATCH_STRICT": "1" if current.strict else "",
-        "NORMDISPATCH_VERIFY": "" if current.verify == "first" else current.verify,
+        "NORMDISPATCH_VERIFY": "" if current.verify == "periodic" else current.verify,
         "NORMDISPATCH_NUM_THREADS": str(current.num_threads or ""),
     }
     return variables | {flag: "0" for flag, value in paddle.get_flags(_FLAGS).items() if not value}

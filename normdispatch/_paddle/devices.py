@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from types import FunctionType
 from typing import Any, TypeVar
 
 import numpy as np
@@ -237,16 +239,37 @@ def _swap_place(place: Any) -> Any:
     return previous
 
 
-@needs(
-    "paddle.base.framework:_current_expected_place_",
-    "paddle.base.framework:_dygraph_place_guard",
-    otherwise=lambda place: contextlib.nullcontext(),
-)
+class _OwnPlace(threading.local):
+    place: Any = None
+
+
+_own = _OwnPlace()
+
+
+@needs("paddle.base.framework:_current_expected_place_", otherwise=lambda place: contextlib.nullcontext())
 def default_place(place: Any) -> contextlib.AbstractContextManager[None]:
-    """Within it, tensors that are made from nothing land on `place`. Paddle keeps one such place for all threads."""
+    """Within it, the tensors that this thread makes from nothing land on `place`."""
     if not HAS_ACCELERATOR or str(framework._current_expected_place_()) == str(place):
         return contextlib.nullcontext()
     device = device_at(place)
-    typed = paddle.CPUPlace() if device.name == CPU else place_of(device.name, device.index)
-    guard: contextlib.AbstractContextManager[None] = framework._dygraph_place_guard(typed)
-    return guard
+    return _with_own_place(paddle.CPUPlace() if device.name == CPU else place_of(device.name, device.index))
+
+
+@contextlib.contextmanager
+def _with_own_place(place: Any) -> Iterator[None]:
+    _let_threads_have_places()
+    previous, _own.place, of_tracer = _own.place, place, _swap_place(place)
+    try:
+        yield
+    finally:
+        _own.place = previous
+        _swap_place(of_tracer)
+
+
+@functools.cache
+def _let_threads_have_places() -> None:
+    """Paddle keeps one default place for all threads. Many modules hold its getter, so that gets new code."""
+    getter = framework._current_expected_place_
+    stock = vars(framework).setdefault("_normdispatch_stock_place", FunctionType(getter.__code__, vars(framework)))
+    vars(framework)["_normdispatch_place"] = lambda: stock() if _own.place is None else _own.place
+    getter.__code__ = compile("lambda: _normdispatch_place()", __file__, "eval").co_consts[0]

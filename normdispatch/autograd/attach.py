@@ -86,7 +86,9 @@ class _Saved:
             tensors[name] = tensor
         return tensors
 
-    def with_history(self, saved: Tensors, output_names: Sequence[str]) -> dict[str, Tensor]:
+    def with_history(
+        self, saved: Tensors, output_names: Sequence[str], later: Sequence[str] | None
+    ) -> dict[str, Tensor]:
         """Put the saved tensors back into the graph, so that backward can itself be differentiated."""
         saved_outputs = {name: saved[name] for name in output_names if name in saved}
         inputs = {}
@@ -99,7 +101,10 @@ class _Saved:
                     place = next(iter(saved.values())).place
                     lend_storage(saved[name] if name in saved else zeros(shape, dtype, place), inputs[name])
         # An output gets a new node, since holding on to its own would be a cycle that nothing can collect.
-        outputs = attach(saved_outputs, inputs, saved, self.backward) if saved_outputs else {}
+        sources = (
+            {it: inputs[it] for it in later} if later and saved_outputs and output_names[0] not in saved else inputs
+        )
+        outputs = attach(saved_outputs, sources, saved, self.backward, later) if saved_outputs else {}
         return {name: outputs.get(name, inputs.get(name, tensor)) for name, tensor in saved.items()}
 
 
@@ -110,33 +115,40 @@ class _Visit:
     that raised, or that wanted only some of them.
     """
 
-    __slots__ = ("grads", "has_run")
+    __slots__ = ("backward", "creates_graph", "grads", "has_run")
 
-    def __init__(self) -> None:
-        self.has_run = False
+    def __init__(self, backward: BackwardFunction) -> None:
+        self.backward = backward
+        self.has_run = self.creates_graph = False
         self.grads: dict[str, Tensor] = {}  # These are the outputs' until backward has run, and then the inputs'.
 
 
 class _Node:
-    __slots__ = ("output_names", "saved", "upstream")
+    __slots__ = ("later_inputs", "output_names", "saved", "upstream")
 
-    def __init__(self, saved: _Saved, output_names: Sequence[str]) -> None:
-        self.output_names = output_names
+    def __init__(self, saved: _Saved, output_names: Sequence[str], later_inputs: Sequence[str] | None) -> None:
+        self.output_names, self.later_inputs = output_names, later_inputs
         self.saved: _Saved | None = saved
         self.upstream: list[Tensor] = []
 
     def take_output_grad(self, name: str, stand_in: Tensor, proxies: list[Tensor], grad: Tensor) -> Tensor:
         """This hook owns the proxies that no_grad_vars may need, since the node cannot without making a cycle."""
-        if self.saved is None:
-            raise RuntimeError("backward ran twice through a freed graph; pass retain_graph=True the first time")
         visit = running.visits.get(self)
-        if visit is None or visit.has_run:
-            visit = running.visits[self] = _Visit()
-        if is_on_host(grad):
-            visit.grads[name] = grad
-        else:
-            visit.grads[name] = view(grad)
+        # The inputs that a later output does not depend on do not wait for its gradient.
+        is_late = visit is not None and visit.has_run and self.later_inputs and self.later_inputs[0] in visit.grads
+        if self.saved is None and not is_late:
+            raise RuntimeError("backward ran twice through a freed graph; pass retain_graph=True the first time")
+        if visit is None or (visit.has_run and not is_late):
+            assert self.saved is not None
+            visit = running.visits[self] = _Visit(self.saved.backward)
+        own = grad if is_on_host(grad) else view(grad)
+        if own is not grad:
             overwrite_storage(grad, stand_in)  # Paddle refuses a hook that changes the place.
+        if not is_late:
+            visit.grads[name] = own
+            return stand_in
+        for key, part in visit.backward({name: own}, {}, visit.creates_graph).items():
+            visit.grads[key] = call_isolated(None, visit.creates_graph, paddle.add, visit.grads[key], part)
         return stand_in
 
     def give_input_grad(self, name: str, incoming: Tensor) -> Tensor:
@@ -155,30 +167,50 @@ class _Node:
 
     def _run(self, visit: _Visit, create_graph: bool) -> None:
         saved, grads = self.saved, visit.grads
-        visit.has_run, visit.grads = True, {}
+        visit.has_run, visit.creates_graph, visit.grads = True, create_graph, {}
         assert saved is not None
-        if running.frees_graph:
+        if running.frees_graph and not create_graph:
             self.saved = None
         tensors = saved.unpack()
         if create_graph:
-            tensors = saved.with_history(tensors, self.output_names)
+            tensors = saved.with_history(tensors, self.output_names, self.later_inputs)
         visit.grads = dict(saved.backward(grads, tensors, create_graph))
 
     def ignore(self, grad: Tensor) -> None:
         """This hook is only there to keep the node alive."""
 
 
-def attach(outputs: Tensors, trainable: Tensors, saved: Tensors, backward: BackwardFunction) -> dict[str, Tensor]:
-    """Return `outputs`, none of them empty, as functions of `trainable`. An output and an input never share a name."""
-    return call_isolated(None, False, _build_nodes, outputs, trainable, saved, backward)
+def attach(
+    outputs: Tensors,
+    trainable: Tensors,
+    saved: Tensors,
+    backward: BackwardFunction,
+    later_inputs: Sequence[str] | None = None,
+) -> dict[str, Tensor]:
+    """Return `outputs`, none of them empty, as functions of `trainable`. An output and an input never share a name.
+
+    With `later_inputs`, the outputs after the first depend on those alone, and their backward needs no saved tensor.
+    """
+    return call_isolated(None, False, _build_nodes, outputs, trainable, saved, backward, later_inputs)
 
 
-def _build_nodes(outputs: Tensors, inputs: Tensors, tensors: Tensors, backward: BackwardFunction) -> dict[str, Tensor]:
+def _build_nodes(
+    outputs: Tensors, inputs: Tensors, tensors: Tensors, backward: BackwardFunction, later_inputs: Sequence[str] | None
+) -> dict[str, Tensor]:
     saved = _Saved(backward, tensors)
-    node, is_shared = _Node(saved, tuple(outputs)), len(outputs) > 1
+    later_inputs = later_inputs if later_inputs and len(later_inputs) < len(inputs) else None
+    node, is_shared = _Node(saved, tuple(outputs), later_inputs), len(outputs) > 1
     set_grad_enabled(True)  # It comes only now, since a saved-tensor hook can leave the mode changed.
-    product, proxies = _product_of_inputs(node, saved, inputs)
-    return {name: _result(node, product, proxies, name, output, is_shared) for name, output in outputs.items()}
+    product, proxies = _product_of_inputs(
+        node, saved, {it: inputs[it] for it in later_inputs} if later_inputs else inputs
+    )
+    products = dict.fromkeys(outputs, product)
+    if later_inputs:
+        rest, more = _product_of_inputs(
+            node, saved, {name: it for name, it in inputs.items() if name not in later_inputs}
+        )
+        products[node.output_names[0]], proxies = multiply(product, rest), proxies + more
+    return {name: _result(node, products[name], proxies, name, output, is_shared) for name, output in outputs.items()}
 
 
 def _proxy(tensor: Tensor, shape: list[int], dtype: str) -> Tensor:

@@ -32,6 +32,7 @@ class Backward:
     run: Callable[[Function, Call, Tensors, Tensors], Any] | None = None
     returns: Callable[[Call], Mapping[str, TensorSpec | None]] = lambda call: call.inputs
     to_inputs: Callable[[Call, Tensors], Tensors] | None = None
+    later_results_of: tuple[str, ...] = ()
     without_first_gradient: Callable[[Call, Tensors], Tensors] | None = None
 
 

@@ -3,14 +3,16 @@
     public op -> plan (cached by signature) -> kernel -> guard -> attach gradient -> result
 
 A plan tries its kernels in order. One that raises or fails the guard is quarantined, and the next takes the call. One
-that has passed is trusted: later calls go straight to it, and only the structure of its result is checked.
+that has passed is trusted: until its next check is due, calls go straight to it, and only the structure of its result
+is checked.
 """
 
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from paddle import Tensor, in_dynamic_mode
 
@@ -18,33 +20,38 @@ from normdispatch._paddle import devices
 from normdispatch._paddle.devices import CPU, HAS_ACCELERATOR, Device, call_isolated, is_grad_enabled
 from normdispatch._paddle.tensors import Tensors, fingerprint
 from normdispatch._paddle.tracing import call_untranslated, set_frame_translator
-from normdispatch.autograd.attach import attach
+from normdispatch.autograd.attach import BackwardFunction, attach
 from normdispatch.autograd.copies import differentiable_operand, make_contiguous, off_pinned_memory
 from normdispatch.autograd.empty import zero_results
 from normdispatch.dispatch.arguments import check_unchanged_since_forward, describe_call
 from normdispatch.dispatch.cache import plan_cache
 from normdispatch.dispatch.calling import BoundBackward, BoundForward, OwnGraph, specialised, with_zero_gradients
-from normdispatch.dispatch.contract import BACKWARD, COMPOSED, FORWARD, HOST, STATE, STRIDED, Call, Kernel
+from normdispatch.dispatch.contract import BACKWARD, COMPOSED, FORWARD, HOST, STATE, STRIDED, Call, Kernel, TensorSpec
 from normdispatch.dispatch.op import Function, Op
 from normdispatch.dispatch.selection import EMPTY, fallback_kernels, is_fallback, reason_to_bypass_kernels, select
-from normdispatch.dispatch.settings import current_scope, scope, settings
+from normdispatch.dispatch.settings import current_scope, scope, scoped, settings
 from normdispatch.errors import KernelError, NoKernelError, describe_exception, is_out_of_memory
 from normdispatch.verify import health
 from normdispatch.verify.guard import (
     BadResultError,
     ChangedInputError,
+    Evidence,
     check_no_alias,
-    check_values,
     leaving_unchanged,
     readers,
 )
-from normdispatch.verify.health import put_bounded
+from normdispatch.verify.health import Record, put_bounded
 from normdispatch.verify.notices import logger, warn_once
 from normdispatch.verify.probes import Probes
+from normdispatch.verify.sampling import Sample
 from normdispatch.verify.statistics import Tally, count_fallback, served_tally
 
 Arguments = tuple[Tensor | None, ...]  # These are an op's tensors, in the order of Op.inputs.
 Failure = tuple[Kernel, Exception]
+Planned = TypeVar("Planned")
+
+# A call of up to so many values is probed again while its results are too few to tell.
+_SMALL_CALL, _MOST_PROBES = 1 << 16, 24
 
 SERVED_BY_STEPS = "the op's separate steps serve in its place"
 
@@ -66,8 +73,9 @@ def dispatch(op: Op, tensors: Arguments, options: tuple[Any, ...]) -> Any:
             return dispatch(op, moved, options)
         plan = _new_plan(op, tensors, options, key)
     trusted = plan.trusted_forward
-    if trusted is None:
+    if trusted is None or trusted.record.credit <= 0:
         return plan.forward(tensors)
+    trusted.record.credit -= 1
     try:
         result = trusted.function(*trusted.pick(tensors + trusted.options))
         if fingerprint(result) != trusted.expected:
@@ -89,20 +97,40 @@ def _new_plan(op: Op, tensors: Arguments, options: tuple[Any, ...], key: Hashabl
     return plan
 
 
-class _TrustedForward:
-    __slots__ = ("bound", "expected", "function", "kernel", "options", "pick", "tally")
+def planned(make: Callable[..., Planned], tensors: Arguments, options: tuple[Any, ...]) -> Planned:
+    """`make(tensors, *options)`, which is kept among the plans. It is for a function that chooses between ops."""
+    described, plans = fingerprint(tensors) if in_dynamic_mode() else None, plan_cache.plans
+    key = described, make, options, tuple(map(type, options)), is_grad_enabled()
+    try:
+        plan: Planned = plans[key]
+    except (KeyError, TypeError):  # As in `dispatch`, the latter is for the checks to name.
+        plan = make(tensors, *options)
+        if described is not None and all(isinstance(it, Hashable) for it in options):
+            put_bounded(plans, key, plan)
+    return plan
 
-    def __init__(self, kernel: Kernel, bound: BoundForward, function: Function, expected: Hashable, tally: Tally):
-        self.kernel, self.bound, self.function, self.tally = kernel, bound, function, tally
-        self.pick, self.options = bound.pick, bound.options
+
+class _Trust(NamedTuple):
+    kernel: Kernel
+    record: Record
+    tally: Tally
+
+
+class _TrustedForward:
+    __slots__ = ("bound", "expected", "function", "kernel", "options", "pick", "record", "tally")
+
+    def __init__(self, trust: _Trust, bound: BoundForward, function: Function, expected: Hashable):
+        self.kernel, self.record, self.tally = trust
+        self.bound, self.function, self.pick, self.options = bound, function, bound.pick, bound.options
         self.expected = expected  # This is the fingerprint of a result that passed the guard.
 
 
 class _TrustedBackward(NamedTuple):
     situation: Hashable  # It holds the forward kernel, and describes the gradients and the saved tensors.
     generation: int
-    kernel: Kernel
     bound: BoundBackward
+    kernel: Kernel
+    record: Record
     tally: Tally
 
 
@@ -126,6 +154,11 @@ class Plan:
             self.kernels, self.trainable = list(fallback_kernels(op)), []
         self._saved = tuple(op.backward.saved(call)) if op.backward and self.trainable else ()
         self._in_graph = [name for name, spec in call.outputs.items() if op.has_gradient(name, spec)]
+        self._size = sum(spec.size for spec in call.inputs.values())
+        self._later_inputs = None
+        if op.backward and op.backward.later_results_of and len(self._in_graph) > 1:
+            self._later_inputs = [name for name in self.trainable if name in op.backward.later_results_of]
+            self._in_graph = self._in_graph if self._later_inputs else self._in_graph[:1]
         # The class is a string because Python caches a string's hash, and it is looked up on every slow call.
         inputs = [(name, spec.dtype, spec.needs_grad) for name, spec in call.inputs.items()]
         self._class = "" if self.bypass else f"{device} {inputs} {sorted(call.strided)} {op.checks.call_class(call)}"
@@ -166,12 +199,12 @@ class Plan:
         arguments = kernel, inputs, to_copy
         outputs, state = call_isolated(self.device, self._keeps_paddles_graph, self._checked_forward, *arguments)
         needs_more = self._keeps_paddles_graph or (self.trainable and (has_state or kernel.differentiable))
-        if not to_copy and not needs_more and self._is_trusted(kernel, FORWARD):
+        if not to_copy and not needs_more and (trust := self._trust(kernel, FORWARD)):
             function = functools.partial(_without_state, bound.function) if has_state else bound.function
             if HAS_ACCELERATOR or is_grad_enabled():
                 function = functools.partial(call_isolated, self.device, False, function)
             expected = fingerprint(as_result(outputs))
-            self.trusted_forward = _TrustedForward(kernel, bound, function, expected, self.tally(kernel, FORWARD))
+            self.trusted_forward = _TrustedForward(trust, bound, function, expected)
         return outputs, state
 
     def _checked_forward(self, kernel: Kernel, inputs: Tensors, to_copy: list[str]) -> tuple[dict[str, Tensor], Any]:
@@ -180,12 +213,11 @@ class Plan:
         if not self._is_check_due(kernel, FORWARD):
             return bound.run(inputs, bool(self.trainable))
 
-        def check(given: Tensors, grads: Tensors) -> tuple[Any, bool]:
+        def check(given: Tensors, grads: Tensors) -> tuple[Any, Iterable[Sample]]:
             run = functools.partial(bound.run, given, bool(self.trainable) and given is inputs)
             outputs, state = leaving_unchanged(given, self.watched_values, run)
             check_no_alias(given, outputs)
-            samples = self.op.checks.sample(self.call, readers(given), readers(outputs))
-            return (outputs, state), check_values(samples, self.op.precisions_of(self.call))
+            return (outputs, state), self.op.checks.sample(self.call, readers(given), readers(outputs))
 
         result: tuple[dict[str, Tensor], Any] = self._check(kernel, FORWARD, inputs, {}, check, check)
         return result
@@ -201,6 +233,7 @@ class Plan:
             {name: known[name] for name in self.trainable},
             {name: known[name] for name in self._saved},
             functools.partial(self.backward, kernel, state),
+            self._later_inputs,
         )
         return as_result(outputs)
 
@@ -214,7 +247,13 @@ class Plan:
         lacks_graph = forward.differentiable and (state is None or state.is_used)
         situation = forward, lacks_graph, described, create_graph, *grads
         trusted, generation, failure = self._trusted_backward, plan_cache.generation, None
-        if trusted and trusted.situation == situation and trusted.generation == generation:
+        if (
+            trusted
+            and trusted.situation == situation
+            and trusted.generation == generation
+            and trusted.record.credit > 0
+        ):
+            trusted.record.credit -= 1
             try:
                 gradients = trusted.bound.run(state, grads, saved)
             except Exception as error:
@@ -224,10 +263,8 @@ class Plan:
                 trusted.tally.count += 1
                 return trusted.bound.to_inputs(gradients)
 
-        check_unchanged_since_forward(saved, {**self.call.inputs, **self.call.outputs}, self.device)
         is_plain = described is not None and all(tensor.is_contiguous() for tensor in tensors)
-        prepare = differentiable_operand if create_graph else make_contiguous
-        grads, saved = ({name: prepare(tensor) for name, tensor in group.items()} for group in (grads, saved))
+        grads, saved = _operands(grads, saved, {**self.call.inputs, **self.call.outputs}, self.device, create_graph)
         assert self.op.backward is not None
         if self.op.backward.without_first_gradient is None:
             is_plain &= len(grads) == len(self._in_graph)
@@ -244,10 +281,8 @@ class Plan:
         if kernel is None:
             raise self._no_kernel(BACKWARD, forward) from result
         bound = self._bound_backward(kernel)
-        if is_plain and not create_graph and self._is_trusted(kernel, BACKWARD):
-            self._trusted_backward = _TrustedBackward(
-                situation, generation, kernel, bound, self.tally(kernel, BACKWARD)
-            )
+        if is_plain and not create_graph and (trust := self._trust(kernel, BACKWARD)):
+            self._trusted_backward = _TrustedBackward(situation, generation, bound, *trust)
         return bound.to_inputs(result)
 
     def _checked_backward(self, kernel: Kernel, forward: Kernel, state: Any, grads: Tensors, saved: Tensors) -> Tensors:
@@ -255,17 +290,16 @@ class Plan:
         if not self._is_check_due(kernel, BACKWARD):
             return bound.run(state, grads, saved)
 
-        def check(saved: Tensors, grads: Tensors, state: Any = state) -> tuple[Any, bool]:
+        def check(saved: Tensors, grads: Tensors, state: Any = state) -> tuple[Any, Iterable[Sample]]:
             assert self.op.backward is not None
             assert self.op.backward.sample is not None
             run = functools.partial(bound.run, state, grads, saved)
             gradients = leaving_unchanged({**saved, **_as_gradients(grads)}, self.watched_values, run)
             # Paddle accumulates into a gradient in place. An incoming one is not used again, and may be passed on.
             check_no_alias(saved, _as_gradients(gradients))
-            samples = self.op.backward.sample(self.call, readers(grads), readers(saved), readers(gradients))
-            return gradients, check_values(samples, self.op.precisions_of(self.call))
+            return gradients, self.op.backward.sample(self.call, readers(grads), readers(saved), readers(gradients))
 
-        def probe(inputs: Tensors, grads: Tensors) -> tuple[Any, bool]:
+        def probe(inputs: Tensors, grads: Tensors) -> tuple[Any, Iterable[Sample]]:
             outputs, state = self._bound_forward(forward).run(inputs, True)
             outputs = {name: {**inputs, **outputs}[name] for name in self._saved}
             return check(outputs, grads, state)
@@ -282,32 +316,37 @@ class Plan:
         self, kernel: Kernel, phase: str, inputs: Tensors, grads: Tensors, check: Function, probe: Function
     ) -> Any:
         """Run a call and check its values. If they could hide a fault, only a probe with others earns trust."""
-        record, is_conclusive = health.record_of((kernel, phase, self._class)), None
+        record, precisions = self._record(kernel, phase), self.op.precisions_of(self.call)
+        of_probes, is_probed = Evidence(precisions), False
+        run_probe = functools.partial(call_isolated, None, False, self._probe, probe, inputs, grads)
         if not record.has_passed:
             # The probe comes first and is freed, so that its memory and the call's do not add up.
-            is_conclusive = call_isolated(None, False, self._probe, probe, inputs, grads, record.next_check > 0)
-        result, could_fail = check(inputs, grads)
-        is_conclusive = could_fail if is_conclusive is None else is_conclusive
-        record.add_check(is_conclusive := is_conclusive and not self._probes.has_neutral_integers(inputs))
+            is_probed = run_probe(of_probes, record.calls)
+        result, samples = check(inputs, grads)
+        evidence = Evidence(precisions).add(samples)
+        is_conclusive = (of_probes if is_probed else evidence).is_conclusive
+        for seed in range(1, _MOST_PROBES) if not record.calls and self._size <= _SMALL_CALL else ():
+            if not (evidence.is_scant and run_probe(evidence, seed)):
+                break
+        record.add_check(self._size, is_conclusive := is_conclusive and not self._probes.has_neutral_integers(inputs))
         logger.debug("checked %s %s of %s; conclusive: %s", kernel.backend, phase, self._summary(), is_conclusive)
         return result
 
-    def _probe(self, probe: Function, inputs: Tensors, grads: Tensors, replaces_all: bool) -> bool | None:
-        """Whether the probe could have shown a fault. It is None if none was needed, or none is valid for the op."""
-        arguments = self._probes.arguments(inputs, grads, replaces_all)
+    def _probe(self, probe: Function, inputs: Tensors, grads: Tensors, evidence: Evidence, seed: int) -> bool:
+        """Return whether it ran. None may be needed, or valid for the op."""
+        arguments = self._probes.arguments(inputs, grads, seed)
         try:
-            return None if arguments is None else bool(probe(*arguments)[1])
+            return arguments is not None and bool(evidence.add(probe(*arguments)[1]))
         except BadResultError:
             raise
         except Exception as error:
             assert arguments is not None
-            if self.op.signature.find_outputs and not is_out_of_memory(
-                error
-            ):  # Only a user's function may refuse values.
+            # Only a user's function may refuse values.
+            if self.op.signature.find_outputs and not is_out_of_memory(error):
                 try:
                     self._bound_forward(fallback_kernels(self.op)[-1]).unchecked(arguments[0])
                 except Exception:
-                    return None
+                    return False
             raise
 
     def _first_success(
@@ -392,17 +431,26 @@ class Plan:
         function = call_isolated(self.device, False, self.kernel_function, kernel, phase)
         return self._bound.setdefault((kernel, phase), binder(self.op, kernel, self.call, self.device, function))
 
-    def _is_trusted(self, kernel: Kernel, phase: str) -> bool:
-        """Whether no later call will have its values checked."""
-        if kernel.backend == HOST or self.settings.verify == "off":
-            return True
-        return self.settings.verify == "first" and health.record_of((kernel, phase, self._class)).has_passed
+    def _record(self, kernel: Kernel, phase: str) -> Record:
+        return health.record_of((kernel, phase, self._class))
+
+    def _is_never_checked(self, kernel: Kernel, phase: str) -> bool:
+        is_done = self.settings.verify == "first" and self._record(kernel, phase).has_passed
+        return kernel.backend == HOST or self.settings.verify == "off" or is_done
+
+    def _trust(self, kernel: Kernel, phase: str) -> _Trust | None:
+        """It is None if the next call will be checked whatever its record says."""
+        if self._is_never_checked(kernel, phase):
+            (record := Record()).credit = sys.maxsize
+        elif self.settings.verify == "always" or not (record := self._record(kernel, phase)).has_passed:
+            return None
+        return _Trust(kernel, record, self.tally(kernel, phase))
 
     def _is_check_due(self, kernel: Kernel, phase: str) -> bool:
         # Reading a value waits for the device, which would break a capture.
-        if self._is_trusted(kernel, phase) or devices.is_capturing_graph():
+        if self._is_never_checked(kernel, phase) or devices.is_capturing_graph():
             return False
-        return health.record_of((kernel, phase, self._class)).is_check_due() or self.settings.verify == "always"
+        return self._record(kernel, phase).is_check_due(self._size) or self.settings.verify == "always"
 
     def _no_kernel(self, phase: str, forward: Kernel | None) -> NoKernelError:
         reasons = [
@@ -414,6 +462,25 @@ class Plan:
     def _summary(self) -> str:
         shape = next(iter(self.call.inputs.values())).shape
         return f"{self.op.name} ({self.call.dtype} {list(shape)} on {self.device})"
+
+
+def backward_by_steps(function: BackwardFunction, specs: Mapping[str, TensorSpec], device: Device) -> BackwardFunction:
+    """Make a function that calls other ops into a backward. They choose among the backends that forward could."""
+    forward_scope = scope()._asdict()
+
+    def run(grads: Tensors, saved: Tensors, create_graph: bool) -> Tensors:
+        with scoped(**forward_scope):
+            return function(*_operands(grads, saved, specs, device, create_graph), create_graph)
+
+    return lambda grads, saved, create_graph: call_isolated(device, create_graph, run, grads, saved, create_graph)
+
+
+def _operands(
+    grads: Tensors, saved: Tensors, specs: Mapping[str, TensorSpec], device: Device, create_graph: bool
+) -> tuple[Tensors, Tensors]:
+    check_unchanged_since_forward(saved, specs, device)
+    prepare = differentiable_operand if create_graph else make_contiguous
+    return {name: prepare(it) for name, it in grads.items()}, {name: prepare(it) for name, it in saved.items()}
 
 
 def _without_state(function: Function, *arguments: Any) -> Any:

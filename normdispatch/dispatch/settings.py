@@ -32,7 +32,7 @@ class Settings:
     backends: tuple[str, ...] | None = None  # None allows all of them, by priority.
     disable: tuple[str, ...] = ()  # Each is "backend" or "backend:op".
     strict: bool = False
-    verify: str = "first"
+    verify: str = "periodic"
     num_threads: int | None = None  # None lets each backend decide.
 
 
@@ -47,7 +47,7 @@ _PARSERS: dict[str, Parser] = {
     "backends": _parse_backends,
     "disable": parse_names,
     "strict": parse_switch,
-    "verify": functools.partial(parse_choice, valid=("first", "always", "off")),
+    "verify": functools.partial(parse_choice, valid=("periodic", "first", "always", "off")),
     "num_threads": functools.partial(parse_count, lowest=1, highest=1024),
 }
 

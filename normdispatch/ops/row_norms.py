@@ -8,7 +8,7 @@ from typing import Any
 
 from paddle import Tensor
 
-from normdispatch._paddle.tensors import Tensors, tensor_dtype, zeros
+from normdispatch._paddle.tensors import Tensors, tensor_dtype
 from normdispatch._paddle.tracing import hidden_from_tracers
 from normdispatch.autograd.copies import distinct_copy
 from normdispatch.dispatch.arguments import check_tensor, is_symbolic
@@ -215,6 +215,7 @@ def define_row_norm(
             run=run,
             returns=returns,
             to_inputs=_to_inputs,
+            later_results_of=_ADDENDS,
             without_first_gradient=_when_only_the_sum_is_used,
         ),
         **overrides,
@@ -236,6 +237,4 @@ def _to_inputs(call: Call, gradients: Tensors) -> Tensors:
 
 def _when_only_the_sum_is_used(call: Call, grads: Tensors) -> Tensors:
     """No kernel runs, so a NaN in the unused norm cannot spoil the gradient."""
-    grad = grads["total"]
-    parameters = {name: zeros(*spec[:2], grad.place) for name, spec in call.inputs.items() if name not in _ADDENDS}
-    return _to_inputs(call, {"x": grad, **parameters})
+    return _to_inputs(call, {"x": grads["total"]})

@@ -1,4 +1,4 @@
-"""Judging what a kernel returned: its structure on every call, and a sample of its values when a class is new."""
+"""Judging what a kernel returned: its structure on every call, and now and then a sample of its values."""
 
 from __future__ import annotations
 
@@ -18,6 +18,9 @@ from normdispatch.verify.terms import TensorSpec
 from normdispatch.verify.tolerances import Tolerance, tolerance
 
 Result = TypeVar("Result")
+
+# With so much weight, the allowance for a random walk is half a percent of the values.
+_AMPLE_SQUARES = 1e4
 
 
 class BadResultError(Exception):
@@ -95,37 +98,51 @@ def check_no_alias(inputs: Tensors, outputs: Tensors) -> None:
             raise BadResultError("alias", f"returned the memory of {owner} for {name}")
 
 
-def check_values(samples: Iterable[Sample], dtypes: Iterable[str | None]) -> bool:
-    """Raise BadResultError on a wrong value. Return whether the samples of every result could have shown one."""
-    precisions = tuple(dtypes)
-    is_conclusive: dict[str, bool] = {}
-    with np.errstate(all="ignore"):
-        for sample in samples:
-            could_fail = _check_sample(sample, tolerance(*precisions, sample.dtype), sample.name not in is_conclusive)
-            is_conclusive[sample.name] = could_fail or is_conclusive.get(sample.name, False)
-    return all(is_conclusive.values())
+class Evidence:
+    """What the values of one or more runs of a kernel have shown. It raises BadResultError once that is a fault."""
 
+    def __init__(self, dtypes: Iterable[str | None]) -> None:
+        self._precisions = tuple(dtypes)
+        self._could_fail: dict[str, bool] = {}
+        self._sums: dict[str, Array] = {}  # Each result has its drift, and the sum of its weights and of their squares.
 
-def _check_sample(sample: Sample, allowance: Tolerance, is_first: bool) -> bool:
-    name, actual, expected, scale, dtype = sample
-    allowed = allowance.guard * scale + allowance.floor
-    # Where huge terms cancel, the allowed error alone may overflow, in either direction.
-    overflowed = np.isinf(actual) & (np.sign(actual) * expected + allowed > LARGEST.get(dtype, math.inf)) & (scale > 0)
-    judged = np.isfinite(expected) & np.isfinite(allowed)
-    errors = np.where(judged & ~overflowed, actual - expected, 0)
-    wrong = ~(np.abs(errors) <= allowed) & judged  # It is written so that a NaN in the result counts as wrong.
-    if wrong.any():
-        raise BadResultError("values", _describe_mismatch(sample, wrong, is_first))
+    @property
+    def is_conclusive(self) -> bool:
+        """Whether the samples of every result could have shown a wrong value."""
+        return all(self._could_fail.values())
 
-    # Rounding errors have no direction, so their weighted sum grows only as a random walk does.
-    weights = np.where(judged & (scale > 0), expected / allowed, 0)
-    drift = np.sum(weights * np.where(weights != 0, errors / allowed, 0))
-    squares = np.sum(weights * weights)
-    if abs(drift) > allowance.systematic / allowance.guard * np.abs(weights).sum() + 0.5 * np.sqrt(squares):
-        direction = "large" if drift > 0 else "small"
-        detail = f"returned wrong values for {name}: they are {abs(drift) / squares:.1%} too {direction} on average"
-        raise BadResultError("values", detail)
-    return bool((judged & (np.abs(expected) > allowed)).any())
+    @property
+    def is_scant(self) -> bool:
+        """Whether some result has had so few values that their rounding could hide an error of a few percent."""
+        return any(0 < squares < _AMPLE_SQUARES for _, _, squares in self._sums.values())
+
+    def add(self, samples: Iterable[Sample]) -> Evidence:
+        with np.errstate(all="ignore"):
+            for sample in samples:
+                self._add(sample, tolerance(*self._precisions, sample.dtype))
+        return self
+
+    def _add(self, sample: Sample, allowance: Tolerance) -> None:
+        name, actual, expected, scale, dtype = sample
+        allowed = allowance.guard * scale + allowance.floor
+        # Where huge terms cancel, the allowed error alone may overflow, in either direction.
+        may_overflow = np.sign(actual) * expected + allowed > LARGEST.get(dtype, math.inf)
+        judged = np.isfinite(expected) & np.isfinite(allowed)
+        errors = np.where(judged & ~(np.isinf(actual) & may_overflow & (scale > 0)), actual - expected, 0)
+        wrong = ~(np.abs(errors) <= allowed) & judged  # It is written so that a NaN in the result counts as wrong.
+        if wrong.any():
+            raise BadResultError("values", _describe_mismatch(sample, wrong, name not in self._sums))
+        self._could_fail[name] = self._could_fail.get(name) or bool((judged & (np.abs(expected) > allowed)).any())
+
+        # Rounding errors have no direction, so their weighted sum grows only as a random walk does.
+        weights = np.where(judged & (scale > 0), expected / allowed, 0)
+        terms = weights * np.where(weights != 0, errors / allowed, 0), np.abs(weights), weights * weights
+        own = np.array([it.sum() for it in terms])
+        self._sums[name] = own + self._sums.get(name, 0)
+        for drift, total, squares in own, self._sums[name]:
+            if abs(drift) > allowance.systematic / allowance.guard * total + 0.5 * np.sqrt(squares):
+                error = f"{abs(drift) / squares:.1%} too {'large' if drift > 0 else 'small'}"
+                raise BadResultError("values", f"returned wrong values for {name}: they are {error} on average")
 
 
 def _describe_mismatch(sample: Sample, wrong: Array, is_first: bool) -> str:

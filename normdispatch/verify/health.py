@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 # Decoding brings a new shape at every step, so whatever is kept per signature or per class has a bound.
@@ -31,20 +30,34 @@ Subject = tuple[OfAnOp, str, str]  # These are a kernel, a phase and a class of 
 listeners: list[Callable[[], None]] = []
 
 
-@dataclass
+# A cache that grows at each token would otherwise be checked at each.
+_MOST_SMALL_GROWTHS, _LARGE_GROWTH = 3, 1.125
+
+
 class Record:
-    has_passed: bool = False
-    calls: int = 0  # They are counted until it has passed.
-    next_check: int = 0
+    """A caller that trusts the kernel lowers `credit` at each call, and asks `is_check_due` once none is left."""
 
-    def is_check_due(self) -> bool:
-        self.calls += 1
-        return self.calls > self.next_check
+    __slots__ = ("_granted", "_largest", "_small_growths", "calls", "credit", "has_passed")
 
-    def add_check(self, is_conclusive: bool) -> None:
-        """If nothing can show a fault, giving up would clear a broken kernel, so the checks only grow rarer."""
+    def __init__(self) -> None:
+        self.has_passed = False
+        self.calls = 0  # They are counted up to the last check.
+        self.credit = 0  # So many more calls may go unchecked.
+        self._granted = self._largest = self._small_growths = 0
+
+    def is_check_due(self, size: int) -> bool:
+        """Count a call of so many values."""
+        self.credit -= 1
+        is_larger = size > self._largest * (1 if self._small_growths < _MOST_SMALL_GROWTHS else _LARGE_GROWTH)
+        return self.credit < 0 or is_larger
+
+    def add_check(self, size: int, is_conclusive: bool) -> None:
+        """Each gap is as long as all calls so far. While nothing can show a fault, it is an eighth of that."""
         self.has_passed |= is_conclusive
-        self.next_check = self.calls + self.calls // 8  # That makes about a hundred checks in a million calls.
+        self.calls += max(self._granted - self.credit, 1)
+        self.credit = self._granted = self.calls if self.has_passed else self.calls // 8
+        self._small_growths += self._largest < size <= self._largest * _LARGE_GROWTH
+        self._largest = max(self._largest, size)
 
 
 _records: dict[Subject, Record] = {}

@@ -21,6 +21,8 @@ from normdispatch.verify.tolerances import tolerance
 _ROWS_READ, _COLUMNS_READ = 8, 4096
 # A short run of random values is repeated, since drawing them all would be slow. A prime length keeps rows distinct.
 _PATTERN_LENGTH = 32749
+# A probe replaces no larger tensor, so that its memory is bounded. Later checks see other values there.
+MOST_REPLACED = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -33,10 +35,11 @@ class Probes:
     precisions: Collection[str | None]
     device: Device
 
-    def arguments(self, tensors: Tensors, grads: Tensors, replaces_all: bool) -> tuple[Tensors, Tensors] | None:
+    def arguments(self, tensors: Tensors, grads: Tensors, seed: int) -> tuple[Tensors, Tensors] | None:
         """All of the call's inputs and `grads`, with new values where needed. It is None if the call's own will do.
 
-        `tensors` has the inputs that are at hand, which in backward are those that were saved.
+        `tensors` has the inputs that are at hand, which in backward are those that were saved. With a `seed` other
+        than 0, all values are new.
         """
         spread, first = 8 * tolerance(*self.precisions).guard, next(iter(self.inputs))
         inputs = {name: tensors[name] for name in self.inputs if name in tensors}
@@ -45,14 +48,15 @@ class Probes:
         even = {
             name
             for name, reader in {**replaceable, **readers(grads)}.items()
-            if replaces_all or _has_even_row(reader, spread, least_size=float(name != first and name not in grads))
+            if reader.size <= MOST_REPLACED
+            and (seed or _has_even_row(reader, spread, least_size=float(name != first and name not in grads)))
         }
-        if not even:
+        if not even or any(spec.size > MOST_REPLACED for name, spec in self.inputs.items() if name not in inputs):
             return None
         kept = {name: tensor.detach() for name, tensor in {**inputs, **grads}.items() if name not in even}
         return (
-            {name: kept[name] if name in kept else self._input(name) for name in self.inputs},
-            {name: kept[name] if name in kept else _gradient(name, self.outputs[name], self.device) for name in grads},
+            {name: kept[name] if name in kept else self._input(name, seed) for name in self.inputs},
+            {name: kept[name] if name in kept else self._gradient(name, seed) for name in grads},
         )
 
     def has_neutral_integers(self, tensors: Tensors) -> bool:
@@ -69,12 +73,16 @@ class Probes:
         values = _some_rows(tensor)
         return bool(tensor.size > 1 and values.min() >= 0 and values.max() == 1)
 
-    def _input(self, name: str) -> Tensor:
+    def _input(self, name: str, seed: int) -> Tensor:
         """Values from 0.1 to 0.9 differ from both neutral ones, and suit a variance, a logarithm or a probability."""
-        random, spec = default_rng(zlib.crc32(name.encode())), self.inputs[name]
+        random, spec = default_rng(zlib.crc32(name.encode(), seed)), self.inputs[name]
         if name in self.masks or "float" not in spec.dtype:
             return _repeated(np.arange(_PATTERN_LENGTH) % 3 != 1, spec, self.device)
         return _repeated(random.uniform(0.1, 0.9, min(spec.size, _PATTERN_LENGTH)), spec, self.device)
+
+    def _gradient(self, name: str, seed: int) -> Tensor:
+        random, spec = default_rng(zlib.crc32(name.encode(), seed)), self.outputs[name]
+        return _repeated(random.standard_normal(min(spec.size, _PATTERN_LENGTH)), spec, self.device)
 
 
 def _some_rows(tensor: Reader) -> Array:
@@ -86,11 +94,6 @@ def _has_even_row(tensor: Reader, spread: float, least_size: float) -> bool:
     rows = _some_rows(tensor)
     with np.errstate(all="ignore"):
         return not (np.ptp(rows, axis=1) >= spread * np.maximum(np.abs(rows).max(1), least_size or 1e-300)).all()
-
-
-def _gradient(name: str, spec: TensorSpec, device: Device) -> Tensor:
-    random = default_rng(zlib.crc32(name.encode()))
-    return _repeated(random.standard_normal(min(spec.size, _PATTERN_LENGTH)), spec, device)
 
 
 def _repeated(pattern: Array, spec: TensorSpec, device: Device) -> Tensor:

@@ -16,6 +16,7 @@ Item = TypeVar("Item")
 BLOCK_VALUES = 1 << 16
 
 _SAMPLED_ROWS = 6
+_LEAST_VALUES = 128  # More rows are taken where they are narrow.
 _SAMPLED_BLOCKS = 3
 
 
@@ -95,7 +96,7 @@ def blocks_across(rows: Sequence[int], width: int) -> list[Block]:
 
 
 def sampled_rows(count: int, width: int) -> list[Block]:
-    return blocks_across(sample_positions(count), width)
+    return blocks_across(sample_positions(count, max(_SAMPLED_ROWS, _LEAST_VALUES // width)), width)
 
 
 def all_rows(count: int, width: int) -> Iterator[list[Block]]:

@@ -297,7 +297,28 @@ def test_an_aborted_backward_leaves_nothing_behind(behaves_as_ordinary_ops):
 def test_an_unused_norm_does_not_spoil_the_gradient_of_the_sum():
     x, weight = tensor([[np.inf, 1]], trainable=True), tensor([1, 1], trainable=True)
     nd.add_rms_norm(x, tensor([[1, 1]]), weight)[1].backward()
-    assert (x.grad.tolist(), weight.grad.tolist()) == ([[1, 1]], [0, 0])
+    assert (x.grad.tolist(), weight.grad) == ([[1, 1]], None)
+
+
+def test_an_optimizer_leaves_the_weight_of_an_unused_norm_alone():
+    layer, x = nd.nn.RMSNorm(2), tensor([[3, 1]], trainable=True)
+    optimizer = paddle.optimizer.AdamW(0.1, parameters=layer.parameters(), weight_decay=0.5)
+    nd.add_rms_norm(x, x, layer.weight)[1].sum().backward()
+    optimizer.step()
+    assert layer.weight.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("depth", [0, 1, 8])
+@pytest.mark.parametrize("deeper", [0, 1], ids=["norm", "sum"])
+def test_the_gradients_of_the_norm_and_the_sum_may_arrive_in_either_order(behaves_as_ordinary_ops, deeper, depth):
+    def scenario(op, tensors):
+        results = list(op(*tensors))
+        for _ in range(depth):
+            results[deeper] = results[deeper].sin()
+        (results[0].square().sum() + results[1].cos().sum()).backward()
+        return grads_of(tensors)
+
+    behaves_as_ordinary_ops(scenario)
 
 
 def test_a_pipeline_stage_may_release_its_input_and_its_result(behaves_as_ordinary_ops):

@@ -119,7 +119,8 @@ def train_batch_norm():
 
 @pytest.mark.usefixtures("backend")
 @pytest.mark.parametrize("call", [train_batch_norm, *(IGNORING[it][1] for it in IGNORING if "loss" not in it)])
-def test_a_sound_kernel_is_checked_only_on_its_first_call_under_a_sum_loss(checks, call):
+def test_a_sound_kernel_passes_on_its_first_call_under_a_sum_loss(configure, checks, call):
+    configure(verify="first")
     call().backward()
     assert checks()
     for _ in range(3):
@@ -127,7 +128,8 @@ def test_a_sound_kernel_is_checked_only_on_its_first_call_under_a_sum_loss(check
     assert not checks()
 
 
-def test_values_that_give_no_verdict_are_followed_by_a_probe(checks):
+def test_values_that_give_no_verdict_are_followed_by_a_probe(configure, checks):
+    configure(verify="first")
     for _ in range(5):
         nd.rms_norm(1e20 * data(4, 8))
     assert checks() == 2
@@ -149,7 +151,7 @@ def test_a_systematic_error_is_caught_below_the_tolerance_for_single_values(regi
         found = kernels.backward(*(it.astype("float32") for it in arguments[:-1]), arguments[-1])
         return [(it * factor if index == slot else it).astype("bfloat16") for index, it in enumerate(found)]
 
-    register(OPS["rms_norm"].function, backward=backward, dtypes=["bfloat16"])
+    register(OPS["rms_norm"].fallbacks.function, backward=backward, dtypes=["bfloat16"])
     case = rms_norm.Case("any", shape, dict.fromkeys(("x", "weight"), "bfloat16"))
     if factor == 1:
         run_case(case)

@@ -2,28 +2,26 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
-from collections.abc import Hashable
 from types import FrameType
 from typing import Any, NamedTuple
 
 import paddle
-from paddle import Tensor, in_dynamic_mode
+from paddle import Tensor
 
-from normdispatch._paddle.devices import call_isolated, is_grad_enabled
-from normdispatch._paddle.tensors import Tensors, fingerprint
+from normdispatch._paddle import devices
+from normdispatch._paddle.devices import call_isolated
+from normdispatch._paddle.tensors import Tensors
 from normdispatch._paddle.tracing import hidden_from_tracers, is_traced
 from normdispatch.autograd.copies import off_pinned_memory
 from normdispatch.dispatch.arguments import SYMBOLIC, checked_specs, common_device, is_symbolic
-from normdispatch.dispatch.plan import dispatch
+from normdispatch.dispatch.plan import dispatch, planned
 from normdispatch.dtypes import compute_dtype
 from normdispatch.ops.batch_norm.steps import RUNNING
 from normdispatch.ops.batch_norm.sync import Channel, channel_to, check_group
 from normdispatch.ops.batch_norm.training import TRAINING, Statistics, Steps
 from normdispatch.ops.channels import check_channel_specs, is_channels_last
 from normdispatch.ops.checks import finite_number, flag
-from normdispatch.verify.health import put_bounded
 from normdispatch.verify.notices import warn_once
 
 Operands = tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]
@@ -128,25 +126,11 @@ def _with_batch_statistics(operands: Operands, signature: _Signature, channel: C
     return y
 
 
-# The checks would cost more than the kernels of a small layer.
-_signatures: dict[Hashable, _Signature] = {}
-
-
 def _checked(operands: Operands, options: tuple[Any, ...]) -> tuple[Operands, _Signature]:
     """The operands, with x off pinned memory, and their signature. The options are `batch_norm`'s, in its order."""
-    described = fingerprint(operands) if in_dynamic_mode() else None
-    key = described, options, tuple(map(type, options)), is_grad_enabled()
-    try:
-        return operands, _signatures[key]
-    except (KeyError, TypeError):  # An option that cannot be hashed raises the latter.
-        pass
-    if (x := off_pinned_memory(operands[:2])[0]) is not operands[0]:
-        return _checked((x, *operands[1:]), options)
-    signature = _new_signature(operands, *options)
-    if described is not None:
-        with contextlib.suppress(TypeError):
-            put_bounded(_signatures, key, signature)
-    return operands, signature
+    if devices.HAS_PINNED_MEMORY:
+        operands = (off_pinned_memory(operands[:2])[0], *operands[1:])
+    return operands, planned(_new_signature, operands, options)
 
 
 def _new_signature(

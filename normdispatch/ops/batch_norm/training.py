@@ -13,13 +13,12 @@ from paddle import Tensor
 from normdispatch._paddle.devices import Device, call_isolated, host_place, is_grad_enabled
 from normdispatch._paddle.tensors import Tensors, tensor_dtype, to_array, view, zeros
 from normdispatch.autograd.attach import attach, can_attach
-from normdispatch.autograd.copies import differentiable_operand, distinct_copy, make_contiguous, transfer
+from normdispatch.autograd.copies import distinct_copy, make_contiguous, transfer
 from normdispatch.autograd.empty import zero_results
-from normdispatch.dispatch.arguments import SYMBOLIC, check_unchanged_since_forward, checked_specs, common_device
+from normdispatch.dispatch.arguments import SYMBOLIC, checked_specs, common_device
 from normdispatch.dispatch.contract import Call, TensorSpec
 from normdispatch.dispatch.op import Backward
-from normdispatch.dispatch.plan import dispatch
-from normdispatch.dispatch.settings import Scope, scope, scoped
+from normdispatch.dispatch.plan import backward_by_steps, dispatch
 from normdispatch.dtypes import compute_dtype
 from normdispatch.errors import SyncError
 from normdispatch.ops.batch_norm import reference, steps
@@ -102,10 +101,10 @@ class Steps:
         placeholders = {name: tensor_dtype(tensor) for name, tensor in inputs.items() if name not in self.specs}
         vector = TensorSpec(tuple(statistics[0].shape), tensor_dtype(statistics[0]))
         specs = {**self.specs, "mean": vector, "variance": vector._replace(dtype=tensor_dtype(statistics[1]))}
-        backward = _Backward(self, specs, placeholders, count, ranks, scope())
+        backward = _Gradients(self, specs, placeholders, count, ranks)
         if not specs["x"].size:
             return zero_results({"y": specs["x"][:2]}, self.device, inputs, backward.give_no_sums)["y"]
-        y = attach({"y": y}, inputs, saved, backward)["y"]
+        y = attach({"y": y}, inputs, saved, backward_by_steps(backward, specs, self.device))["y"]
         # An empty rank has one more node after ours, which this view matches.
         return y if ranks is None else call_isolated(self.device, True, view, y)
 
@@ -127,7 +126,7 @@ class Steps:
 
 
 @dataclass(frozen=True)
-class _Backward:
+class _Gradients:
     """It takes the local sums, exchanges them, and computes the input's gradient."""
 
     steps: Steps
@@ -135,16 +134,9 @@ class _Backward:
     placeholders: Mapping[str, str]  # These are the dtypes of one-element inputs that only shape the graph.
     count: int | None  # This is the number of values per channel on all ranks, or None under global statistics.
     ranks: Ranks | None  # It is None unless the ranks meet in backward.
-    scope: Scope
 
     def __call__(self, grads: Tensors, saved: Tensors, create_graph: bool) -> Tensors:
-        check_unchanged_since_forward(saved, self.specs, self.steps.device)
-        with scoped(**self.scope._asdict()):
-            return call_isolated(self.steps.device, create_graph, self._run, grads["y"], saved, create_graph)
-
-    def _run(self, grad: Tensor, saved: Tensors, create_graph: bool) -> Tensors:
-        prepare = differentiable_operand if create_graph else make_contiguous
-        gradients = self._gradients(prepare(grad), {name: prepare(it) for name, it in saved.items()}, create_graph)
+        gradients = self._gradients(grads["y"], saved, create_graph)
         wanted = {name: cast(gradients[name], self.specs[name].dtype) for name in self.steps.trainable}
         return wanted | {name: zeros([1], dtype, self.steps.device.place) for name, dtype in self.placeholders.items()}
 
