@@ -30,7 +30,7 @@ def test_matches_the_reference(attention_path, dtype, key_heads, queries, keys):
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_the_weights_come_from_the_steps(dtype):
     check_attention(dtype=dtype, causal=True, return_weights=True)
-    steps = {("attention.matmul", "composed"): 2, ("masked_softmax", "cpu"): 1, ("attention.seen_keys", "composed"): 1}
+    steps = {("attention.matmul", "composed"): 2, ("masked_softmax", "cpu"): 1}
     assert nd.stats().calls == nd.stats().backward_calls == steps
 
 

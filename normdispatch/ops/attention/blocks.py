@@ -73,7 +73,7 @@ class _Blocks:
     """A call with its heads first, from which the blocks are cut."""
 
     def __init__(self, tensors: Tensors, options: Options) -> None:
-        self.spans, self.tensors, self._options = _query_spans(tensors), heads_first(tensors), options
+        self.spans, self.tensors, self._options = _query_spans(tensors), heads_first(tensors, options), options
         self._queries, self._keys = tensors["query"].shape[1], tensors["key"].shape[1]
 
     def cut(self, queries: range) -> dict[str, Tensor]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -58,7 +59,7 @@ def with_weights(tensors: Tensors, options: Options) -> tuple[Tensor, Tensor]:
 
 def attend_whole(tensors: Tensors, options: Options) -> tuple[Tensor, Tensor]:
     whole = Position(0, sizes(tensors["query"])[1], sizes(tensors["key"])[1])
-    output, weights = attend(heads_first(tensors), options, whole)
+    output, weights = attend(heads_first(tensors, options), options, whole)
     return cast(swap(output), tensor_dtype(tensors["query"])), weights
 
 
@@ -67,15 +68,43 @@ def swap(tensor: Tensor) -> Tensor:
     return paddle.moveaxis(tensor, 1, 2) if is_symbolic(tensor) else swap_axes(tensor, 1)
 
 
-def heads_first(tensors: Tensors) -> dict[str, Tensor]:
-    """The tensors as `attend` takes them, with zeros for the keys that no query may see."""
+def heads_first(tensors: Tensors, options: Options) -> dict[str, Tensor]:
+    """The tensors as `attend` takes them. Nothing in a key that no query may see can reach a result."""
     wide = compute_dtype(*dtypes_of(*(tensors[name] for name in _OPERANDS)))
     query, key, value = (cast(swap(tensors[name]), wide) for name in _OPERANDS)
-    mask, padding_mask = tensors.get("mask"), tensors.get("padding_mask")
-    selection = None if mask is None or tensor_dtype(mask) in FLOATS else mask
-    if selection is not None or padding_mask is not None:
-        key, value = extra_steps.run(extra_steps.SEEN_KEYS, (key, value, selection, padding_mask))
+    if _may_hide_keys(tensors, options) and not (_is_harmless(key) and _is_harmless(value)):
+        key, value = _without_unseen_keys(query, key, value, tensors, options)
     return {**tensors, "query": query, "key": key, "value": value}
+
+
+def _may_hide_keys(tensors: Tensors, options: Options) -> bool:
+    """`causal` alone hides none, since the last query sees them all."""
+    queries, keys = tensors["query"].shape[1], tensors["key"].shape[1]
+    if options.window and (-1 in (queries, keys) or keys - queries >= options.window):
+        return True
+    return any(name in tensors for name in ("mask", "padding_mask", "startend_row_indices"))
+
+
+def _is_harmless(tensor: Tensor) -> bool:
+    """Whether a weight of 0 is known to remove any of its values. An accelerator is not waited for to find out."""
+    if is_symbolic(tensor) or not tensor.place.is_cpu_place() or not 0 < math.prod(tensor.shape) < 2**31:
+        return False
+    row = storage.reshape(tensor.detach(), [1, -1])
+    return math.isfinite(paddle.matmul(row, row, transpose_y=True).item())
+
+
+def _without_unseen_keys(query: Tensor, key: Tensor, value: Tensor, tensors: Tensors, options: Options) -> Any:
+    mask, (_, heads, queries, _), keys = tensors.get("mask"), sizes(query), sizes(key)[2]
+    rows = columns = None
+    # Only these can hide a key from just the queries that `causal` and `window` leave to it.
+    if "startend_row_indices" in tensors or (mask is not None and mask.shape[2] != 1):
+        rows = positions(queries, key).reshape([1, 1, -1, 1])
+    is_causal = options.causal and rows is not None
+    if options.window or is_causal:
+        columns = positions(keys, key, queries - keys).reshape([1, 1, 1, -1])
+    masks = (None if it is None else it.detach() for it in (mask, tensors.get("padding_mask")))
+    operands = key, value, *masks, rows, columns, *_ranges(tensors, heads, options.causal)
+    return extra_steps.run(extra_steps.SEEN_KEYS, operands, is_causal, options.window)
 
 
 def attend(block: Tensors, options: Options, position: Position) -> tuple[Tensor, Tensor]:
@@ -119,21 +148,25 @@ def _weights(scores: Tensor, block: Tensors, options: Options, position: Positio
 def _logits(scores: Tensor, block: Tensors, options: Options, position: Position) -> Tensor:
     _, heads, queries, keys = sizes(scores)
     rows = columns = sinks = None
-    ranges: list[Tensor | None] = [None] * 4
     if options.window or "startend_row_indices" in block:
         rows = positions(queries, scores, position.first_query).reshape([1, 1, -1, 1])
     if options.window:
         columns = positions(keys, scores, position.queries - position.keys).reshape([1, 1, 1, -1])
-    if (indices := block.get("startend_row_indices")) is not None:
-        if indices.shape[1] not in (1, heads):
-            indices = paddle.repeat_interleave(make_contiguous(indices), heads // indices.shape[1], 1)
-        bounds = [reshape(it, [*sizes(it)[:2], 1, -1]) for it in indices.unbind(3)]
-        is_both_ends = len(bounds) == 2 and not options.causal
-        ranges = [bounds[0], None, None, bounds[1]] if is_both_ends else [*bounds, *[None] * (4 - len(bounds))]
     if "sinks" in block:
         sinks = reshape(cast(block["sinks"], tensor_dtype(scores)), [1, heads, 1, 1])
-    tensors = scores, sinks, rows, columns, *ranges
+    tensors = scores, sinks, rows, columns, *_ranges(block, heads, options.causal)
     return extra_steps.run(extra_steps.LOGITS, tensors, options.scale, options.softcap, options.window)
+
+
+def _ranges(tensors: Tensors, heads: int, causal: bool) -> list[Tensor | None]:
+    """The start and the end of each of the two ranges of queries that startend_row_indices hides a key from."""
+    if (indices := tensors.get("startend_row_indices")) is None:
+        return [None] * 4
+    if indices.shape[1] not in (1, heads):
+        indices = paddle.repeat_interleave(make_contiguous(indices), heads // indices.shape[1], 1)
+    bounds = [reshape(it, [*sizes(it)[:2], 1, -1]) for it in indices.unbind(3)]
+    is_both_ends = len(bounds) == 2 and not causal
+    return [bounds[0], None, None, bounds[1]] if is_both_ends else [*bounds, *[None] * (4 - len(bounds))]
 
 
 def _keeping_the_sink(mask: Tensor | None, keys: Any, may_add: bool) -> Tensor | None:

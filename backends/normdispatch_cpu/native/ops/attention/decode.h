@@ -136,12 +136,9 @@ private:
             C mask[kBlockKeys];
             const char* source = mask_at(call_.mask, batch_, head, query, keys.first);
             pack_mask(call_.mask, &source, 1, count, mask);
-            const bool adds = call_.mask.type.floating;
             Index i = 0;
-            for (; i + kLanes<C> <= count; i += kLanes<C>) {
-                put(scores + i, masked(get(scores + i), get(mask + i), adds));
-            }
-            for (; i < count; ++i) scores[i] = masked(scores[i], mask[i], adds);
+            for (; i + kLanes<C> <= count; i += kLanes<C>) put(scores + i, masked(get(scores + i), get(mask + i)));
+            for (; i < count; ++i) scores[i] = masked(scores[i], mask[i]);
         }
         for (Index i = 0; visible.padded && i < count; ++i) {
             if (is_padding(call_, batch_, keys.first + i)) scores[i] = kHidden<C>;

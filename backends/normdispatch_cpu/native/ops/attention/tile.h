@@ -263,13 +263,12 @@ void apply_mask(const DenseMask& mask, const Tile<C>& tile, Span keys, C* logits
     tile.for_each_row([&](Index lane, Index head, Index query) ND_INLINE_LAMBDA {
         sources[lane] = mask_at(mask, tile.region.batch, head, query, keys.first);
     });
-    const bool adds = mask.type.floating;
     for (Index lane = 0; lane < tile.rows; lane += kLanes<C>) {
         pack_mask(mask, sources + lane, smaller(kLanes<C>, tile.rows - lane), length(keys), rows);
         transpose(rows, kBlockKeys, kLanes<C>, length(keys), lanes, kLanes<C>);
         for (Index i = 0; i < length(keys); ++i) {
             C* target = logits + i * kTileRows<C> + lane;
-            put(target, masked(get(target), get(lanes + i * kLanes<C>), adds));
+            put(target, masked(get(target), get(lanes + i * kLanes<C>)));
         }
     }
 }

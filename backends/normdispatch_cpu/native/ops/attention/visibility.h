@@ -79,10 +79,10 @@ void pack_mask(const DenseMask& mask, const char* const* rows, Index count, Inde
     }
 }
 
-// `mask` is from `pack_mask`.
+// `mask` is from `pack_mask`. Merely adding -inf would not hide a score of NaN or +inf.
 template <class V>
-ND_INLINE V masked(V scores, V mask, bool adds) {
-    return adds ? scores + mask : mask == 0 ? scores : mask;
+ND_INLINE V masked(V scores, V mask) {
+    return mask == kHidden<float> ? mask : scores + mask;
 }
 
 ND_INLINE MaskSummary join(MaskSummary a, MaskSummary b) {
