@@ -103,7 +103,7 @@ def test_each_call_head_and_query_draws_its_own_dropout_from_paddles_generator()
 
 def test_the_cap_comes_after_the_scale_and_before_the_mask():
     weight = 1 / (1 + np.exp(-(2 * np.tanh(0.5 * 6 / 2) + 1)))
-    assert_close(attend([3], [0, 2], [0, 1], tensor([[0, 1]]), scale=0.5, softcap=2), [weight])
+    assert_close(attend([3], [0, 2], [0, 1], tensor([[[[0, 1]]]]), scale=0.5, softcap=2), [weight])
 
 
 def test_a_sink_is_an_unscaled_logit_without_a_value():

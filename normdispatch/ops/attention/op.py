@@ -21,8 +21,7 @@ from normdispatch.dtypes import FLOATS, compute_dtype
 from normdispatch.ops.attention import blocks, reference, steps
 from normdispatch.ops.checks import check_floats, finite_number, flag, integer, same_shape
 from normdispatch.ops.define import define
-from normdispatch.ops.masks.op import check_masks
-from normdispatch.ops.primitives import reshape, sizes
+from normdispatch.ops.masks.op import check_masks, matrix_at_rank
 
 _OPERANDS = "query", "key", "value"
 
@@ -80,9 +79,8 @@ def _with_preparation(
     for name, tensor in zip(ATTENTION.signature.inputs, tensors, strict=True):
         if tensor is not None or name in _OPERANDS:
             check_tensor(name, tensor)
-    is_matrix = mask is not None and query.ndim == key.ndim == 4 and tensor_dtype(mask) in FLOATS
-    if is_matrix and same_shape(mask.shape, (query.shape[1], key.shape[1])):
-        mask = reshape(mask, [1, 1, *sizes(mask)])
+    if mask is not None and query.ndim == key.ndim == 4 and tensor_dtype(mask) in FLOATS:
+        mask = matrix_at_rank(mask, (query.shape[0], query.shape[2], query.shape[1], key.shape[1]))
     if indices is not None and tensor_dtype(indices) == "int64":
         indices = indices.clip(-1, 2**30).astype("int32")
     if options[-1] and seed is None and not is_symbolic(query):

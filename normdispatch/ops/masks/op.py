@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import paddle
 from paddle import Tensor
 
-from normdispatch._paddle.tensors import Tensors, tensor_dtype
+from normdispatch._paddle.tensors import Tensors, tensor_dtype, to_array
 from normdispatch._paddle.tracing import hidden_from_tracers, not_rewritten
 from normdispatch.autograd.copies import distinct_copy
-from normdispatch.dispatch.arguments import check_tensor
+from normdispatch.dispatch.arguments import check_tensor, is_symbolic
 from normdispatch.dispatch.contract import Call, TensorSpec
 from normdispatch.dispatch.op import Backward, Description, size_bucket
 from normdispatch.dispatch.plan import dispatch
-from normdispatch.dtypes import FLOATS, LARGEST, compute_dtype
+from normdispatch.dtypes import FLOATS, LARGEST, compute_dtype, widen
 from normdispatch.ops.checks import broadcasts_to, check_floats, check_mask_dtype, finite_number, flag, same_shape
 from normdispatch.ops.define import define
 from normdispatch.ops.masks import reference
@@ -44,7 +44,7 @@ def mask_add(
 
     Args:
         mask: Of the scores' rank, and broadcasts. A bool or integer one keeps where it is non-zero. A float one is
-            added, and may also be [queries, keys].
+            added, and may also be [queries, keys], unless it could be a tokenizer's.
         padding_mask: A tokenizer's [batch, keys], which keeps where it is non-zero in any dtype.
         causal: Each query sees only the keys up to its own. The last query sees the last key.
     """
@@ -76,9 +76,40 @@ def _with_leading_axes(mask: Any, scores: Any) -> Tensor:
     """A float [queries, keys] mask at the scores' rank. Any other is left for the op to judge."""
     check_tensor("scores", scores)
     check_tensor("mask", mask)
-    if scores.ndim > 2 and tensor_dtype(mask) in FLOATS and same_shape(mask.shape, scores.shape[-2:]):
-        return reshape(mask, [*[1] * (scores.ndim - 2), *sizes(mask)])
-    return mask
+    if scores.ndim < 2 or tensor_dtype(mask) not in FLOATS:
+        return mask
+    if scores.ndim == 2:
+        # A traced graph has no values to judge by, and at this rank an added mask has no other form.
+        if not is_symbolic(mask) and broadcasts_to(mask.shape, scores.shape):
+            _refuse_a_tokenizers_mask(mask, scores.shape[0], scores.shape[1], "mask[None] with scores[None]")
+        return mask
+    return matrix_at_rank(mask, scores.shape)
+
+
+def matrix_at_rank(mask: Tensor, scores: Sequence[int]) -> Tensor:
+    """A float mask at the scores' rank if it is [queries, keys], and otherwise as it is."""
+    if not same_shape(mask.shape, scores[-2:]):
+        return mask
+    _refuse_a_tokenizers_mask(mask, scores[0], scores[-1], f"mask[{', '.join(['None'] * (len(scores) - 2))}]")
+    return reshape(mask, [*[1] * (len(scores) - 2), *sizes(mask)])
+
+
+def _refuse_a_tokenizers_mask(mask: Tensor, batch: int, keys: int, to_add: str) -> None:
+    """Where its shape would suit `padding_mask` too, only the values tell the two apart. A trained one is a bias."""
+    if mask.shape[0] not in (batch, 1) or mask.shape[1] != keys or min(mask.shape) < 1 or not mask.stop_gradient:
+        return
+    if is_symbolic(mask):
+        reason = "a traced graph cannot tell by its values"
+    else:
+        values = widen(to_array(mask))
+        if not (values.max() == 1 and ((values == 0) | (values == 1)).all()):
+            return
+        reason = "it holds only zeros and ones"
+    raise ValueError(
+        f"a float mask of shape {list(mask.shape)} is ambiguous for scores with a batch of {batch}: it would be added "
+        f"to them, but may be a tokenizer's [batch, keys] mask, and {reason}. Pass a tokenizer's mask as "
+        f"padding_mask=. To add this one, pass {to_add}"
+    )
 
 
 def _describe(inputs: Mapping[str, TensorSpec], causal: Any, *scale: Any) -> Description:
