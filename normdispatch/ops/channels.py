@@ -11,7 +11,7 @@ from normdispatch._paddle.tensors import tensor_dtype
 from normdispatch.dispatch.contract import TensorSpec
 from normdispatch.dtypes import compute_dtype
 from normdispatch.ops.checks import check_floats, same_shape
-from normdispatch.ops.primitives import blocked_sum, cast, rsqrt, sizes
+from normdispatch.ops.primitives import blocked_sum, cast, inverse_spread, sizes
 
 # As in Paddle, a format says only where the channels are, whatever the rank.
 _CHANNELS_LAST = {"NC": False, "NCL": False, "NCHW": False, "NCDHW": False, "NLC": True, "NHWC": True, "NDHWC": True}
@@ -63,7 +63,7 @@ class Channels:
         return self.sum(values) * (1 / count) if isinstance(count, int) else self.sum(values) / count.astype(self.dtype)
 
     def inverse_spread(self, variance: Tensor, epsilon: float) -> Tensor:
-        return rsqrt(self.spread(variance) + epsilon)
+        return inverse_spread(self.spread(variance), epsilon)
 
     def factor(self, variance: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:
         inverse = self.inverse_spread(variance, epsilon)

@@ -27,6 +27,11 @@ def in_range(values: Array) -> Array:
     return np.where(np.abs(values) < 1e12, values, np.nan)
 
 
+def inverse_spread(variance: Array, epsilon: float) -> Array:
+    """Where the squares may underflow float32, NaN says that there is no verdict to give."""
+    return in_range(1 / np.sqrt(variance + epsilon))
+
+
 def centred(x: Array, mean: Array, inverse: Array) -> Estimate:
     """(x - mean) * inverse, for a mean that the kernel computed and rounded, with errors of its own size and x's."""
     value = (x - mean) * inverse

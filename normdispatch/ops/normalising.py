@@ -9,7 +9,7 @@ import paddle
 from paddle import Tensor
 
 from normdispatch.dispatch.arguments import is_symbolic
-from normdispatch.ops.primitives import blocked_sum, constant, rsqrt
+from normdispatch.ops.primitives import blocked_sum, constant, inverse_spread
 
 
 def normalise(h: Tensor, axes: Sequence[int], epsilon: float, centred: bool) -> tuple[Tensor, Tensor]:
@@ -17,7 +17,7 @@ def normalise(h: Tensor, axes: Sequence[int], epsilon: float, centred: bool) -> 
     if centred:
         h = h - _mean(h, axes, exactly=True)
         h = h - _mean(h, axes, exactly=True)  # The second pass removes the rounding error of a large mean.
-    inverse = rsqrt(_mean(h * h, axes) + epsilon)  # On the CPU, h * h is three times as fast as pow.
+    inverse = inverse_spread(_mean(h * h, axes), epsilon)  # On the CPU, h * h is three times as fast as pow.
     return h * inverse, inverse
 
 

@@ -129,11 +129,19 @@ def non_zero(mask: Tensor) -> Tensor:
     return (cast(mask, "float32") if tensor_dtype(mask) in ("float16", "bfloat16") else mask).astype("bool")
 
 
-def rsqrt(values: Tensor) -> Tensor:
+def _rsqrt(values: Tensor) -> Tensor:
     """On the CPU, Paddle's float32 rsqrt gives a value a last bit that depends on its position in the tensor."""
     if is_symbolic(values) or not values.place.is_cpu_place():
         return paddle.rsqrt(values)
     return cast(paddle.rsqrt(cast(values, "float64")), tensor_dtype(values))
+
+
+def inverse_spread(variance: Tensor, epsilon: float) -> Tensor:
+    """1 / sqrt(variance + epsilon), or NaN where an overflow would give zeros, or an underflow has lost the digits."""
+    square = variance + (variance * 0.0 + epsilon)
+    if epsilon < (smallest := float(np.finfo(tensor_dtype(variance)).tiny)):
+        square = select(square >= constant(smallest, square), square, math.nan)
+    return _rsqrt(square)
 
 
 def blocked_sum(tensor: Tensor, axis: int) -> Tensor:

@@ -10,7 +10,7 @@ import numpy as np
 
 from normdispatch.dispatch.contract import Call
 from normdispatch.dtypes import Array
-from normdispatch.ops.estimates import ColumnSum, Estimate, in_range
+from normdispatch.ops.estimates import ColumnSum, Estimate, in_range, inverse_spread
 from normdispatch.verify.sampling import BLOCK_VALUES, Reader, Readers, Sample, blocks_across, sample_positions, spans
 
 _SAMPLED_CHANNELS = 16
@@ -46,7 +46,7 @@ def _of_block(block: Array) -> Moments:
 
 
 def normalised(x: Array, mean: Array, variance: Array, epsilon: float) -> Estimate:
-    inverse = 1 / np.sqrt(variance + epsilon)
+    inverse = inverse_spread(variance, epsilon)
     return Estimate((x - mean) * inverse, (np.abs(x - mean) + _MEAN_ROUNDING * np.abs(mean)) * inverse)
 
 
@@ -161,7 +161,7 @@ def sample_sums(call: Call, inputs: Readers, outputs: Readers) -> Iterator[Sampl
 def sample_input_gradient(call: Call, inputs: Readers, outputs: Readers) -> Iterator[Sample]:
     runs = _Runs(call)
     n = runs.normalised(inputs)
-    factor = runs.vector(inputs, "weight", 1.0) / np.sqrt(runs.vector(inputs, "variance") + runs.epsilon)
+    factor = runs.vector(inputs, "weight", 1.0) * inverse_spread(runs.vector(inputs, "variance"), runs.epsilon)
     means = (runs.vector(inputs, name) / call.options["count"] for name in ("dweight", "dbias"))
     dx = input_gradient(n, in_range(runs.of(inputs["grad"])), factor, *means)
     yield Sample("dx", runs.of(outputs["dx"]), *dx, call.dtype)

@@ -38,7 +38,7 @@ class Groups:
         self._read, self._blocks, self._has_silu = read, blocks, bool(options["activation"])
         self._mean = self._group_mean(lambda block: self._get("x", block))
         variance = self._group_mean(lambda block: np.square(self._get("x", block) - self._mean))
-        self._inverse = 1 / np.sqrt(variance + options["epsilon"])
+        self._inverse = estimates.inverse_spread(variance, options["epsilon"])
 
     def _group_mean(self, terms: Callable[[Any], Array]) -> Array:
         total, count = np.zeros(1), 0

@@ -19,6 +19,7 @@ struct BackwardTile {
     Index first_row, rows;
     const void* grad;
     typename Norm::Value *dweight, *dbias;
+    unsigned extreme;  // the rows that are left to `differentiate_extreme_rows`
     Norm norm;
 };
 
@@ -30,6 +31,7 @@ void project_tile(const RowBackwardArgs& args, BackwardTile<Norm>& tile) {
     const G* grad = static_cast<const G*>(tile.grad);
     measure_rows(static_cast<const AnyOrder<H>*>(args.x) + offset, tile.rows, width, args.epsilon, tile.norm);
     tile.norm.settle(h, args.x_dtype, tile.rows, width, args.epsilon);
+    tile.extreme = extreme_rows(tile.norm, tile.rows);
     if (!args.dx) return;
     tile.norm.project(tile.rows, width, [=](Index row, Index column, auto count) ND_INLINE_LAMBDA {
         const Index i = row * width + column;
@@ -48,6 +50,7 @@ void differentiate_tile(const RowBackwardArgs& args, BackwardTile<Norm>& tile) {
     H* dx = static_cast<H*>(args.dx);
     C *dweight = tile.dweight, *dbias = tile.dbias;
     for (Index row = 0; row < tile.rows; ++row, grad += width) {
+        if (__builtin_expect(tile.extreme >> row & 1, false)) continue;
         const Index offset = (tile.first_row + row) * width;
         const auto normalised = tile.norm.normaliser(row);
         const auto differentiated = tile.norm.differentiator(row);
@@ -68,6 +71,18 @@ void differentiate_tile(const RowBackwardArgs& args, BackwardTile<Norm>& tile) {
             }
             if (dbias) store(dbias + column, g + load(dbias + column, count), count);
         });
+    }
+}
+
+template <class Norm>
+__attribute__((noinline, cold)) void differentiate_extreme_rows(const RowBackwardArgs& args,
+                                                                const BackwardTile<Norm>& tile, Dtype grad_dtype) {
+    for (Index row = 0; row < tile.rows; ++row) {
+        if (!(tile.extreme >> row & 1)) continue;
+        const ExtremeRow<typename Norm::Value, Norm::centred> slow(
+            args.x, args.x_dtype, (tile.first_row + row) * args.width, args.width, args.epsilon);
+        const char* grad = static_cast<const char*>(tile.grad) + row * args.width * size_of(grad_dtype);
+        slow.backward(args, grad, grad_dtype, tile.dweight, tile.dbias);
     }
 }
 
@@ -97,6 +112,7 @@ void backward_rows(const RowBackwardArgs& args, Index first_row, Index end_row, 
             tile.grad = grad_of(tile.first_row, tile.rows);
             project(args, tile);
             differentiate(args, tile);
+            if (tile.extreme) differentiate_extreme_rows(args, tile, grad_dtype);
         }
         flush<C>(dweight, args.width);
         flush<C>(dbias, args.width);

@@ -8,14 +8,17 @@
 // The ops differ only in the class `Norm`, which holds the statistics of a tile:
 //
 //   Value                                    the compute type
+//   centred                                  whether the mean is subtracted
 //   rounds                                   whether n may be rounded to `round_to`
 //   usually_biased                           whether a plain call has a bias
 //   measure(rows, width, epsilon, reader)    one pass, in which reader(row)(column, count) gives h in any lane order
 //   settle(h, dtype, rows, width, epsilon)   follows `measure`, and may read the tile again
+//   inverse(row)                             1 / sqrt(variance + epsilon), once settled
 //   normaliser(row)                          a function from h to n
 #pragma once
 
 #include "../row_kernels.h"
+#include "extreme_rows.h"
 #include "rows.h"
 
 namespace nd::ND_ISA {
@@ -159,6 +162,19 @@ constexpr auto add_stage() {
     }
 }
 
+// Replaces what the usual stages wrote for the tile's extreme rows.
+template <class Norm>
+__attribute__((noinline, cold)) void normalise_again(const RowForwardArgs& args, const ForwardTile<Norm>& tile,
+                                                     unsigned extreme) {
+    if (args.stream) finish_streaming();
+    for (Index row = 0; row < tile.rows; ++row) {
+        if (!(extreme >> row & 1)) continue;
+        const ExtremeRow<typename Norm::Value, Norm::centred> slow(tile.h, args.total_dtype, row * args.width,
+                                                                   args.width, args.epsilon);
+        slow.forward(args, tile.first_row + row);
+    }
+}
+
 template <class Norm, class C = typename Norm::Value>
 void forward_rows(const RowForwardArgs& args, Index first_row, Index end_row, void* scratch) {
     const auto measure = with_type<C>(args.x_dtype, [&](auto x) {
@@ -193,7 +209,9 @@ void forward_rows(const RowForwardArgs& args, Index first_row, Index end_row, vo
         if (!measured) measure(args, tile);
         tile.norm.settle(tile.h, args.total_dtype, tile.rows, args.width, args.epsilon);
         measured = fused && tile.first_row + 2 * tile.rows <= end_row;
+        const unsigned extreme = extreme_rows(tile.norm, tile.rows);
         (measured ? fused : normalise)(args, tile);
+        if (extreme) normalise_again(args, tile, extreme);
     }
 }
 

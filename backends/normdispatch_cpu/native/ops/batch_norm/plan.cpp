@@ -1,6 +1,7 @@
 #include "plan.h"
 
 #include <cmath>
+#include <limits>
 #include <stdexcept>
 
 #include "channel_coefficients.h"
@@ -19,8 +20,12 @@ public:
           r_(plan.layout.channels * sizeof(double)) {
         const Index channels = plan.layout.channels;
         const PerChannel<C> variance(kernels, statistics.variance, plan.variance_dtype, channels);
-        const double epsilon = statistics.epsilon;
-        for (Index i = 0; i < channels; ++i) r()[i] = 1 / std::sqrt(variance[i] + epsilon);
+        for (Index i = 0; i < channels; ++i) {
+            const double scale = statistics.rescalings ? statistics.rescalings[i].scale : 1;
+            const double square = variance[i] + statistics.epsilon * scale * scale;
+            // A variance that overflowed would give zeros, and one that underflowed has lost its digits.
+            r()[i] = square >= std::numeric_limits<C>::min() && square < HUGE_VAL ? 1 / std::sqrt(square) : NAN;
+        }
     }
 
     double* r() const { return reinterpret_cast<double*>(r_.data()); }

@@ -5,12 +5,14 @@
 #pragma once
 
 #include "channel_tiles.h"
+#include "rescaling.h"
 
 namespace nd {
 
 struct Statistics {
     const void *mean, *variance;
     double epsilon;
+    const Rescaling* rescalings = nullptr;  // by channel, if these are the statistics of a rescaled x
 };
 
 // Tensors are contiguous and not empty. Either all dtypes are float64 or none is.

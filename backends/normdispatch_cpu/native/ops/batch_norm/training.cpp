@@ -5,7 +5,11 @@
 #include <type_traits>
 
 #include "caches.h"
+#include "channel_coefficients.h"
+#include "channel_sums.h"
+#include "isa.h"
 #include "plan.h"
+#include "rescaled_channels.h"
 
 namespace nd {
 namespace {
@@ -74,19 +78,63 @@ Index for_each_block(BatchNormPlan whole, int tensors, const Steps& steps) {
     return blocks.count();
 }
 
+template <class C>
+RescaledChannels<C> rescaled(const BatchNormPlan& plan, const void* x, const void* variance, double epsilon) {
+    return {active_kernels(), plan.layout, 1, x, epsilon, [=](Index i) { return static_cast<const C*>(variance)[i]; }};
+}
+
+// Runs forward again if the variance of a channel shows that its squares left C's range.
+template <class C>
+void rescue_forward(const BatchNormPlan& plan, const void* x, const void* weight, const void* bias, double epsilon,
+                    void* y, C* mean, C* variance) {
+    const RescaledChannels<C> input = rescaled<C>(plan, x, variance, epsilon);
+    if (!input) return;
+    plan.moments(input.x(), mean, variance);
+    plan.normalise(input.x(), {mean, variance, epsilon, input.all()}, weight, bias, y);
+    for (Index i = 0; i < plan.layout.channels; ++i) {
+        const Rescaling by = input.of(i);
+        mean[i] = C(mean[i] / by.scale + by.origin);
+        variance[i] = C(variance[i] / by.scale / by.scale);
+    }
+}
+
+// Runs backward if a saved variance is beyond C's range, and returns whether it did.
+template <class C>
+bool rescue_backward(const BatchNormPlan& plan, const void* x, const void* grad, const Statistics& saved,
+                     const void* weight, void* dx, void* dweight, void* dbias) {
+    const RescaledChannels<C> input = rescaled<C>(plan, x, saved.variance, saved.epsilon);
+    if (!input) return false;
+    const Rows<C> moments(2, plan.layout.channels);
+    plan.moments(input.x(), moments[0], moments[1]);
+    const Statistics found{moments[0], moments[1], saved.epsilon, input.all()};
+    plan.sums(input.x(), grad, found, dweight, dbias);
+    if (!dx) return true;
+    const double count = double(plan.layout.outer * plan.layout.inner);
+    plan.input_gradient(input.x(), grad, found, weight, dweight, dbias, count, dx);
+    input.restore_gradient(dx);
+    return true;
+}
+
 }  // namespace
 
 Index BatchNormPlan::training(const void* x, const void* weight, const void* bias, double epsilon, void* y, void* mean,
                               void* variance) const {
-    return for_each_block(*this, 2, [&](const BatchNormPlan& plan, const Offsets& at) {
+    const Index blocks = for_each_block(*this, 2, [&](const BatchNormPlan& plan, const Offsets& at) {
         plan.moments(at.planes(x), at.vector(mean), at.vector(variance));
         const Statistics found{at.vector(mean), at.vector(variance), epsilon};
         plan.normalise(at.planes(x), found, at.vector(weight), at.vector(bias), at.planes(y));
     });
+    with_compute_type(layout.dtype, [&](auto compute) {
+        using C = decltype(compute);
+        rescue_forward(*this, x, weight, bias, epsilon, y, static_cast<C*>(mean), static_cast<C*>(variance));
+    });
+    return blocks;
 }
 
 Index BatchNormPlan::training_backward(const void* x, const void* grad, const Statistics& statistics,
                                        const void* weight, void* dx, void* dweight, void* dbias) const {
+    const auto rescue = layout.dtype == Dtype::float64 ? rescue_backward<double> : rescue_backward<float>;
+    if (rescue(*this, x, grad, statistics, weight, dx, dweight, dbias)) return 1;
     if (!dx) {
         sums(x, grad, statistics, dweight, dbias);
         return 1;

@@ -7,6 +7,7 @@
 #include "channel_coefficients.h"
 #include "channel_sums.h"
 #include "isa.h"
+#include "rescaled_channels.h"
 
 namespace nd {
 namespace {
@@ -31,13 +32,13 @@ public:
     Index forward(const void* x, void* y) const {
         blocks_.for_each([&](const GroupBlock& block, int slot) {
             const Scratch own = scratch(block, slot);
-            measure(block, at(block, x), own);
+            const RescaledChannels<C> input = measure(block, at(block, x), own);
             const ChannelMap<C> map(kernels_, block.layout);
             map.set(map.centre, [&](Index i) { return own.centre[i]; });
             map.set(map.slope, [&](Index i) { return own.affine_slope(i); });
             map.set(map.shift, [&](Index i) { return own.affine_shift(i); });
             const ChannelFormula formula = plan_.silu ? ChannelFormula::silu : ChannelFormula::affine;
-            run(map, block, map.arguments(formula, at(block, x), nullptr, at(block, y)));
+            run(map, block, map.arguments(formula, input.x(), nullptr, at(block, y)));
         });
         return blocks_.threads_per_block();
     }
@@ -53,11 +54,13 @@ public:
         const bool keeps = plan_.silu && dx && size_of(plan_.dtype) == sizeof(C);
         blocks_.for_each([&](const GroupBlock& block, int slot) {
             const Scratch own = scratch(block, slot);
-            measure(block, at(block, x), own);
-            sum_gradients(block, at(block, x), at(block, grad), keeps ? at(block, dx) : nullptr, own);
+            const RescaledChannels<C> input = measure(block, at(block, x), own);
+            sum_gradients(block, input.x(), at(block, grad), keeps ? at(block, dx) : nullptr, own);
             if (dweight) add_samples(block, own.products, dweights[block.band]);
             if (dbias) add_samples(block, own.sums, dbiases[block.band]);
-            if (dx) differentiate(block, at(block, x), at(block, keeps ? dx : grad), at(block, dx), own);
+            if (!dx) return;
+            differentiate(block, input.x(), at(block, keeps ? dx : grad), at(block, dx), own);
+            input.restore_gradient(at(block, dx));
         });
         if (dweight) kernels_.merge_sums(dweights[0], bands, dweights.stride(), channels, plan_.weight_dtype, dweight);
         if (dbias) kernels_.merge_sums(dbiases[0], bands, dbiases.stride(), channels, plan_.bias_dtype, dbias);
@@ -101,22 +104,31 @@ private:
         return static_cast<char*>(tensor) + block.offset * size_of(plan_.dtype);
     }
 
-    // Fills `centre`, `r` and `excess`.
-    void measure(const GroupBlock& block, const void* x, const Scratch& own) const {
+    void find_moments(const GroupBlock& block, const void* x, double* means, double* variances) const {
         const Index members = plan_.members(), groups = block.layout.channels / members;
         const ChannelLayout by_groups{1, groups, members * plan_.positions, plan_.dtype};
-        double *means = own.sums, *variances = own.products;
         channel_moments<C>(kernels_, plan_.channels_last ? block.layout : by_groups, block.threads, x, means,
                            variances);
         if (plan_.channels_last && members > 1) merge_members(groups, means, variances);
-        const double epsilon = plan_.epsilon;
+    }
+
+    // Fills `centre`, `r` and `excess`, which describe the x that it returns.
+    RescaledChannels<C> measure(const GroupBlock& block, const void* x, const Scratch& own) const {
+        const Index members = plan_.members(), groups = block.layout.channels / members;
+        double *means = own.sums, *variances = own.products;
+        find_moments(block, x, means, variances);
+        RescaledChannels<C> input(kernels_, block.layout, members, x, plan_.epsilon,
+                                  [=](Index group) { return variances[group]; });
+        if (input) find_moments(block, input.x(), means, variances);
         for (Index group = 0; group < groups; ++group) {
+            const double scale = input.of(group).scale, epsilon = plan_.epsilon * scale * scale;
             const C centre = C(means[group]);
             const double r = 1 / std::sqrt(variances[group] + epsilon), excess = (means[group] - centre) * r;
             for (Index i = group * members; i < (group + 1) * members; ++i) {
                 own.centre[i] = centre, own.r[i] = r, own.excess[i] = excess;
             }
         }
+        return input;
     }
 
     // Replaces the moments of channels with those of groups. Equal means give exactly that mean.

@@ -41,7 +41,7 @@ __attribute__((noinline)) Both<C> moments_about(C centre, const H* h, Index widt
 template <class C>
 struct LayerNorm {
     using Value = C;
-    static constexpr bool rounds = false, usually_biased = true;
+    static constexpr bool centred = true, rounds = false, usually_biased = true;
 
     C centre[kMaxTileRows], inverse_deviation[kMaxTileRows];
     C mean[kMaxTileRows], mean_square[kMaxTileRows];     // of d
@@ -86,6 +86,8 @@ struct LayerNorm {
             mean_square[row] = moments.second;
         }
     }
+
+    ND_INLINE C inverse(Index row) const { return inverse_deviation[row]; }
 
     ND_INLINE auto normaliser(Index row) const {
         const Pack<C> centres = broadcast(centre[row]), r = broadcast(inverse_deviation[row]);

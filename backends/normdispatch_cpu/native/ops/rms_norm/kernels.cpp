@@ -15,7 +15,7 @@ namespace {  // so that another op's kernels may use the same names
 template <class C>
 struct RmsNorm {
     using Value = C;
-    static constexpr bool rounds = true, usually_biased = false;
+    static constexpr bool centred = false, rounds = true, usually_biased = false;
 
     C inverse_rms[kMaxTileRows];
     C projection[kMaxTileRows];  // mean(g * h)
@@ -34,6 +34,8 @@ struct RmsNorm {
     }
 
     ND_INLINE void settle(const void*, Dtype, Index, Index, double) {}
+
+    ND_INLINE C inverse(Index row) const { return inverse_rms[row]; }
 
     ND_INLINE auto normaliser(Index row) const {
         return [r = broadcast(inverse_rms[row])](Pack<C> h) ND_INLINE_LAMBDA { return h * r; };
