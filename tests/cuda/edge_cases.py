@@ -72,6 +72,18 @@ def _layer_norm(dtype):
     yield Altered(LayerNorm("outlier_first", (2, 4100), plain), "x", _with_outlier)
 
 
+def _extreme_rows(norm, dtype):
+    """The squares of every other row overflow or underflow. The wide rows take the way through memory."""
+    full = dict.fromkeys(("x", "weight", "bias"), dtype)
+    for size, epsilon in (1e20, 1e-5), (3e37, 1e-5), (1e-24, 0.0):
+        sizes = np.array([[size], [1], [size]])
+        case = norm(f"extreme_{size}", (3, 70), full, {"epsilon": epsilon}, centre=1.0)
+        yield Altered(case, "x", lambda x, _, sizes=sizes: x * sizes)
+    yield norm("extreme_sum", (2, 70), {**full, "residual": dtype}, spread=1e25)
+    if dtype == "float32":
+        yield norm("extreme_wide", (1, 8200), full, spread=1e20)
+
+
 def _long_sums():
     plain = {"x": "float32", "weight": "float32"}
     yield RmsNorm("many_rows", (70001, 3), {**plain, "bias": "float32"})
@@ -133,6 +145,7 @@ def _batch_norm(dtype, channels_last):
 EDGE_CASES = list(
     itertools.chain(
         _long_sums(),
+        *(_extreme_rows(norm, dtype) for norm in (RmsNorm, LayerNorm) for dtype in ("float32", "bfloat16")),
         *(_rms_norm(dtype) for dtype in DTYPES),
         *(_layer_norm(dtype) for dtype in DTYPES),
         *(_masks(op, dtype) for op in ("mask_add", "masked_softmax") for dtype in DTYPES),

@@ -15,6 +15,7 @@ from normdispatch.ops.masks.cases import Case as MaskCase
 from normdispatch.ops.masks.cases import Mask
 from normdispatch.ops.rms_norm.cases import Case as RmsNormCase
 from normdispatch.testing.run import CaseRun, run_case
+from support.extreme_rows import EXTREMES, ROW_NORMS, check_equal_huge_values, check_nan, check_normalised
 from support.large_means import check_large_means
 from support.on_device import card
 from support.own_process import own_process
@@ -110,3 +111,18 @@ def test_order_with_paddles_work(index):
 @pytest.mark.parametrize("op", ["rms_norm", "layer_norm", "mask_add", "masked_softmax", "batch_norm"])
 def test_drawn_calls(op):
     check_properties("sycl", op, card(1), 20, dtypes=("float32", "float16", "bfloat16"), poor_device=True)
+
+
+@pytest.mark.parametrize("name", ROW_NORMS)
+def test_extreme_rows_are_normalised(name):
+    for extreme in EXTREMES:
+        if extreme[0] != "float64":
+            check_normalised(name, *extreme)
+    check_equal_huge_values("layer_norm")
+    assert served_by_sycl_alone()
+
+
+def test_extreme_channels_give_nan():
+    check_nan("batch_norm", "float32", 1e20, 1e-5)
+    check_nan("batch_norm", "float32", 1e-22, 0.0)
+    assert served_by_sycl_alone()

@@ -19,7 +19,7 @@ DEVICE Coefficients coefficients_of(const ChannelMap& p, Index channel) {
     const auto value = [&](int tensor, float absent) {
         return p.tensors[tensor].data ? load_one(p.tensors[tensor], channel) : absent;
     };
-    const float mean = value(p.kMean, 0), inverse = rsqrtf(value(p.kVariance, 1) + float(p.epsilon));
+    const float mean = value(p.kMean, 0), inverse = rsqrtf(normal_or_nan(value(p.kVariance, 1) + float(p.epsilon)));
     const float factor = inverse * value(p.kWeight, 1), share = factor * float(p.inverse_count);
     if (!Backward) return {mean, factor, 0, value(p.kBias, 0)};
     return {mean, -share * inverse * value(p.kDweight, 0), factor, -share * value(p.kDbias, 0)};

@@ -134,8 +134,8 @@ DEVICE void finish_channel_sums(const ChannelSums& p) {
     totals = reduce_row(totals);
     if (threadIdx.x != 0 || channel >= p.channels) return;
     if (p.tensors[p.kGrad].data) {
-        const double variance = load_one(p.tensors[p.kVariance], channel);
-        store_one(p.tensors[p.kFirst], channel, float(totals[0] / sqrt(variance + p.epsilon)));
+        const double square = normal_or_nan(load_one(p.tensors[p.kVariance], channel) + float(p.epsilon));
+        store_one(p.tensors[p.kFirst], channel, float(totals[0] / sqrt(square)));
         store_one(p.tensors[p.kSecond], channel, float(totals[1]));
     } else {
         const double count = double(p.outer * p.inner), shift = totals[1] / count;

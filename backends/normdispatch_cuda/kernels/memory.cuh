@@ -167,3 +167,8 @@ DEVICE Floats<N> rounded(const Floats<N>& values, int dtype) {
     if (dtype == kFloat32) return values;
     return dtype == kFloat16 ? unpack<kFloat16>(pack<kFloat16>(values)) : unpack<kBfloat16>(pack<kBfloat16>(values));
 }
+
+// A variance that overflowed would normalise to zeros, and one that underflowed has lost its digits.
+DEVICE float normal_or_nan(float square) {
+    return square >= 0x1p-126f && square <= 0x1.fffffep127f ? square : __uint_as_float(0x7fc00000u);
+}

@@ -68,6 +68,7 @@ template <bool Centred>
 struct Statistics {
     static constexpr int kSums = Centred ? 2 : 1;  // as many as `add` fills
     float estimate = 0, correction = 0, inverse = 0;
+    float scale = 1;  // The others describe h * scale, which differs from h only in an extreme row.
 
     // Every thread of the block must call it.
     DEVICE void estimate_mean(float own_sum, double inverse_width) {
@@ -103,9 +104,34 @@ struct Statistics {
         inverse = rsqrtf(variance + float(epsilon));
     }
 
+    // Whether the squares may have overflowed or underflowed.
+    DEVICE bool is_extreme() const { return !(inverse > 0 && inverse < 0x1p50f); }
+
+    // Measures such a row in float64; read(column) gives one value. Each thread reads all of the row, because the
+    // block's other rows would not meet a barrier here.
+    template <class Read>
+    DEVICE void measure_again(Index width, double inverse_width, double epsilon, Read read) {
+        const double first = Centred ? read(0) : 0;
+        double sum = 0, squares = 0;
+        _Pragma("unroll 1") for (Index column = 0; column < width && squares == squares; ++column) {
+            const double distance = read(column) - first;
+            sum += distance, squares += distance * distance;
+        }
+        const double shift = Centred ? sum * inverse_width : 0;
+        const double square = squares * inverse_width - shift * shift + epsilon;
+        scale = squares == 0 ? 1 : square > 1 ? 0x1p-68f : 0x1p100f;
+        estimate = float((first + shift) * scale);
+        correction = float((first * scale - estimate) + shift * scale);
+        inverse = squares < 1e300 ? rsqrtf(float(square * scale * scale)) : float(squares - squares);
+    }
+
+    DEVICE float normalised(float h) const {
+        return (Centred ? h * scale - estimate - correction : h * scale) * inverse;
+    }
+
     template <int N>
     DEVICE Floats<N> normalised(Floats<N> h) const {
-        UNROLLED for (int i = 0; i < N; ++i) h[i] = (Centred ? h[i] - estimate - correction : h[i]) * inverse;
+        UNROLLED for (int i = 0; i < N; ++i) h[i] = normalised(h[i]);
         return h;
     }
 };
@@ -173,6 +199,13 @@ DEVICE void row_norm_forward(const RowNormForward& p) {
     }
 
     statistics.finish(reduce_row(narrowed(long_sums)), p.inverse_width, p.epsilon);
+    if (statistics.is_extreme() && row.width) {
+        statistics.measure_again(row.width, p.inverse_width, p.epsilon, [&](Index column) {
+            const float value = load_one(x, row.start + column);
+            if (!residual.data) return value;
+            return rounded(Floats<2>{{value + load_one(residual, row.start + column)}}, D)[0];
+        });
+    }
     UNROLLED for (int item = 0; item < kKept; ++item) {
         if constexpr (Centred) keep_packed(h[item]);
         write_normalised(p, row, row.column(item), statistics.normalised(unpack<D>(h[item])));
@@ -189,7 +222,8 @@ struct RowFactors {
     Statistics<Centred> statistics;
     float mean_grad = 0, mean_product = 0;
 
-    DEVICE void finish(const RowNormBackward& p, const Floats<kSums>& sums) {
+    template <int N>
+    DEVICE void finish(const RowNormBackward& p, const Row<N>& row, const Floats<kSums>& sums) {
         statistics.finish(sums, p.inverse_width, p.epsilon);
         float products = sums[kFirstOfGrad];
         if constexpr (Centred) {
@@ -197,6 +231,17 @@ struct RowFactors {
             products -= statistics.correction * sums[kFirstOfGrad + 1];
         }
         mean_product = products * statistics.inverse * float(p.inverse_width);
+        if (!statistics.is_extreme() || !row.width) return;
+
+        const auto read = [&](Index column) { return load_one(p.tensors[p.kH], row.start + column); };
+        statistics.measure_again(row.width, p.inverse_width, p.epsilon, read);
+        const Operand weight = p.tensors[p.kWeight];
+        LongSum sum = 0;
+        _Pragma("unroll 1") for (Index column = 0; column < row.width && sum == sum; ++column) {
+            const float factor = weight.data ? load_one(weight, column) + float(p.weight_offset) : 1;
+            sum += load_one(p.tensors[p.kGrad], row.start + column) * factor * statistics.normalised(read(column));
+        }
+        mean_product = float(sum * p.inverse_width);
     }
 };
 
@@ -240,7 +285,8 @@ struct GradientChunk {
         const Operand total_grad = p.tensors[p.kTotalGrad];
         if (total_grad.data) dx = unpack<D>(load_chunk<D>(total_grad, row.start + column, count));
         UNROLLED for (int i = 0; i < N; ++i) {
-            dx[i] += (scaled[i] - factors.mean_grad - n[i] * factors.mean_product) * factors.statistics.inverse;
+            const float across = scaled[i] - factors.mean_grad - n[i] * factors.mean_product;
+            dx[i] += across * factors.statistics.inverse * factors.statistics.scale;
         }
         store(p.tensors[p.kDx], row.start + column, count, dx);
     }
@@ -268,7 +314,7 @@ DEVICE void backward_in_registers(const RowNormBackward& p) {
         UNROLLED for (int item = 0; item < kKept; ++item) {
             kept[item].add_sums(p, row, row.column(item), factors.statistics, sums);
         }
-        factors.finish(p, reduce_row(sums));
+        factors.finish(p, row, reduce_row(sums));
         UNROLLED for (int item = 0; item < kKept; ++item) {
             if constexpr (Centred) keep_packed(kept[item].h);
             kept[item].finish(p, row, row.column(item), factors, dweight[item]);
@@ -304,7 +350,7 @@ DEVICE void backward_through_memory(const RowNormBackward& p) {
             chunk.read(p, row, column);
             chunk.add_sums(p, row, column, factors.statistics, sums);
         }
-        factors.finish(p, reduce_row(narrowed(sums)));
+        factors.finish(p, row, reduce_row(narrowed(sums)));
         for (Index column = row.column(0); column < row.width; column += row.step()) {
             const Index own = blockIdx.x * p.width + column;
             const int count = partials ? row.count(column) : 0;

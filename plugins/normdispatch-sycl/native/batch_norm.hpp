@@ -92,9 +92,15 @@ inline void batch_norm_moments(Launcher& launcher, BatchNorm call, MomentsTensor
     }
 }
 
+// A variance that overflowed would normalise to zeros, and one that underflowed has lost its digits.
+inline float inverse_spread(float variance, float epsilon) {
+    return sycl::isnormal(variance + epsilon) ? sycl::rsqrt(variance + epsilon) : sycl::nan(0u);
+}
+
 inline void batch_norm_sums(Launcher& launcher, BatchNorm call, SumsTensors t) {
     sum_channels(launcher, call, {t.x, t.grad, t.mean}, [=](Index channel, float products, float sum) {
-        static_cast<float*>(t.dweight.data)[channel] = products * sycl::rsqrt(t.variance.at(channel) + call.epsilon);
+        const float inverse = inverse_spread(t.variance.at(channel), call.epsilon);
+        static_cast<float*>(t.dweight.data)[channel] = products * inverse;
         static_cast<float*>(t.dbias.data)[channel] = sum;
     });
 }
@@ -104,7 +110,7 @@ inline void batch_norm_map(Launcher& launcher, BatchNorm call, MapTensors t) {
     const Index channels = call.channels;
     const Tensor table = launcher.scratch(4 * channels);
     launcher.for_each(channels, [=](Index channel) {
-        const float inverse = sycl::rsqrt(t.variance.at(channel) + call.epsilon);
+        const float inverse = inverse_spread(t.variance.at(channel), call.epsilon);
         const float factor = inverse * t.weight.at_or(1, channel), share = factor / call.count;
         float* own = static_cast<float*>(table.data) + channel;
         own[0] = t.mean.at(channel);

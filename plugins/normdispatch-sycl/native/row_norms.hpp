@@ -25,8 +25,10 @@ struct RowNormBackward {
 // The mean is estimate + correction. One float32 would round away a spread that is small beside the mean.
 struct RowStatistics {
     float estimate, correction, inverse;
+    float scale;  // The others describe h * scale, which differs from h only in an extreme row.
+    int is_extreme = true;
 
-    Floats normalised(const Floats& h) const { return (h - estimate - correction) * inverse; }
+    Floats normalised(const Floats& h) const { return (h * scale - estimate - correction) * inverse; }
 };
 
 template <class Team>
@@ -34,9 +36,13 @@ float mean_of(const RowNorm& call, Team team, const Sum<Floats>& sum) {
     return team.sum(sum_of(sum.total())) / float(call.width);
 }
 
+struct Moments {
+    float estimate, correction, variance;
+};
+
 // read(column, count) gives h. visit(column, count, h - estimate) lets backward add its own sums in the same pass.
 template <class Team, class Read, class Visit>
-RowStatistics measure_row(const RowNorm& call, Team team, Read read, Visit visit) {
+Moments moments_of(const RowNorm& call, Team team, Read read, Visit visit) {
     Sum<Floats> values, deviations, squares;
     team.for_chunks(call.is_centred ? call.width : 0, [&](Index column, int count) { values += read(column, count); });
     const float estimate = call.is_centred ? mean_of(call, team, values) : 0;
@@ -52,7 +58,25 @@ RowStatistics measure_row(const RowNorm& call, Team team, Read read, Visit visit
     });
     const float correction = call.is_centred ? mean_of(call, team, deviations) : 0;
     const float variance = mean_of(call, team, squares) - correction * correction;
-    return {estimate, correction, sycl::rsqrt((variance < 0 ? 0 : variance) + call.epsilon)};
+    return {estimate, correction, variance < 0 ? 0 : variance};
+}
+
+// A row whose squares overflow or underflow is measured again, scaled by a power of two. `visit` does not see that.
+template <class Team, class Read, class Visit>
+RowStatistics measure_row(const RowNorm& call, Team team, Read read, Visit visit) {
+    const Moments plain = moments_of(call, team, read, visit);
+    const float square = plain.variance + call.epsilon;
+    const RowStatistics usual{plain.estimate, plain.correction, sycl::rsqrt(square), 1, false};
+    if (square > 0x1p-100f && sycl::isfinite(square)) return usual;
+
+    const bool is_tiny = square <= 0x1p-100f;
+    const float scale = is_tiny ? 0x1p100f : 0x1p-80f;
+    const auto read_scaled = [&](Index column, int count) { return read(column, count) * scale; };
+    const Moments scaled = moments_of(call, team, read_scaled, [](Index, int, const Floats&) {});
+    // Scaling a row of equal values may overflow them, or wipe out epsilon.
+    if (!sycl::isfinite(scaled.variance)) return is_tiny ? usual : RowStatistics{0, 0, sycl::nan(0u), 1};
+    if (scaled.variance == 0) return {(scaled.estimate + scaled.correction) / scale, 0, sycl::rsqrt(call.epsilon), 1};
+    return {scaled.estimate, scaled.correction, sycl::rsqrt(scaled.variance + call.epsilon * scale * scale), scale};
 }
 
 inline void row_norm_forward(Launcher& launcher, RowNorm call, RowNormForward t) {
@@ -107,11 +131,18 @@ inline void row_norm_backward(Launcher& launcher, RowNorm call, RowNormBackward 
             if (call.is_centred) grads += g;
         });
         if (team.is_leader()) rows[row] = statistics;
+        if (t.dx && statistics.is_extreme) {
+            products = {};
+            team.for_chunks(call.width, [&](Index column, int count) {
+                products += scaled_grad(column, count) * (read(column, count) * statistics.scale - statistics.estimate);
+            });
+        }
         const float mean_grad = call.is_centred ? mean_of(call, team, grads) : 0;
         const float along = (mean_of(call, team, products) - statistics.correction * mean_grad) * statistics.inverse;
         team.for_chunks(t.dx ? call.width : 0, [&](Index column, int count) {
             const Floats n = statistics.normalised(read(column, count));
-            const Floats dx = (scaled_grad(column, count) - mean_grad - n * along) * statistics.inverse;
+            const Floats across = scaled_grad(column, count) - mean_grad - n * along;
+            const Floats dx = across * statistics.inverse * statistics.scale;
             t.dx.store(start + column, count, dx + t.total_grad.load_or(0, start + column, count));
         });
     });

@@ -4,6 +4,8 @@ import pytest
 from emulation import DESCENDING, SCRAMBLED, WITHOUT_PADDLE, schedule, take_launches
 from launcher_cases import EDGE_CASES, SHARED_CASES, case_name, run_case
 
+from normdispatch.ops.batch_norm.cases import Case as BatchNorm
+from normdispatch.ops.case import MismatchError
 from normdispatch_cuda import catalogue
 
 pytestmark = WITHOUT_PADDLE
@@ -46,6 +48,11 @@ def test_an_edge(case, memory, small_card):
 def test_a_long_sum_takes_two_stages(name, memory, small_card):
     (case,) = named(name)
     assert run(case, memory, small_card)[1].count("sum_parts_any") == 2
+
+
+def test_batch_norm_gives_nan_for_a_variance_beyond_float32(memory, small_card):
+    with pytest.raises(MismatchError, match="y is NaN in 32 of 32"):
+        run(BatchNorm("", (2, 2, 8), "float32", spread=1e21), memory, small_card)
 
 
 def test_every_kernel_gives_the_same_bits_in_any_order_of_threads(memory, small_card):
