@@ -21,7 +21,7 @@ def served_by_cpu():
 def test_huge_and_tiny_rows_in_both_directions(name, isa):
     for extreme in EXTREMES:
         check_normalised(name, *extreme)
-        check_normalised(name, *extreme, rows=3, width=7)
+        check_normalised(name, *extreme, rows=35, width=7)
 
 
 @pytest.mark.parametrize("name", NORMS)
