@@ -108,6 +108,11 @@ def evaluate(value: Any) -> Any:
     return value.evaluated() if type(value) is Deferred else value
 
 
+def computed(result: Any) -> Any:
+    """Return a substitution's result, without letting it wait."""
+    return result.compute() if type(result) is Step and result.compute else result
+
+
 def compute_pending() -> None:
     while current.pending:
         evaluate(current.pending.pop(next(iter(current.pending)))())

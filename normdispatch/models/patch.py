@@ -4,6 +4,7 @@ from contextlib import ExitStack
 
 import paddle
 
+from normdispatch.errors import describe_exception
 from normdispatch.models.devices import flag_advice
 from normdispatch.models.replacement import Skip
 from normdispatch.models.rules import decide
@@ -36,7 +37,10 @@ def patch(model: paddle.nn.Layer) -> Patch:
     skipped: list[SkippedLayer] = []
     for name, layer in layers:
         class_name = stock_class(layer).__name__
-        decision = decide(layer)
+        try:
+            decision = decide(layer)
+        except Exception as error:  # Reading a layer's attributes may run any code of its own.
+            decision = Skip(f"it could not be examined ({describe_exception(error)})")
         if isinstance(decision, Skip):
             skipped.append(SkippedLayer(name, class_name, decision.reason))
         elif decision is not None:

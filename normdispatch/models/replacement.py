@@ -91,6 +91,9 @@ class Replacement:
             wanted = wanted if wanted and callee is layer and stock_class(layer).forward is stock else None
             outer_rows, current.most_rows = current.most_rows, 0
             result, current.last_loss = evaluate(copy(layer, *arguments, **keywords, **{WANTED: wanted})), None
+            # A hook from another module may have changed a flag since, and with it what is read.
+            if current.alive and type(result) is tuple:
+                result = tuple(evaluate(it) if not wanted or wanted(i) else it for i, it in enumerate(result))
             if shape:
                 decodes_at[layer] = shape if current.most_rows == 1 else None
             current.most_rows = max(current.most_rows, outer_rows)

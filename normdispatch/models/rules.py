@@ -1,6 +1,7 @@
 """Decide what happens to a layer: a swap that is not yet applied, a `Skip`, or None. No rule changes a layer."""
 
 import functools
+from typing import Any
 
 import paddle
 
@@ -128,13 +129,10 @@ def _for_attention(kind: str, base: LayerClass) -> Replacement:
     return attention.replacement(kind, libraries.functions_for(base))
 
 
+def _for_description(kind: str, base: LayerClass, **options: Any) -> Replacement:
+    return described(kind, **options)
+
+
 BUILDERS[FROM_TABLE[0]] = _from_table
-BUILDERS.update(
-    {it: functools.partial(_for_attention, it) for it in (attention.ATTENTION, attention.PRODUCTS, attention.CALLER)}
-)
-BUILDERS.update(
-    {
-        it: functools.partial(lambda kind, base, **options: described(kind, **options), it)
-        for it in (RMS_NORM, LAYER_NORM)
-    }
-)
+BUILDERS.update({it: functools.partial(_for_attention, it) for it in attention.KINDS})
+BUILDERS.update({it: functools.partial(_for_description, it) for it in (RMS_NORM, LAYER_NORM)})

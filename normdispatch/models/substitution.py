@@ -3,9 +3,12 @@
 import contextlib
 import functools
 import inspect
+import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
+from enum import Enum
+from numbers import Number
 from operator import getitem
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -24,16 +27,20 @@ from normdispatch.dispatch.plan import Plan
 from normdispatch.dispatch.settings import scoped
 from normdispatch.dtypes import Array, widen
 from normdispatch.errors import SettingError, UnallocatedTensorError, describe_exception
-from normdispatch.models.deferred import Deferred, Step, current, evaluate
-from normdispatch.nn.reach import reach
+from normdispatch.models.deferred import Deferred, computed, current, evaluate
+from normdispatch.nn.reach import is_followed, reach
 from normdispatch.verify.notices import warn_once
 from normdispatch.verify.statistics import Tally
 from normdispatch.verify.tolerances import tolerance
 
 Function = Callable[..., Any]
 _PLAIN = frozenset({bool, int, float, str, type(None)})
+_VALUES: tuple[Any, ...] = (*_PLAIN, Number, np.generic, Enum, FunctionType, type(paddle.float32))
 _Parameter = paddle.base.framework.EagerParamBase
 _MOST_VERDICTS = 4096
+_DEPTH = 4  # A setting lies at most this many attributes away from an argument.
+# A trial swaps the process's warning filters, and two that overlapped would put back each other's.
+_ONE_TRIAL_AT_A_TIME = threading.RLock()
 
 
 class Sample(NamedTuple):
@@ -60,7 +67,7 @@ _PASSED = Verdict()
 
 class _Reads(NamedTuple):
     names: frozenset[str]  # The stock code may read these attributes of its arguments.
-    shared: tuple[list[Any], list[str]]  # It reads these names in the scopes of its module and its classes.
+    shared: tuple[list[Any], list[str]]  # It reads these names in its module, its classes and their objects.
 
 
 @dataclass(frozen=True, eq=False)
@@ -193,7 +200,7 @@ class _UncountedPlan(Plan):
 def on_host_without_trace() -> Iterator[None]:
     """Stock code may draw random numbers, or warn, and the user's program must not notice."""
     with contextlib.ExitStack() as stack:
-        for manager in eagerly(), default_place(host_place()), warnings.catch_warnings():
+        for manager in _ONE_TRIAL_AT_A_TIME, eagerly(), default_place(host_place()), warnings.catch_warnings():
             stack.enter_context(manager)
         stack.callback(vars(current).update, dict(vars(current)))
         current.wanted = None, None
@@ -214,29 +221,36 @@ def _parameters(stock: Function) -> tuple[list[str], dict[str, Any]]:
 
 
 def _reads_of(stock: Function, values: tuple[Any, ...]) -> _Reads:
-    names = frozenset({"training", *reach(stock, values).names})
+    found = reach(stock, values)
+    keys = (it for function in found.functions for it in function.__code__.co_consts if type(it) is str)
+    names = frozenset({"training", *found.names, *filter(str.isidentifier, keys)})
     classes = type(values[0]).__mro__ if isinstance(values[0], paddle.nn.Layer) else ()
-    scopes, kinds = (getattr(stock, "__globals__", {}), *map(vars, classes)), {*_PLAIN, FunctionType}
-    shared = [(it, name) for it in scopes for name in names if name in it and type(it[name]) in kinds]
+    scopes, shared = [getattr(stock, "__globals__", {}), *map(vars, classes)], []
+    for scope in scopes:
+        for name, it in ((name, scope[name]) for name in names if name in scope):
+            if isinstance(it, _VALUES):
+                shared.append((scope, name))
+            elif isinstance(it, dict) or (type(it).__dictoffset__ and is_followed(it)):
+                inner = it if isinstance(it, dict) else vars(it)
+                scopes += [inner] * (len(scopes) < 64 and not any(inner is seen for seen in scopes))
     return _Reads(names, ([it for it, _ in shared], [name for _, name in shared]))
 
 
-def _setting(value: Any, names: frozenset[str], depth: int = 2) -> Hashable:
+def _setting(value: Any, names: frozenset[str], depth: int = _DEPTH) -> Any:
     """Return what the stock code may branch on: plain values, ranks, dtypes, and the attributes that it names."""
-    if (
-        kind := type(value)
-    ) is Tensor or kind is _Parameter:  # Reading a dtype costs ten times as much as reading its size.
+    kind = type(value)
+    if kind is Tensor or kind is _Parameter:  # Reading a dtype costs ten times as much as reading its size.
         return len(value.shape), value.element_size() == 4 or value.dtype
     if kind is Deferred or kind is paddle.pir.Value:
         return value.ndim, value.dtype
     if kind is list or kind is tuple:
         return tuple([it if type(it) in _PLAIN else _setting(it, names, depth) for it in value])
-    if isinstance(value, dict):
-        return tuple([(name, value[name]) for name in names if name in value and type(value[name]) in _PLAIN])
-    if kind is FunctionType or not (depth and kind.__dictoffset__):
-        return value if kind is FunctionType else id(kind)
-    held, found = object.__getattribute__(value, "__dict__"), list[Hashable]()
-    for scope in held, held.get("_parameters", ()):
+    if isinstance(value, _VALUES) or kind is np.ndarray:
+        return value.tobytes() if kind is np.ndarray else value
+    if not (depth and (kind.__dictoffset__ or kind is dict)):  # An argument may be new at each call.
+        return id(kind if depth == _DEPTH else value)
+    held, found = value if isinstance(value, dict) else object.__getattribute__(value, "__dict__"), list[Hashable]()
+    for scope in held, held.get("_parameters", {}):
         for name in names.intersection(scope):
             found += name, it if type(it := scope[name]) in _PLAIN else _setting(it, names, depth - 1)
     return tuple(found)
@@ -250,7 +264,7 @@ def _results(function: Function, sample: Sample) -> list[Tensor | None] | None:
         return None
     if result is None:
         raise ValueError("it returns nothing")
-    result = result.compute() if type(result) is Step and result.compute else result
+    result = computed(result)
     outputs = [evaluate(it) for it in (result if isinstance(result, tuple) else [result])]
     given = (*sample.arguments, *sample.keywords.values())
     inputs = [

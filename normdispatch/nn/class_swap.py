@@ -70,12 +70,12 @@ def earlier_swap(layer: paddle.nn.Layer) -> ClassSwap | None:
     return ClassSwap(layer, base, replacement) if replacement else None
 
 
-def stock_class(layer: paddle.nn.Layer) -> LayerClass:
+def stock_class(layer: object) -> LayerClass:
     """Return the class that `layer` had before it was patched."""
     return _origin(layer)[0]
 
 
-def _origin(layer: paddle.nn.Layer) -> tuple[LayerClass, LayerClass, Replacement | None]:
+def _origin(layer: Any) -> tuple[LayerClass, LayerClass, Replacement | None]:
     """Return the arguments that `_patched_class` made this layer's class from."""
     cls = type(layer)
     origin: tuple[LayerClass, LayerClass, Replacement | None] = vars(cls).get(_ORIGIN, (cls, cls, None))
@@ -130,9 +130,14 @@ def _make_class(stock: LayerClass, base: LayerClass, replacement: Replacement) -
         bases = [stock, _patched_class(base, base, replacement)]
     if any("__init_subclass__" in vars(cls) for cls in stock.__mro__[:-1]):
         # Such a hook may need arguments, or would put our class into the library's registry.
-        bases.insert(0, type("WithoutSubclassHook", (paddle.nn.Layer,), {"__init_subclass__": lambda cls: None}))
+        bases.insert(0, type("WithoutSubclassHook", (_layout_of(stock),), {"__init_subclass__": lambda cls: None}))
     patched: LayerClass = _metaclass(*dict.fromkeys(map(type, bases)))(stock.__name__, tuple(bases), namespace)
     return patched
+
+
+def _layout_of(cls: type) -> type:
+    """Return the base that gives it a `__dict__`. An instance can change only to a class that has the same."""
+    return _layout_of(cls.__base__) if cls.__base__ and cls.__base__.__dictoffset__ else cls
 
 
 def _as_method(forward: Callable[..., Any]) -> Callable[..., Any]:
@@ -153,6 +158,11 @@ class _EqualToStock(type):
     def __hash__(cls) -> int:
         return type.__hash__(_unpatched(cls))
 
+    def __setattr__(cls, name: str, value: object) -> None:
+        """A layer that writes to `type(self)` means its own class. ABCMeta's notes are about ours."""
+        is_ours = _unpatched(cls) is cls or name.startswith(("__", "_abc"))
+        type.__setattr__(cls if is_ours else _unpatched(cls), name, value)
+
 
 def _unpatched(cls: type) -> type:
     return vars(cls)[_ORIGIN][0] if _ORIGIN in vars(cls) else cls
@@ -166,10 +176,12 @@ def _metaclass(*of_bases: type) -> type:
     return bases[0] if len(bases) == 1 else type(_EqualToStock.__name__, bases, {})
 
 
-def _reduce(layer: paddle.nn.Layer, protocol: int) -> tuple[Any, ...]:
+def _reduce(layer: paddle.nn.Layer, protocol: int) -> Any:
     """Pickle finds a class by its name, which would give the stock class. So it stores how to rebuild ours."""
     stock, base, replacement = _origin(layer)
     assert replacement is not None
+    if any({"__reduce__", "__reduce_ex__"} & vars(it).keys() for it in stock.__mro__[:-1]):
+        return inspect.getattr_static(stock, "__reduce_ex__")(layer, protocol)  # The class says how to rebuild itself.
     return restore_layer, (stock, base, *replacement.recipe), layer.__getstate__()
 
 

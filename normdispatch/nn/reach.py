@@ -32,6 +32,13 @@ def module_of(function: Any) -> str:
     return str((getattr(function, "__globals__", None) or {}).get("__name__") or getattr(function, "__module__", ""))
 
 
+def is_followed(value: object) -> bool:
+    """Return whether a module, class, function or instance belongs to a model, and not to Paddle, NumPy or Python."""
+    if isinstance(value, ModuleType):
+        return value.__name__.partition(".")[0] not in _NOT_FOLLOWED
+    return not isinstance(value, type | FunctionType) or package_of(value) not in _NOT_FOLLOWED
+
+
 def model_code(callee: Any) -> tuple[FunctionType, tuple[Any, ...]] | None:
     """Return the function that calling `callee` runs, and the arguments that are bound to it.
 
@@ -49,7 +56,7 @@ def model_code(callee: Any) -> tuple[FunctionType, tuple[Any, ...]] | None:
         return None
     # Paddle's MultiHeadAttention is a model's code, and a subclass reaches it through super().forward.
     is_forward = function.__name__ == "forward" and bound and isinstance(bound[0], paddle.nn.MultiHeadAttention)
-    return (function, bound) if is_forward or package_of(function) not in _NOT_FOLLOWED else None
+    return (function, bound) if is_forward or is_followed(function) else None
 
 
 def reach(function: Any, owners: Iterable[object] = (), follows: Callable[[FunctionType], bool] = bool) -> Reach:
@@ -72,6 +79,19 @@ def reach(function: Any, owners: Iterable[object] = (), follows: Callable[[Funct
                 pending += [] if code[0] in seen else [code[0]]
                 seen.add(code[0])
     return found
+
+
+@functools.cache
+def may_assign(attributes: tuple[str, ...], *lineage: Any) -> bool:
+    """Return whether any function but a constructor, in the modules of these classes, assigns to one."""
+    classes = list(filter(is_followed, lineage))
+    scopes = [*classes, *filter(None, (sys.modules.get(it.__module__) for it in classes))]
+    scopes += [it for scope in scopes for it in vars(scope).values() if isinstance(it, type)]
+    members = (it for scope in filter(is_followed, scopes) for it in vars(scope).values())
+    functions = (inspect.unwrap(it) for it in members if isinstance(it, FunctionType) and it.__name__ != "__init__")
+    codes = (code for it in functions if isinstance(it, FunctionType) for code in nested_code(it.__code__))
+    steps = (step for it in codes if not set(attributes).isdisjoint(it.co_names) for step in dis.get_instructions(it))
+    return any(it.opname == "STORE_ATTR" and it.argval in attributes for it in steps)
 
 
 def nested_code(code: CodeType) -> Iterator[CodeType]:
@@ -110,7 +130,7 @@ def _members(function: FunctionType, names: frozenset[str], owners: list[object]
     for holder in holders:
         inside = among(getattr(holder, "__dict__", {}))
         holders += (it for _, it in inside if isinstance(it, ModuleType) and not any(it is seen for seen in holders))
-        members += [(name, getattr(it, "__func__", it) if isinstance(holder, type) else it) for name, it in inside]
+        members += [(name, it.__func__ if isinstance(it, staticmethod | classmethod) else it) for name, it in inside]
         members += _methods(holder, names - {"forward"})
     return members
 

@@ -10,6 +10,7 @@ import paddle
 from paddle import Tensor
 
 from normdispatch._paddle.tracing import append_activation, not_rewritten
+from normdispatch.autograd.copies import make_contiguous
 from normdispatch.nn.batch_norm import BatchNorm, GroupHandle, SyncBatchNorm
 from normdispatch.nn.class_swap import (
     BUILDERS,
@@ -74,6 +75,8 @@ def _run_legacy(layer: paddle.nn.Layer, x: Tensor, synced: bool) -> Tensor:
 
 
 def _normalise(layer: paddle.nn.Layer, x: Tensor, synced: bool, data_format: str, is_global: bool | None) -> Tensor:
+    # Paddle saves a copy of a strided input, which the caller may therefore change before backward.
+    x = make_contiguous(x) if type(x) is Tensor and paddle.in_dynamic_mode() else x
     tensors = x, layer._mean, layer._variance, layer.weight, layer.bias
     settings = layer.training, layer._momentum, layer._epsilon, data_format, is_global
     if not synced:

@@ -17,7 +17,7 @@ from normdispatch.models.substitution import Substitution, tensors_of
 from normdispatch.nn.class_swap import LayerClass, stock_class
 from normdispatch.nn.reach import package_of, reach
 
-ATTENTION, PRODUCTS, CALLER = "attention", "products", "caller"  # These are kinds of recipe.
+KINDS = ATTENTION, PRODUCTS, CALLER = "attention", "products", "caller"  # These are kinds of recipe.
 _DESCRIPTIONS = {
     ATTENTION: "nd.attention if its steps fit, or else guarded products",
     PRODUCTS: "guarded products",
@@ -43,16 +43,14 @@ def owner_of_forward(layer: paddle.nn.Layer) -> LayerClass:
 
 
 def kind_of(layer: paddle.nn.Layer) -> str | Skip | None:
-    forward = owner_of_forward(layer).forward
+    forward = vars(owner_of_forward(layer))["forward"]
     if not isinstance(forward, FunctionType) or package_of(forward) == "normdispatch":
         return None
     found = reach(forward, [layer])
     has_function = not _FUNCTION_NAMES.isdisjoint(found.names)
     if not has_function and _PRODUCT_NAMES.isdisjoint(found.names):
         of_paddle = (
-            getattr(it, "__name__", "")
-            for it in found.members.values()
-            if isinstance(it, FunctionType) and package_of(it) == "paddle"
+            it.__name__ for it in found.members.values() if type(it) is FunctionType and package_of(it) == "paddle"
         )
         if fused := sorted(filter(_FUSED_ATTENTION.search, of_paddle)):
             return Skip(f"it calls Paddle's {fused[0]}, which is not guarded; call nd.attention in its place")

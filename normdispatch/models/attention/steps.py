@@ -14,7 +14,7 @@ import paddle
 from paddle import Tensor
 
 from normdispatch._paddle.devices import draw_seed, is_grad_enabled
-from normdispatch._paddle.tensors import transpose
+from normdispatch._paddle.tensors import promote, transpose
 from normdispatch.dtypes import FLOATS, dtype_name
 from normdispatch.models.attention.fused import SWAP_HEADS_AND_SEQUENCE, Output, Repeated, attend, grouped
 from normdispatch.models.attention.products import (
@@ -27,7 +27,7 @@ from normdispatch.models.attention.products import (
     on_one_device,
     with_batch,
 )
-from normdispatch.models.deferred import Deferred, Step, current, evaluate, state_of
+from normdispatch.models.deferred import Deferred, Step, computed, current, evaluate, state_of
 from normdispatch.models.substitution import Function, Substitution
 
 _EQUATION = re.compile(r"([a-zA-Z]+),([a-zA-Z]+)->([a-zA-Z]+)")
@@ -117,7 +117,7 @@ def _einsum(equation: Any, x: Any, y: Any) -> Any:
         return product
     if type(getattr(product, "state", None)) is Output and result == batch[0] + row + batch[1] + column:
         return Output(product.state.tensor, False).step()
-    return _ordered(_computed(product), batch + row + column, result)
+    return _ordered(computed(product), batch + row + column, result)
 
 
 def _ordered(tensor: Any, axes: str, wanted: str) -> Any:
@@ -203,14 +203,10 @@ def _add(x: Any, y: Any) -> Any:
     if not is_plain(mask) or broadcast(shape, mask.shape) != shape:
         return NotImplemented
     # The sum has the wider dtype. A later mask is at least as wide as an earlier one, so none is narrowed.
-    dtype = _wider(x.dtype, mask.dtype)
-    widest = functools.reduce(_wider, (it.dtype for it, _ in scores.masks), mask.dtype)
+    dtype = promote(x.dtype, mask.dtype)
+    widest = functools.reduce(promote, (it.dtype for it, _ in scores.masks), mask.dtype)
     mask = mask if mask.dtype == widest else mask.astype(widest)
     return _next(x, masks=(*scores.masks, (mask, shape[:-2])))._replace(dtype=dtype)
-
-
-def _wider(a: Any, b: Any) -> Any:
-    return a if a == b else paddle.float64 if paddle.float64 in (a, b) else paddle.float32
 
 
 def _cast(x: Any, dtype: Any) -> Any:
@@ -260,7 +256,8 @@ def _dropout(
         return NotImplemented
     if not (training and p):
         return _next(x)
-    if axis is not None or scores.dropout or not 0 < float(p) <= 1:
+    # One query may run the stock code in recompute's first pass, whose draws the second pass must repeat.
+    if axis is not None or scores.dropout or x.sizes[-2] == 1 or not 0 < float(p) <= 1:
         return NotImplemented
     # The seed is drawn now, since tensor parallel code changes the generator just around its dropout.
     return _next(x, dropout=float(p), seed=draw_seed(scores.query.place))
@@ -273,12 +270,8 @@ def _substitution(name: str, function: Function, **options: Any) -> Substitution
     return Substitution(f"paddle.{name}", renamed, **options)
 
 
-def _computed(result: Any) -> Any:
-    return result.compute() if type(result) is Step and result.compute else result
-
-
 def _at_once(function: Function) -> Function:
-    return lambda *arguments, **keywords: _computed(function(*arguments, **keywords))
+    return lambda *arguments, **keywords: computed(function(*arguments, **keywords))
 
 
 _PRODUCTS: dict[str, Function] = {"matmul": _matmul, "mm": _matmul, "bmm": _bmm, "einsum": _einsum}

@@ -18,6 +18,7 @@ from normdispatch.models.norms.rounding import HALF_DTYPES, Casts, Rounding
 from normdispatch.models.replacement import FORWARD, FROM_TABLE, Forward, Replacement
 from normdispatch.models.substitution import Sample, Substitution, tensors_of
 from normdispatch.nn.class_swap import LayerClass, Recipe
+from normdispatch.nn.reach import reach
 from normdispatch.ops.layer_norm.op import layer_norm
 from normdispatch.ops.rms_norm.op import rms_norm
 from normdispatch.verify.tolerances import tolerance
@@ -65,9 +66,15 @@ class Formula:
             takes_stock=True,
             is_known=lambda stock: distrust is not None and not distrust(stock),
             distrust=distrust or (lambda stock: "nobody has described its class" * self.is_found),
-            variant=(lambda layer, *_, **__: rounds(layer)) if (rounds := self._rounds_float32()) else None,
+            variant=self._variant(),
         )
         return Replacement("nd.layer_norm" if self.is_centred else "nd.rms_norm", (substitution,), recipe)
+
+    def _variant(self) -> Callable[..., Any] | None:
+        """Without a weight, the input may have any width, and the code may be a norm of only one."""
+        if rounds := self._rounds_float32():
+            return lambda layer, *_, **__: rounds(layer)
+        return None if self.weight else lambda layer, x, *_, **__: tuple(getattr(x, "shape", ()))[-1:]
 
     def casts(self, layer: paddle.nn.Layer, x: paddle.dtype, weight: paddle.dtype) -> Casts:
         return (self.branch.rounding if self.branch and self.branch.is_taken(layer) else self.rounding)(x, weight)
@@ -84,7 +91,7 @@ class Formula:
             weight, offset = weight + offset, 0.0
         if casts.input_dtype is not None:
             x = x.astype(casts.input_dtype)
-        elif (self.is_centred or x.dtype in HALF_DTYPES) and type(x) is Tensor and is_grad_enabled():
+        elif type(x) is Tensor and is_grad_enabled() and (self.is_centred or x.dtype in HALF_DTYPES or _casts(stock)):
             x = x.clone()  # The stock backward reads a cast or centred copy, so the caller may change x in place.
         options = {
             "epsilon": getattr(layer, self.epsilon) if isinstance(self.epsilon, str) else self.epsilon,
@@ -123,7 +130,7 @@ class Formula:
         def normalise(stock: Forward, layer: paddle.nn.Layer, x: Tensor) -> Any:
             if type(x) is Tensor and x.element_size() == 4 and not (rounds and rounds(layer)):
                 weight = layer._parameters.get(weight_name)
-                if weight is not None and weight.element_size() == 4:
+                if weight is not None and weight.element_size() == 4 and not (is_grad_enabled() and _casts(stock)):
                     return rms_norm(x, weight, getattr(layer, epsilon_name), weight_offset=offset)
             return in_general(stock, layer, x)
 
@@ -158,6 +165,12 @@ class Formula:
         if {"float32"} != dtypes <= set(FLOATS):
             allowed = max(allowed, tolerance("float32").guard)
             yield sample(None, must_run=self.is_found and len(dtypes) > 1, has_gradient=False, allowed=allowed)
+
+
+@functools.cache
+def _casts(stock: Forward) -> bool:
+    """Unlike `astype`, `cast` copies a tensor that has the dtype already."""
+    return "cast" in reach(stock).names
 
 
 def _keeps_float32(rounding: Rounding) -> bool:

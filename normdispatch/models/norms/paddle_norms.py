@@ -1,7 +1,8 @@
 """Run Paddle's own LayerNorm, GroupNorm and InstanceNorm layers through our ops.
 
 A traced call runs the stock code, so that a saved model keeps the single op that the predictor fuses. So does an input
-that the layer does not fit, which then gets Paddle's own error.
+that the layer does not fit, which then gets Paddle's own error. Paddle saves a copy of a strided input, which the
+caller may therefore change before backward.
 """
 
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from paddle import Tensor
 
 from normdispatch._paddle.amp import auto_cast_dtype
 from normdispatch._paddle.devices import HAS_ACCELERATOR
+from normdispatch.autograd.copies import make_contiguous
 from normdispatch.models.norms import stand_in
 from normdispatch.models.replacement import FORWARD, Forward, Replacement
 from normdispatch.models.substitution import Sample, Substitution, made_up
@@ -39,7 +41,7 @@ def _layer_norm(layer: paddle.nn.Layer, x: Tensor) -> Any:
     if type(x) not in _EAGER or x.shape[-len(shape) :] != shape:
         return NotImplemented
     weight, bias = _affine(layer, "weight")
-    x = _auto_cast("layer_norm", x) if HAS_ACCELERATOR else x
+    x = make_contiguous(_auto_cast("layer_norm", x) if HAS_ACCELERATOR else x)
     if len(shape) == 1:
         return layer_norm(x, weight, bias, layer._epsilon)
     # The shapes are checked already, and this costs less than the op's `begin_norm_axis`.
@@ -50,7 +52,7 @@ def _group_norm(layer: paddle.nn.Layer, x: Tensor) -> Any:
     if type(x) not in _EAGER or not 2 <= x.ndim <= 5:
         return NotImplemented
     weight, bias = _affine(layer, "weight")
-    x = _auto_cast("group_norm", x, weight, bias) if HAS_ACCELERATOR else x
+    x = make_contiguous(_auto_cast("group_norm", x, weight, bias) if HAS_ACCELERATOR else x)
     return group_norm(x, layer._num_groups, weight, bias, layer._epsilon, data_format=layer._data_format)
 
 
@@ -59,7 +61,7 @@ def _instance_norm(layer: paddle.nn.Layer, x: Tensor) -> Any:
         return NotImplemented
     layer._check_input_dim(x)
     weight, bias = _affine(layer, "scale")
-    x = _auto_cast("instance_norm", x, weight, bias) if HAS_ACCELERATOR else x
+    x = make_contiguous(_auto_cast("instance_norm", x, weight, bias) if HAS_ACCELERATOR else x)
     # The stock layer takes axis 1 for the channels, whatever its data_format.
     return instance_norm(x, weight, bias, layer._epsilon)
 

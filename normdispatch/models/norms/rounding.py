@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 import paddle
 
+from normdispatch._paddle.tensors import promote
+
 HALF_DTYPES = (paddle.float16, paddle.bfloat16)
 
 
@@ -57,7 +59,7 @@ def first_to_weight(x: paddle.dtype, weight: paddle.dtype) -> Casts:
 @cache
 def first_to_half_weight(x: paddle.dtype, weight: paddle.dtype) -> Casts:
     """As `first_to_weight` for a float16 or bfloat16 weight, otherwise `n * weight`: Llama."""
-    return _round_first(weight if weight in HALF_DTYPES else _promote(x, paddle.float32), x, weight)
+    return _round_first(weight if weight in HALF_DTYPES else promote(x, paddle.float32), x, weight)
 
 
 @cache
@@ -69,7 +71,7 @@ def first_to_half_weight_or_float32(x: paddle.dtype, weight: paddle.dtype) -> Ca
 @cache
 def first_to_float16_weight(x: paddle.dtype, weight: paddle.dtype) -> Casts:
     """As `first_to_weight` for a float16 weight, otherwise `n * weight`: T5."""
-    return _round_first(weight if weight == paddle.float16 else _promote(x, paddle.float32), x, weight)
+    return _round_first(weight if weight == paddle.float16 else promote(x, paddle.float32), x, weight)
 
 
 @cache
@@ -79,13 +81,7 @@ def first_to_float16(x: paddle.dtype, weight: paddle.dtype) -> Casts:
 
 
 def _round_first(dtype: paddle.dtype, x: paddle.dtype, weight: paddle.dtype) -> Casts:
-    out_dtype = _promote(dtype, weight)
+    out_dtype = promote(dtype, weight)
     # Leaving out a rounding that does nothing lets kernels without that feature take the call.
-    changes_nothing = dtype == _promote(_promote(x, out_dtype), paddle.float32)
+    changes_nothing = dtype == promote(promote(x, out_dtype), paddle.float32)
     return Casts(out_dtype, None if changes_nothing else dtype)
-
-
-def _promote(a: paddle.dtype, b: paddle.dtype) -> paddle.dtype:
-    if a == b:
-        return a
-    return paddle.float64 if paddle.float64 in (a, b) else paddle.float32

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -27,6 +27,8 @@ _EFFECTS = re.compile(
     r"^(append\w*|extend|insert|pop\w*|put|update|set\w*|print|write\w*|save|info|debug|warn\w*|rand\w*|retain_grads)$"
     r"|^register_|^(dist|distributed|fleet|broadcast|barrier|apply)$|all_?(reduce|gather)|scatter"
 )
+_STATEFUL = paddle.nn.Layer, set, Iterator
+_SEE_SIZES = frozenset({"<", "<=", ">", ">=", "BUILD_SLICE", "BINARY_SLICE"})
 _ARITHMETIC = frozenset(
     """add astype auto_cast bfloat16 cast divide dtype float float16 float32 float64 in_dynamic_mode is_floating_point
     layer_norm mean multiply pow reciprocal rms_norm rsqrt scale shape size sqrt square subtract sum super to type_as
@@ -38,6 +40,8 @@ _FUSED_KERNEL = re.compile("fus.*norm")
 
 def of(layer: paddle.nn.Layer, dtype: str | None) -> paddle.nn.Layer:
     """Return the stock layer with made-up parameters on the CPU. The real ones may be anywhere, or not exist yet."""
+    if hasattr(type(layer), "__del__"):
+        raise UnfitError("its class has a __del__, which a trial would run")
     stand_in: paddle.nn.Layer = object.__new__(stock_class(layer))
     state = vars(stand_in)
     for name, it in vars(layer).items():
@@ -47,7 +51,9 @@ def of(layer: paddle.nn.Layer, dtype: str | None) -> paddle.nn.Layer:
     for seed, (name, tensor) in enumerate(tensors_of(layer).items(), 1):
         if (own := tensor_dtype(tensor)) in FLOATS:
             holder = next((it for it in (stand_in._parameters, stand_in._buffers) if name in it), state)
-            holder[name] = made_up(*tensor.shape, seed=seed, dtype=dtype or own, scale=0.15, mean=1 / 0.15)
+            # Some are negative, and none is near 0 or -1, by which the probe would divide.
+            scale = np.resize([0.15, 0.15, -0.3], tensor.shape)
+            holder[name] = made_up(*tensor.shape, seed=seed, dtype=dtype or own, scale=scale, mean=1 / 0.15)
     return stand_in
 
 
@@ -55,7 +61,7 @@ def rows(layer: paddle.nn.Layer, shape: Sequence[int], axes: Sequence[int], dtyp
     """Return an input like one of this shape, with its sizes on `axes`. A later seed is for a gate."""
     small = [(size if size > 0 else width(layer)) if axis in axes else 2 for axis, size in enumerate(shape)]
     scale: Any = 1.0
-    if 0 not in axes and dtype == "float32":
+    if 0 not in axes and dtype != "float16":
         small[0] = len(_ROW_SIZES)
         scale = 1.0 if seed else _ROW_SIZES.reshape(-1, *[1] * (len(shape) - 1))
     return made_up(*small, seed=seed, dtype=dtype, scale=scale, mean=0.5)
@@ -80,7 +86,7 @@ def require_no_effects(stock: Forward, layer: paddle.nn.Layer, follows_imports: 
     """Our op would leave them out, and a trial would have them once too often."""
     code = code_of(stock, layer, follows_imports)
     effects = [*filter(_EFFECTS.search, sorted(code.names)), *["an assignment"] * bool(_WRITES & code.instructions)]
-    effects += [name for name, it in code.members.items() if isinstance(it, paddle.nn.Layer) and it is not layer]
+    effects += [name for name, it in code.members.items() if isinstance(it, _STATEFUL) and it is not layer]
     if effects:
         raise UnfitError(f"its code may do more than compute a result ({effects[0]})")
 
@@ -93,21 +99,14 @@ def require_plain_arithmetic(stock: Forward, layer: paddle.nn.Layer) -> None:
         if name.strip("_") in _ARITHMETIC or _FUSED_KERNEL.search(name):
             return True
         member = code.members.get(name, len)
-        is_helper = model_code(member) or any(
-            getattr(it, "__name__", "") == name and model_code(it) for it in code.members.values()
-        )
-        return (
-            bool(is_helper)
-            or isinstance(member, ModuleType)
-            or not (callable(member) or inspect.isdatadescriptor(member))
-        )
+        if model_code(member) or any(it.__name__ == name for it in code.functions):
+            return True
+        return isinstance(member, ModuleType) or not (callable(member) or inspect.isdatadescriptor(member))
 
-    tests = code.instructions & {
-        "<",
-        "<=",
-        ">",
-        ">=",
-        *["==", "!=", "CONTAINS_OP"] * bool({"shape", "size"} & code.names),
-    }
-    if unknown := [*sorted(name for name in code.names if not is_known(name)), *["a comparison"] * bool(tests)]:
+    equalities = {"==", "!=", "CONTAINS_OP"} if {"shape", "size"} & code.names else set()
+    tests = code.instructions & (_SEE_SIZES | equalities)
+    if unknown := [
+        *sorted(name for name in code.names if not is_known(name)),
+        *["a comparison or a slice"] * bool(tests),
+    ]:
         raise UnfitError(f"its code has more than a norm's arithmetic ({unknown[0]})")

@@ -31,6 +31,8 @@ _RUNTIME, _ALIVE = "_normdispatch_", "_normdispatch_alive"
 _OPERATORS = {ast.Mult: "mul", ast.Div: "truediv", ast.MatMult: "matmul", ast.BitAnd: "and_", ast.BitOr: "or_"}
 # Through these names, a deferred value could leave a function unseen.
 _READ_THE_FRAME = frozenset({"locals", "vars", "dir", "globals", "eval", "exec", "currentframe", "_getframe"})
+# A warning or a log record names the file and line of its call, so that call stays in the copy.
+_REPORT_THEIR_CALLER = frozenset({"warn", "warning", "debug", "info", "error", "critical", "exception"})
 # A method of an imported module is called by other instructions than any other method.
 _PADDING = frozenset({"PUSH_NULL", "EXTENDED_ARG", "NOP"})
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -191,6 +193,10 @@ class _Rewriter(ast.NodeTransformer):
     def _expression(self, node: ast.expr) -> ast.expr:
         match node:
             case ast.Name() | ast.Call(ast.Name("super"), []):  # The latter reads the frame that calls it.
+                return node
+            case ast.Call(ast.Attribute(_, name)) if name in _REPORT_THEIR_CALLER:
+                self.generic_visit(node)
+                node.func = _ask(node, "before_write", node.func)
                 return node
             case ast.Call():
                 return self._call(node)

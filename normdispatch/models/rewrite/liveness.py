@@ -16,7 +16,7 @@ KNOWN_ATTRIBUTES = frozenset({"shape", "ndim", "dtype", "stop_gradient"})
 # The items of a tuple are told apart up to this index, which stands for all later ones too.
 LAST_ITEM = 4
 _MOST_ALTERNATIVES = 8
-_COMPREHENSIONS = ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp
+_SCOPES = ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef
 
 
 class Flag(NamedTuple):
@@ -69,15 +69,21 @@ def _names_in(nodes: Iterable[ast.AST]) -> set[str]:
     return {it.id for node in nodes for it in ast.walk(node) if isinstance(it, ast.Name)}
 
 
+def _is_unfollowed(node: ast.AST) -> bool:
+    suppresses = isinstance(node, ast.With) and any("suppress" in ast.unparse(it) for it in node.items)
+    return suppresses or isinstance(
+        node, (*_SCOPES, ast.NamedExpr, ast.Try, ast.Match, getattr(ast, "TryStar", ast.Try))
+    )
+
+
 class Liveness:
     def __init__(self, definition: ast.FunctionDef, captured: Iterable[str]) -> None:
         """Nested functions share the names in `captured`."""
         self.read_again: dict[ast.AST, Condition] = {}  # This has each use of a name.
         self.demands: dict[ast.AST, Demand] = {}  # This has each expression.
         inner = [it for statement in definition.body for it in ast.walk(statement)]
-        unfollowed = (*_COMPREHENSIONS, ast.NamedExpr, ast.Try, ast.Match, getattr(ast, "TryStar", ast.Try))
         # These names may be read at any time, so they never hold a deferred value.
-        self.untracked = _names_in(it for it in inner if isinstance(it, unfollowed)).union(captured)
+        self.untracked = _names_in(it for it in inner if _is_unfollowed(it)).union(captured)
         self.untracked |= {name for it in inner if isinstance(it, ast.Global) for name in it.names}
         self.extensions = {node: it for node, it in extensions(definition).items() if it.name not in self.untracked}
         self._lists = {it.name for node, it in self.extensions.items() if isinstance(node, ast.Expr)}

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import inspect
+import itertools
 import math
 import operator
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -18,10 +19,9 @@ from paddle import Tensor
 
 from normdispatch.models.deferred import LENT, Deferred, Step, Wanted, compute_pending, current, evaluate, lend
 from normdispatch.models.rewrite.compiler import WANTED, rewritten
-from normdispatch.models.rewrite.liveness import LAST_ITEM
 from normdispatch.models.substitution import Substitution
 from normdispatch.nn.class_swap import stock_class
-from normdispatch.nn.reach import model_code, module_of, package_of, reach
+from normdispatch.nn.reach import may_assign, model_code, module_of, package_of, reach
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
@@ -105,8 +105,8 @@ class Runtime:
             compute_pending()
         if isinstance(callee, paddle.nn.Layer):
             current.wanted = callee, wanted if wanted and _is_called_directly(callee) else None
-        elif arguments and inspect.isroutine(callee) and callee.__name__.endswith("recompute"):
-            arguments, name = (self._for_recompute(arguments[0], wanted), *arguments[1:]), "recompute"
+        elif arguments and _is_recompute(callee):
+            arguments, name = (self._for_recompute(arguments[0]), *arguments[1:]), "recompute"
         if not name and isinstance(callee, paddle.nn.Layer):
             self._plain[id(type(callee))] = type(callee)
         elif not name and type(callee) is FunctionType and callee.__globals__.get(callee.__name__) is callee:
@@ -164,9 +164,9 @@ class Runtime:
         """While a value waits, a sublayer's code is followed like a helper's."""
         if not (current.pending and _is_called_directly(layer) and not _is_patched(layer)):
             return None
-        forward = type(layer).forward
-        if package_of(inner := inspect.unwrap(forward)) == "paddle" and not keywords:
-            forward = inner  # Paddle wraps its own only to rename keywords.
+        forward = inspect.getattr_static(type(layer), "forward")
+        if not keywords and module_of(forward) == "paddle.utils.decorator_utils":  # It only renames keywords.
+            forward = getattr(forward, "__wrapped__", forward)
         return (forward, (layer,)) if isinstance(forward, FunctionType) else None
 
     def _reaches_a_mark(self, function: FunctionType, bound: Arguments, arguments: Arguments) -> bool:
@@ -179,19 +179,11 @@ class Runtime:
             )
         return self._is_marked[key]
 
-    def _for_recompute(self, callee: Any, wanted: Wanted) -> Any:
-        """`recompute` calls it again during backward, when the layer's own call is over. It gets no deferred item."""
-        is_patched = _is_patched(callee)
-        if not (inspect.isroutine(callee) or type(callee) is functools.partial or (is_patched and wanted)):
+    def _for_recompute(self, callee: Any) -> Any:
+        """`recompute` calls it again during backward, and wants a tensor for each item of its result."""
+        if not (inspect.isroutine(callee) or type(callee) is functools.partial):
             return callee
-        items = [wanted is None or wanted(index) for index in range(LAST_ITEM + 1)]
-
-        @functools.wraps(callee.forward if is_patched else callee)
-        def function(*arguments: Any, **keywords: Any) -> Any:
-            result = evaluate(self.call(lambda index: items[min(index, LAST_ITEM)], callee, *arguments, **keywords))
-            return tuple(None if type(it) is Deferred else it for it in result) if type(result) is tuple else result
-
-        return function
+        return functools.wraps(callee, updated=())(lambda *args, **kw: evaluate(self.call(None, callee, *args, **kw)))
 
     @staticmethod
     def evaluate_if(value: Any, condition: Callable[[], bool]) -> Any:
@@ -199,10 +191,12 @@ class Runtime:
 
     @staticmethod
     def may_be(truth: bool, read: Callable[[], object], attributes: tuple[str, ...]) -> bool:
-        """Return whether a flag may have this truth value. Only a plain value is known without running any code."""
+        """Return whether a flag may have this truth value. Only a plain value that stays as it is can be known."""
         try:
-            value = functools.reduce(inspect.getattr_static, attributes, read())
+            *owners, value = itertools.accumulate(attributes, inspect.getattr_static, initial=read())
         except (AttributeError, NameError):
+            return True
+        if any(may_assign(attributes, *stock_class(it).__mro__) for it in owners):
             return True
         return bool(value) == truth if type(value) in (bool, int, float, type(None)) else True
 
@@ -257,8 +251,14 @@ def _is_patched(value: object) -> bool:
 
 def _is_called_directly(layer: paddle.nn.Layer) -> bool:
     """Return whether nothing comes between a call of the layer and its class's `forward`."""
-    has_hooks = layer._forward_pre_hooks or layer._forward_post_hooks
-    return not has_hooks and "forward" not in vars(layer) and type(layer).__call__ is paddle.nn.Layer.__call__
+    cls, has_hooks = type(layer), layer._forward_pre_hooks or layer._forward_post_hooks
+    is_usual = cls.__call__ is paddle.nn.Layer.__call__ and cls._build_once is paddle.nn.Layer._build_once
+    return is_usual and not has_hooks and "forward" not in vars(layer)
+
+
+def _is_recompute(callee: object) -> bool:
+    """This is Paddle's function, or that of PaddleNLP or PaddleFormers around it."""
+    return type(callee) is FunctionType and callee.__name__ == "recompute" and package_of(callee).startswith("paddle")
 
 
 def _is_harmless(callee: Any, arguments: Arguments, keywords: Keywords) -> bool:

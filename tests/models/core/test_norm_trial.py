@@ -104,13 +104,13 @@ def test_such_a_kernel_on_a_branch_not_taken_does_not_stop_the_trial():
 
 
 def test_each_configuration_is_tried_once():
-    runs = itertools.count()
-    cls = llama_norm(f"{FORMULA} * (1 + self.config.doubles + 0 * next(runs))", runs=runs)
+    runs = itertools.count().__next__
+    cls = llama_norm(f"{FORMULA} * (1 + self.config.doubles + 0 * runs())", runs=runs)
     first = paddle.nn.LayerList([cls(doubles=False), cls(doubles=True)])
     assert [record.name for record in nd.patch(first).skipped] == ["1"]
-    before = next(runs)
+    before = runs()
     assert len(nd.patch(paddle.nn.LayerList([cls(doubles=False) for _ in range(3)])).patched) == 3
-    assert next(runs) == before + 1
+    assert runs() == before + 1
 
 
 def test_a_trial_leaves_no_trace():

@@ -229,11 +229,18 @@ def failing_rule(layer):
     raise RuntimeError("broken")
 
 
-@pytest.mark.parametrize("rule", [failing_rule, lambda layer: FailingChange()], ids=["planning", "applying"])
-def test_a_failure_leaves_the_model_as_it_was(monkeypatch, rule):
+def test_a_layer_that_cannot_be_examined_is_skipped(monkeypatch):
+    model = Model()
+    monkeypatch.setattr(rules, "RULES", (lambda it: failing_rule(it) if it is model.last else None, *rules.RULES))
+    assert [(it.name, it.reason) for it in nd.patch(model).skipped] == [
+        ("last", "it could not be examined (RuntimeError: broken)")
+    ]
+
+
+def test_a_failure_leaves_the_model_as_it_was(monkeypatch):
     model = Model()
     nd.patch(model.blocks[0])
-    monkeypatch.setattr(rules, "RULES", (lambda it: rule(it) if it is model.last else None, *rules.RULES))
+    monkeypatch.setattr(rules, "RULES", (lambda it: FailingChange() if it is model.last else None, *rules.RULES))
     with pytest.raises(RuntimeError, match="broken"):
         nd.patch(model)
     assert dispatched_calls(model) == 1

@@ -121,8 +121,12 @@ def test_a_pipeline_stage_behind_a_decorator_matches_stock():
     assert_patched_matches_stock(layer, "float32", call=lambda layer, x: layer((paddle.zeros([2, 8]), x))[1])
 
 
-# A pipeline stage marks its inputs as frozen, which only a named release is trusted to do as we know it.
-@pytest.mark.parametrize("path", [it for it in COVERED if not it.endswith("Pipe")], ids=short)
+# A pipeline stage marks its inputs as frozen, which only a named release is trusted to do as we know it. The
+# pre-training DeepseekV2RMSNorm always calls a fused kernel, so a CPU cannot try it.
+NEED_A_NAMED_RELEASE = "Pipe", "deepseek_v3_pretrain.modeling.DeepseekV2RMSNorm"
+
+
+@pytest.mark.parametrize("path", [it for it in COVERED if not it.endswith(NEED_A_NAMED_RELEASE)], ids=short)
 def test_class_passes_its_trial_and_so_needs_no_named_release(monkeypatch, path):
     monkeypatch.setattr("paddleformers.__version__", "9.0.0")
     assert len(nd.patch(build(load(path), fused=False)).patched) == 1

@@ -68,7 +68,7 @@ def test_its_fused_norm_cannot_be_tried_on_a_cpu_and_is_left():
 @pytest.mark.parametrize("cls", [PPOCRV5MobileDet, PPOCRV5ServerDet, PPOCRV5MobileRec, PPOCRV5ServerRec])
 def test_pp_ocr_v5_keeps_its_results(cls):
     def run(model):
-        x = tensor(normal(2, 3, *([64, 64] if "Det" in cls.__name__ else [48, 64])))
+        x = tensor(normal(2, 3, *([64, 64] if "Det" in cls.__name__ else [48, 192])))
         with paddle.no_grad():
             return model.head(model.model(x))
 
