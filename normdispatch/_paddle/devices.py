@@ -239,6 +239,11 @@ def _swap_place(place: Any) -> Any:
     return previous
 
 
+@needs("paddle.base.core:default_cpu_generator", otherwise=lambda: None)
+def host_random_state() -> object:
+    return core.default_cpu_generator().get_state().__getstate__()
+
+
 class _OwnPlace(threading.local):
     place: Any = None
 

@@ -119,8 +119,8 @@ def train_batch_norm():
 
 @pytest.mark.usefixtures("backend")
 @pytest.mark.parametrize("call", [train_batch_norm, *(IGNORING[it][1] for it in IGNORING if "loss" not in it)])
-def test_a_sound_kernel_passes_on_its_first_call_under_a_sum_loss(configure, checks, call):
-    configure(verify="first")
+def test_a_sound_kernel_passes_on_its_first_call_under_a_sum_loss(checks, call):
+    nd.configure(verify="first")
     call().backward()
     assert checks()
     for _ in range(3):
@@ -128,8 +128,8 @@ def test_a_sound_kernel_passes_on_its_first_call_under_a_sum_loss(configure, che
     assert not checks()
 
 
-def test_values_that_give_no_verdict_are_followed_by_a_probe(configure, checks):
-    configure(verify="first")
+def test_values_that_give_no_verdict_are_followed_by_a_probe(checks):
+    nd.configure(verify="first")
     for _ in range(5):
         nd.rms_norm(1e20 * data(4, 8))
     assert checks() == 2

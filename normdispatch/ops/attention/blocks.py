@@ -100,13 +100,14 @@ def _part(tensor: Tensor, axis: int, span: range) -> Tensor:
 def _output_by_blocks(tensors: Tensors, options: Options) -> Tensor:
     blocks, dtype = _Blocks(tensors, options), tensor_dtype(tensors["query"])
     (batch, _, heads, _), value = tensors["query"].shape, blocks.tensors["value"]
+    # The largest block comes first, so that an allocator that keeps freed memory can reuse it for the others.
     parts = [
         blocks.output(blocks.cut(queries), queries)
         if blocks.visible_keys(queries)
         else zeros([batch, heads, len(queries), value.shape[3]], tensor_dtype(value), value.place)
-        for queries in blocks.spans
+        for queries in reversed(blocks.spans)
     ]
-    return cast(swap(paddle.concat(parts, 2)), dtype)
+    return cast(swap(paddle.concat(parts[::-1], 2)), dtype)
 
 
 def gradients(grad: Tensor, tensors: Tensors, options: Options, wanted: Sequence[str]) -> dict[str, Tensor]:
@@ -118,7 +119,7 @@ def gradients(grad: Tensor, tensors: Tensors, options: Options, wanted: Sequence
     blocks.tensors |= {name: _widened(blocks.tensors[name]) for name in wanted}
     grad = cast(swap(grad), tensor_dtype(blocks.tensors["query"]))
     sums = {name: _Sum(blocks.tensors[name], *_AXES.get(name, (None, None))) for name in wanted}
-    for queries in blocks.spans:
+    for queries in reversed(blocks.spans):
         found: Tensors = {}
         if blocks.visible_keys(queries):
             function = functools.partial(blocks.output, queries=queries)
@@ -150,7 +151,7 @@ def _gradients_of(function: Function, grad: Tensor, tensors: Tensors, wanted: Se
 
 
 class _Sum:
-    """One tensor's gradient. Those of its blocks are joined if it has a row for each query, or else added."""
+    """One tensor's gradient. Its blocks come last first, and are joined if it has a row for each query, or added."""
 
     def __init__(self, like: Tensor, query_axis: int | None, key_axis: int | None) -> None:
         self._like, self._key_axis = like, key_axis
@@ -166,7 +167,7 @@ class _Sum:
         elif (axis := self._key_axis) is not None and part.shape != shape:
             shape[axis] -= part.shape[axis]
             part = paddle.concat([part, self._zeros(shape)], axis)
-        self._parts = [self._parts[0] + part] if self._parts and self._query_axis is None else [*self._parts, part]
+        self._parts = [self._parts[0] + part] if self._parts and self._query_axis is None else [part, *self._parts]
 
     def _zeros(self, shape: list[int]) -> Tensor:
         return zeros(shape, tensor_dtype(self._like), self._like.place)

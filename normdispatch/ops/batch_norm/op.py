@@ -11,22 +11,24 @@ from paddle import Tensor
 
 from normdispatch._paddle import devices
 from normdispatch._paddle.devices import call_isolated
-from normdispatch._paddle.tensors import Tensors
+from normdispatch._paddle.tensors import Tensors, tensor_dtype
 from normdispatch._paddle.tracing import hidden_from_tracers, is_traced
 from normdispatch.autograd.copies import off_pinned_memory
 from normdispatch.dispatch.arguments import SYMBOLIC, checked_specs, common_device, is_symbolic
 from normdispatch.dispatch.plan import dispatch, planned
-from normdispatch.dtypes import compute_dtype
+from normdispatch.dtypes import HALVES, compute_dtype
 from normdispatch.ops.batch_norm.steps import RUNNING
 from normdispatch.ops.batch_norm.sync import Channel, channel_to, check_group
 from normdispatch.ops.batch_norm.training import TRAINING, Statistics, Steps
 from normdispatch.ops.channels import check_channel_specs, is_channels_last
 from normdispatch.ops.checks import finite_number, flag
+from normdispatch.ops.primitives import cast
 from normdispatch.verify.notices import warn_once
 
 Operands = tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]
 
 _RUNNING = "running_mean", "running_var"
+_UNROUNDED = "_normdispatch_unrounded"
 
 # The functions of Paddle's recompute modules that repeat a forward, in its reentrant mode and in the other.
 _REPLAYING_FUNCTIONS = frozenset({"backward", "unpack"})
@@ -99,6 +101,7 @@ class _Signature(NamedTuple):
     is_fusable: bool
     suits_paddles_op: bool
     has_plain_statistics: bool  # This says whether the running ones are contiguous blocks of memory.
+    has_half_statistics: bool
     is_global: bool
     momentum: float
 
@@ -157,6 +160,7 @@ def _new_signature(
         is_fusable=steps.per_channel > 1 and x.size > 0 and not steps.leaves_gradients_to_paddle,
         suits_paddles_op=is_traced(operands[0]) and is_float32 and has_like_parameters,
         has_plain_statistics=device is not SYMBOLIC and all(part.is_contiguous() for part in operands[1:3]),
+        has_half_statistics=device is not SYMBOLIC and all(specs[name].dtype in HALVES for name in _RUNNING),
         is_global=not is_training if use_global_stats is None else flag(use_global_stats, "use_global_stats"),
         momentum=checked_momentum(momentum),
     )
@@ -179,7 +183,10 @@ def _update_running(running: Statistics, batch: Statistics, signature: _Signatur
         )
     if count in (0, 1) or _is_replay():
         return
-    updated = dispatch(RUNNING, running + batch, (signature.momentum,))
+    if signature.has_half_statistics:
+        updated = _updated_without_stalling(running, batch, signature.momentum)
+    else:
+        updated = dispatch(RUNNING, running + batch, (signature.momentum,))
     if signature.has_plain_statistics:
         running[0].copy_(updated[0], False)
         running[1].copy_(updated[1], False)
@@ -190,6 +197,20 @@ def _update_running(running: Statistics, batch: Statistics, signature: _Signatur
     # Only a strided write needs a kernel, so it goes first: if that is missing, nothing has changed.
     for target, new in sorted(writes, key=lambda write: is_symbolic(write[0]) or write[0].is_contiguous()):
         _write(target, new)
+
+
+def _updated_without_stalling(running: Statistics, batch: Statistics, momentum: float) -> list[Tensor]:
+    """A half type rounds small steps away, so each tensor keeps its float32 value until other code writes to it."""
+    old = [cast(it, "float32") for it in running]
+    for index, tensor in enumerate(running):
+        exact, rounded = getattr(tensor, _UNROUNDED, (None, None))
+        if exact is not None and exact.place._equals(tensor.place) and exact.shape == tensor.shape:
+            old[index] = paddle.where(rounded == old[index], exact, old[index])
+    new = dispatch(RUNNING, (*old, *batch), (momentum,))
+    updated = [cast(it, tensor_dtype(tensor)) for it, tensor in zip(new, running, strict=True)]
+    for tensor, exact, rounded in zip(running, new, updated, strict=True):
+        setattr(tensor, _UNROUNDED, (exact, cast(rounded, "float32")))
+    return updated
 
 
 def _write(target: Tensor, new: Tensor) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from paddle import Tensor
 
-from normdispatch._paddle.devices import call_isolated, default_place, host_place, is_on_host
+from normdispatch._paddle.devices import call_isolated, default_place, host_place, host_random_state, is_on_host
 from normdispatch._paddle.tensors import (
     Tensors,
     contiguous,
@@ -103,9 +103,8 @@ class PlainFunction:
 
         def run(substitutes: Mapping[str, str]) -> list[TensorSpec]:
             dtypes = {name: substitutes.get(spec.dtype, spec.dtype) for name, spec in specs.items()}
-            results = self.results(
-                {name: from_values(it, dtypes[name], host_place()) for name, it in arrays.items()}, options
-            )
+            tensors = {name: from_values(it, dtypes[name], host_place()) for name, it in arrays.items()}
+            results = self._results_without_draws(tensors, options)
             self._check_closure(results)
             return [TensorSpec(tuple(it.shape), tensor_dtype(it)) for it in results]
 
@@ -132,6 +131,15 @@ class PlainFunction:
             ]
         names = ["the result"] if len(found) == 1 else [f"result {index}" for index in range(len(found))]
         return dict(zip(names, found, strict=True))
+
+    def _results_without_draws(self, tensors: Tensors, options: Options) -> tuple[Tensor, ...]:
+        """Another thread may have moved the generator, so only a second run with other results proves a draw."""
+        before, results = host_random_state(), self.results(tensors, options)
+        if host_random_state() != before:
+            pairs = zip(results, self.results(tensors, options), strict=True)
+            if not all(np.allclose(widen(to_array(a)), widen(to_array(b)), 1e-3, equal_nan=True) for a, b in pairs):
+                raise TypeError(f"{self.name} draws random numbers, which backward would not repeat; pass them in")
+        return results
 
     def _check_closure(self, results: Sequence[Tensor]) -> None:
         """The inputs were frozen and on the CPU, so any other result comes from a tensor that the function holds."""
@@ -191,7 +199,8 @@ class PlainFunction:
 def _values(tensor: Tensor, shape: tuple[int, ...], is_cut: bool) -> Array:
     """The tensor's values, or its first row repeated to fill `shape`."""
     stored = read_elements(contiguous(tensor.detach()), 0, shape[-1]) if is_cut else to_array(tensor)
-    return np.broadcast_to(widen(stored), shape).copy()
+    stored = np.broadcast_to(stored, shape) if is_cut else stored
+    return widen(stored) if stored.dtype == np.uint16 else stored
 
 
 def _refuse_complex(specs: Specs) -> None:

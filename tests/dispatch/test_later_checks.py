@@ -1,0 +1,152 @@
+"""The guard keeps watching a kernel that has passed, catches small errors in small calls, and accuses no sound one."""
+
+import logging
+import tracemalloc
+
+import numpy as np
+import paddle
+import pytest
+
+import normdispatch as nd
+from normdispatch._paddle import passes
+from normdispatch.dispatch.op import OPS
+from support import kernels
+from support.error_rates import trial_calls, was_accused
+from support.tensors import normal, tensor
+
+WRONG_VALUES = "acme .* returned wrong values"
+
+
+@pytest.fixture
+def checks(caplog):
+    with caplog.at_level(logging.DEBUG, "normdispatch"):
+        yield lambda: caplog.text.count("conclusive:")
+
+
+def failing_when(is_wrong, function):
+    def kernel(*arguments):
+        result = function(*arguments)
+        factor = 2.0 if is_wrong(*arguments) else 1.0
+        return [it * factor for it in result] if isinstance(result, tuple | list) else result * factor
+
+    return kernel
+
+
+@pytest.mark.parametrize("sound_calls", [1, 10, 300])
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+def test_a_kernel_that_goes_wrong_later_is_caught_within_as_many_calls_as_it_has_had(register, phase, sound_calls):
+    functions, has_begun = {"forward": OPS["rms_norm"].fallbacks.function, "backward": kernels.backward}, []
+    register(**functions | {phase: failing_when(lambda *_: has_begun, functions[phase])})
+    x, weight = tensor(normal(4, 8), trainable=True), tensor(normal(8), trainable=True)
+
+    def call(times):
+        for _ in range(times):
+            nd.rms_norm(x, weight).square().sum().backward()
+
+    call(sound_calls)
+    has_begun.append(True)
+    with pytest.warns(nd.DispatchWarning, match=WRONG_VALUES):
+        call(sound_calls + 1)
+
+
+def test_a_larger_call_of_a_trusted_class_is_checked_at_once(register):
+    register(failing_when(lambda x, *_: x.shape[0] > 40, OPS["rms_norm"].fallbacks.function))
+    for _ in range(100):
+        nd.rms_norm(tensor(normal(33, 8)), tensor(normal(8)))
+    with pytest.warns(nd.DispatchWarning, match=WRONG_VALUES):
+        nd.rms_norm(tensor(normal(41, 8)), tensor(normal(8)))
+
+
+def test_checks_grow_with_the_logarithm_of_the_calls(checks):
+    x = tensor(normal(4, 8))
+    for _ in range(4096):
+        nd.rms_norm(x)
+    assert 10 <= checks() <= 13
+
+
+def test_a_cache_that_grows_at_each_token_is_not_checked_at_each(checks):
+    query, cache = tensor(normal(1, 1, 2, 8)), tensor(normal(1, 2048, 2, 8))
+    for length in range(1025, 2048):
+        nd.attention(query, cache[:, :length], cache[:, :length])
+    assert checks() < 1023 / 6
+
+
+def test_the_setting_first_stops_at_the_first_pass(checks):
+    nd.configure(verify="first")
+    for rows in (33, 33, 33, 60):
+        nd.rms_norm(tensor(normal(rows, 8)))
+    assert checks() == 1
+
+
+@pytest.mark.parametrize("factor", [1.0, 1.05, 0.95])
+def test_an_error_of_five_percent_is_always_caught_and_a_sound_kernel_never(factor):
+    """benchmarks/guard.py does the same with thousands of calls."""
+    assert [it for it in trial_calls(60) if was_accused(it, factor) == (factor == 1)] == []
+
+
+def peak_bytes(function):
+    """NumPy reports its arrays to tracemalloc, and neither Paddle nor the CPU backend does."""
+    tracemalloc.start()
+    try:
+        function()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_the_check_of_attention_does_not_grow_with_the_cache(checks):
+    query, peaks = tensor(normal(1, 1, 2, 64), trainable=True), []
+    for length in 1 << 12, 10 << 12:
+        key, value = (tensor(normal(1, length, 2, 64, seed=it), trainable=True) for it in (1, 2))
+        grad = tensor(normal(1, 1, 2, 64))
+        peaks.append(peak_bytes(lambda: nd.attention(query, key, value).backward(grad)))  # noqa: B023
+    assert checks() == 4
+    assert peaks[1] < 1.5 * peaks[0]
+
+
+@nd.op("later_checks.gated")
+def gated(x, scale):
+    return x * paddle.nn.functional.sigmoid(x * scale)
+
+
+@nd.op("later_checks.running_sum")
+def running_sum(x):
+    return x.cumsum(0)
+
+
+def test_a_large_call_of_a_users_op_is_checked_by_rows_that_it_has_not_declared(checks):
+    x, scale = tensor(normal(8192, 512), trainable=True), tensor(normal(512), trainable=True)
+    grad = tensor(normal(8192, 512, seed=1))
+    nd.configure(verify="off")
+    gated(x, scale)
+    nd.configure(verify="periodic")
+    assert peak_bytes(lambda: gated(x, scale).backward(grad)) < 8 * 8192 * 512
+    assert checks() == 2
+
+
+@pytest.mark.parametrize("is_sound", [True, False])
+def test_rows_that_depend_on_others_are_checked_whole(register, is_sound):
+    register(lambda x: x.cumsum(0) if is_sound else x * 1.0, op="later_checks.running_sum")
+    x = tensor(normal(1024, 512))
+    if is_sound:
+        running_sum(x)
+        assert nd.stats().calls["later_checks.running_sum", "acme"] == 1
+    else:
+        with pytest.warns(nd.DispatchWarning, match=WRONG_VALUES):
+            running_sum(x)
+
+
+def test_an_op_that_draws_random_numbers_is_refused():
+    noisy = nd.op("later_checks.noisy")(lambda x: x + paddle.randn(x.shape))
+    with pytest.raises(TypeError, match="draws random numbers"):
+        noisy(tensor(normal(4, 8)))
+
+
+def test_a_backward_that_creates_a_graph_frees_nothing_whatever_it_says_of_retaining(monkeypatch):
+    """A later Paddle has `backward(create_graph=True)`, whose `retain_graph` may be False."""
+    x = tensor(normal(3, 4), "float64", trainable=True)
+    y = nd.rms_norm(x)
+    y.register_hook(lambda grad: setattr(passes.running, "frees_graph", True))
+    (first,) = paddle.grad(y.sin().sum(), x, create_graph=True)
+    first.square().sum().backward()
+    assert np.isfinite(x.grad.numpy()).all()
