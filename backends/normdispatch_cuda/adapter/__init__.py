@@ -10,8 +10,8 @@ import normdispatch as nd
 from ..launch import DTYPES
 from . import batch_norm, masks, row_norms
 
-# These rank below the vendor backend, which starts at 60, until they have passed `make gpu-check` on hardware.
-PRIORITY = 40
+# The guard cannot catch a crash, so these rank below all of Paddle's own kernels until they have run on a GPU.
+PRIORITY = 20
 TESTED_ON = "a CPU emulation only: it is unproven on a GPU"
 
 
