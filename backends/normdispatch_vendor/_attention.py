@@ -80,9 +80,13 @@ _FLAG_ONLY = Limit(
 )
 
 
+def _hidden(like: Tensor) -> float:
+    """No mask goes below this finite value, because a closed kernel may make NaN of a block of -inf."""
+    return max(float(paddle.finfo(like.dtype).min), -1e30)
+
+
 def additive(keep: Tensor, like: Tensor) -> Tensor:
-    """Hide with a finite value, because a closed kernel may make NaN of a block of -inf."""
-    return _where(keep, _filled(keep.shape, 0.0, like), max(paddle.finfo(like.dtype).min, -1e30))
+    return _where(keep, _filled(keep.shape, 0.0, like), _hidden(like))
 
 
 @dataclass(frozen=True)
@@ -114,7 +118,7 @@ class Attention:
         )
 
     def entry_for_float_masks(self) -> Entry:
-        """This is for a kernel that takes -inf. Its own backward is wrong for a row that a huge finite value hides."""
+        """The kernel's own backward is wrong for a row that a huge finite value hides."""
         return Entry(
             "attention",
             f"{self.name} with a float mask",
@@ -180,7 +184,10 @@ def _attend_with_addend(
     addend = _where(sees_a_key, addend, 0.0)
     highest = addend.max(-1, keepdim=True)
     is_uniform = highest < _ABSORBS_SCORES
-    addend = (addend - _where(is_uniform, highest, 0.0)).astype(query.dtype)
+    # A row near the floor is lifted, so that its hidden keys stay far below the others.
+    floor = _hidden(query)
+    addend = addend - _where(highest < max(floor / 2, _ABSORBS_SCORES), highest, 0.0)
+    addend = _where((addend < floor).logical_not(), addend, floor).astype(query.dtype)
     query = _where(_heads_second(is_uniform.logical_not()), query, 0.0)
     return _where(_heads_second(sees_a_key), run(*_operands(query, key, value), addend, False, scale), 0.0)
 

@@ -16,7 +16,7 @@ from .devices import vendors_of
 
 BACKEND = "paddle"
 
-# This is below our own kernels, the lowest of which has 40.
+# This is below our kernels that have run on their hardware, and above those that have not.
 _PRIORITY = 30
 _DTYPES = *NARROW, FLOAT64
 _TESTED_ON = "x86-64 CPUs (layer_norm), and otherwise a stand-in device only"

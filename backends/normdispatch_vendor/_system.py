@@ -37,8 +37,11 @@ class System:
     registry: Mapping[str, frozenset[tuple[str, str]]]  # by kernel: its (device, dtype) pairs
     black_list: frozenset[str]  # kernels that the user sends to the CPU
     capability: Callable[[int], tuple[int, int]]  # It takes the id of a CUDA device.
-    flag: Callable[[str], object]
-    is_set: Callable[[str], bool]  # an environment variable, to any value
+    flag: Callable[..., object]  # It takes a name, and may take the default of a plug-in's own flag.
+    variable: Callable[[str], str | None]  # It reads the environment.
+
+    def is_set(self, name: str) -> bool:
+        return self.variable(name) is not None
 
     def has_kernel(self, name: str, device: str, dtype: str) -> bool:
         return (device, dtype) in self.registry.get(name, ()) and name not in self.black_list
@@ -58,7 +61,7 @@ class System:
             frozenset({*listed, *map(core._get_phi_kernel_name, listed)}),
             _capability,
             _flag,
-            os.environ.__contains__,
+            os.environ.get,
         )
 
 
@@ -74,11 +77,11 @@ def _capability(device_id: int) -> tuple[int, int]:
     return major, minor
 
 
-def _flag(name: str) -> object:
+def _flag(name: str, default: bool = False) -> object:
     try:
         return paddle.get_flags(name)[name]
     except ValueError:  # a plug-in's own flag, which Paddle does not know. npu reads only its first letter.
-        return os.environ.get(name, "0")[:1] in ("", "t", "T", "y", "Y", "1")
+        return os.environ.get(name, str(default))[:1] in ("", "t", "T", "y", "Y", "1")
 
 
 def accelerators() -> list[str]:

@@ -19,6 +19,11 @@ _CHANNELS_LAST = Limit(
     "it ignores channels last", lambda call, system: call.options["channels_last"] and rank_of(call) > 2
 )
 _NO_BACKWARD = Limit("its backward is registered, but raises", lambda call, system: call.needs_grad)
+# The row norms need no such limit, since they reshape x first and that restores the order.
+_PRIVATE_ORDER = Limit(
+    "with PADDLE_ENABLE_TRANSPOSE_OPT=true a tensor of rank 4 may be in a private order, which it ignores",
+    lambda call, system: rank_of(call) == 4 and system.variable("PADDLE_ENABLE_TRANSPOSE_OPT") == "true",
+)
 
 
 def _load() -> Callable[..., Any]:
@@ -42,7 +47,7 @@ _ATTENTION = Attention(
     _load_attention,
     [*SHAPES, *MASKS],
     [FLOAT16],
-    [dim_up_to(512), Limit("the heads must share the mask", lambda call, system: mask_heads(call) > 1)],
+    [dim_up_to(512), Limit("the heads must share the mask", lambda call, system: mask_heads(call) > 1), _PRIVATE_ORDER],
     has_gradient=False,
     needs_mask=True,
 )
@@ -62,7 +67,7 @@ VENDOR = Vendor(
             limits=[Limit("it needs a residual", lambda call, system: "residual" not in call.features), UNTESTED_SIZE],
         ),
         stub("it is a stub that returns uninitialised memory"),
-        *batch_norm(_DTYPES, [_CHANNELS_LAST], backward_limits=[_NO_BACKWARD]),
+        *batch_norm(_DTYPES, [_CHANNELS_LAST, _PRIVATE_ORDER], backward_limits=[_NO_BACKWARD]),
         _ATTENTION.entry(),
     ],
     STAND_IN,

@@ -10,7 +10,7 @@ import normdispatch as nd
 from .. import _softmax
 from .._attention import MASKS, SHAPES, dim_of, dim_up_to, flash_attn, needs_whole_mask
 from .._batch_norm import batch_norm
-from .._entry import FLOAT16, FLOAT32, HALVES, NARROW, SIGNATURES, Vendor
+from .._entry import FLOAT16, FLOAT32, NARROW, SIGNATURES, Vendor
 from .._limits import Limit, first_input, never, rank_of
 from .._norms import group_norm, layer_norm
 from .._paddle_rms_norm import FUNCTIONAL, cuda_limits, fused_rms_norm
@@ -67,8 +67,8 @@ _GROUP_NORM_LIMITS = [
         lambda call, system: call.needs_grad and call.options["channels_last"],
     ),
 ]
-# Both sum raw squares in float32, so a large mean ruins a float32 result.
-NORMS = [layer_norm(HALVES), group_norm(HALVES, _GROUP_NORM_LIMITS)]
+# Both sum raw squares in float32, which a large mean ruins in any dtype.
+NORMS = [layer_norm(centre_first=True), group_norm(NARROW, _GROUP_NORM_LIMITS, centre_first=True)]
 
 FLASH_LIMITS = [
     dim_up_to(256),

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
-from .._attention import MASKS, SHAPES, flash_attn
+from .._attention import SHAPES, flash_attn
 from .._batch_norm import batch_norm
 from .._entry import FLOAT16, FLOAT32, NARROW, STAND_IN, Vendor
+from .._limits import Limit
 from .._paddle_rms_norm import cuda_limits, fused_rms_norm
 from .gpu import CUDNN_LIMITS, FLASH_LIMITS, LARGE_BATCH, NORMS, SMALL_EPSILON
 
-_FLASH = flash_attn([*SHAPES, *MASKS], FLASH_LIMITS)
+_OLDER_LIBRARY = Limit(
+    "with FLAGS_enable_ixattnbkd off it waits for the device, which breaks a graph's capture",
+    lambda call, system: not system.flag("FLAGS_enable_ixattnbkd", True),
+)
+# It gets no mask, because it would wait to read the mask's least value, which breaks a graph's capture too.
+_FLASH = flash_attn(SHAPES, [*FLASH_LIMITS, _OLDER_LIBRARY])
 
 VENDOR = Vendor(
     "iluvatar_gpu",
@@ -17,7 +23,6 @@ VENDOR = Vendor(
         fused_rms_norm(NARROW, cuda_limits(knows_shared_memory=False)),
         *batch_norm([FLOAT32, FLOAT16], [*CUDNN_LIMITS, SMALL_EPSILON], statistics_limits=[LARGE_BATCH], has_sums=True),
         _FLASH.entry(),
-        _FLASH.entry_for_float_masks(),
     ],
     STAND_IN,
     stock=NORMS,

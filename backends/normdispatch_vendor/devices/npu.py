@@ -11,7 +11,7 @@ from paddle import Tensor
 from .._attention import MASKS, SHAPES, Attention, Run, dim_up_to, lengths
 from .._batch_norm import batch_norm
 from .._entry import FLOAT16, FLOAT32, NARROW, STAND_IN, Entry, MissingError, Vendor, custom_op
-from .._limits import UNTESTED_SIZE, Limit
+from .._limits import UNTESTED_SIZE, Limit, rank_of
 from .._norms import group_norm, layer_norm
 from .._paddle_rms_norm import stub
 from .._system import custom_op_argument_count
@@ -19,6 +19,10 @@ from .._system import custom_op_argument_count
 _STORAGE_FORMAT = Limit(
     "with FLAGS_npu_storage_format it raises for channels last, and gives results in a private layout",
     lambda call, system: system.flag("FLAGS_npu_storage_format"),
+)
+_PRIVATE_INPUT = Limit(
+    "with FLAGS_npu_storage_format a tensor of rank 4 or more may be in a private layout, which it ignores",
+    lambda call, system: rank_of(call) >= 4 and system.flag("FLAGS_npu_storage_format"),
 )
 _BAND = Limit("it sees at most 65,536 positions to either side", lambda call, system: max(lengths(call)) > 65_536)
 
@@ -53,7 +57,7 @@ _ATTENTION = Attention(
     "flash_attention_npu",
     _load_attention,
     [*SHAPES, *MASKS],
-    limits=[dim_up_to(256), _BAND],
+    limits=[dim_up_to(256), _BAND, _PRIVATE_INPUT],
     to_mask=lambda keep, query: keep.logical_not(),  # True means hidden.
 )
 
@@ -61,7 +65,7 @@ VENDOR = Vendor(
     "npu",
     "Huawei Ascend",
     [
-        Entry("rms_norm", "rms_norm_npu", _load, dtypes=NARROW, limits=[UNTESTED_SIZE]),
+        Entry("rms_norm", "rms_norm_npu", _load, dtypes=NARROW, limits=[UNTESTED_SIZE, _PRIVATE_INPUT]),
         stub("it is registered only for export, and raises"),
         # It is registered for float64 too, but keeps its statistics in float32.
         *batch_norm([FLOAT32, FLOAT16], [_STORAGE_FORMAT], has_sums=True),
@@ -70,8 +74,8 @@ VENDOR = Vendor(
     STAND_IN,
     stock=[
         # Its backward is not given epsilon.
-        layer_norm(has_gradient=False),
+        layer_norm(NARROW, [_PRIVATE_INPUT], has_gradient=False),
         # Its backward divides by the weight, and on older toolkits its forward squares float16 values in float16.
-        group_norm([FLOAT32], has_gradient=False),
+        group_norm([FLOAT32], [_PRIVATE_INPUT], has_gradient=False),
     ],
 )

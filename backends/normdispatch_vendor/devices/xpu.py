@@ -7,8 +7,8 @@ from typing import Any
 
 from .._attention import MASKS, SHAPES, dim_up_to, flash_attn
 from .._batch_norm import batch_norm
-from .._entry import FLOAT16, FLOAT32, NARROW, SIGNATURES, Entry, Vendor, from_package
-from .._limits import UNTESTED_SIZE, Limit, frozen, no_gradient_with, overflows_32_bits, rank_of
+from .._entry import BFLOAT16, FLOAT16, FLOAT32, NARROW, SIGNATURES, Entry, Vendor, from_package
+from .._limits import UNTESTED_SIZE, Limit, frozen, no_gradient_with, overflows_32_bits
 from .._norms import group_norm, layer_norm
 from .._paddle_rms_norm import NULL_GRADIENT, fused_rms_norm, fused_rms_norm_ext
 from .._softmax import fused_softmax_mask
@@ -27,8 +27,9 @@ _INFERENCE_ONLY = Limit(
     "XPU_RMS_NORM_INFER_OPT drops the statistic that its backward needs",
     lambda call, system: call.needs_grad and system.is_set("XPU_RMS_NORM_INFER_OPT"),
 )
-_NO_DEPTH = Limit(
-    "its backward may ignore the last axis of a volume", lambda call, system: call.needs_grad and rank_of(call) == 5
+_HALF_PRODUCTS = Limit(
+    "XPU_PADDLE_FA_TGEMM_FLOAT16 makes it multiply bfloat16 in float16, whose range is smaller",
+    lambda call, system: call.dtype == BFLOAT16 and system.is_set("XPU_PADDLE_FA_TGEMM_FLOAT16"),
 )
 _HALF_SUMS = Limit(
     "XPU_PADDLE_FA_TACCUM_FLOAT16 makes it sum in float16",
@@ -60,8 +61,8 @@ VENDOR = Vendor(
             rank=3,
         ),
         fused_softmax_mask([FLOAT32], [UNTESTED_SIZE]),
-        *batch_norm([FLOAT32, FLOAT16], backward_limits=[_NO_DEPTH]),
-        flash_attn([*SHAPES, *MASKS], [dim_up_to(256), _HALF_SUMS]).entry(),
+        *batch_norm([FLOAT32, FLOAT16], has_sums=True),
+        flash_attn([*SHAPES, *MASKS], [dim_up_to(256), _HALF_SUMS, _HALF_PRODUCTS]).entry(),
     ],
     SIGNATURES,
     stock=[layer_norm(), group_norm()],

@@ -32,6 +32,7 @@ class Attention {
         PD_CHECK(shape.size() == 4 && shape[0] == batch && shape[2] == queries && shape[3] == keys, "the mask must be whole");
         addends_ = broadcast(mask, {batch, heads, queries, keys});
         for (double& addend : addends_) {
+            PD_CHECK(addend != -INFINITY, "the library is closed, so nothing shows that it takes -inf");
             if (mask.dtype() == DataType::BOOL) addend = addend ? -INFINITY : 0;
             // CUDA's kernel adds the mask to unscaled scores, and overflows on the way.
             if (is_cuda_port) addend = float(addend / scale) * scale;
@@ -94,11 +95,12 @@ class Attention {
 };
 
 Attention flash(const Dense& query, const Dense& key, const Dense& value, const Optional& mask, bool causal) {
-    Attention attention(query, key, value, causal || vendor == "sdaa");
+    Attention attention(query, key, value, vendor == "sdaa" ? bool(mask) : causal);
     PD_CHECK(attention.dim % 8 == 0 && attention.dim <= (is_cuda_port ? 256 : 128), "the dim is unsupported");
     PD_CHECK(is_cuda_port || query.dims() == key.dims(), "the key is read with the query's shape");
     if (mask && is_cuda_port) {
         PD_CHECK(!causal && mask->dtype() == query.dtype(), "the mask is causal too, or has another dtype");
+        if (vendor == "iluvatar_gpu") launched += "wait ";  // It reads the mask's least value on the host.
         attention.add(*mask);
     }
     return attention;

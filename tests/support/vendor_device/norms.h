@@ -97,6 +97,17 @@ void group_norm(const Context& context, const Dense& x, const Optional& scale, c
     groups_of(x, groups, layout).forward(context, x, scale, shift, epsilon, y, mean, variance);
 }
 
+// npu and sdaa declare a float epsilon, whatever Paddle passes.
+void group_norm_of_a_float(const Context& context, const Dense& x, const Optional& scale, const Optional& shift,
+                           float epsilon, int groups, const std::string& layout, Dense* y, Dense* mean,
+                           Dense* variance) {
+    const int64_t channels = scale->numel();
+    const bool is_wide = x.dtype() == DataType::FLOAT32;
+    const int64_t most = channels % 16 ? (is_wide ? 9216 : 13824) : (is_wide ? 6656 : 9216);
+    PD_CHECK(vendor != "sdaa" || channels <= most, "there are too many channels");
+    group_norm(context, x, scale, shift, epsilon, groups, layout, y, mean, variance);
+}
+
 void group_norm_grad(const Context& context, const Dense& x, const Optional& scale, const Optional&, const Dense&,
                      const Dense&, const Dense&, const Dense& grad, GROUP_NORM_EPSILON epsilon, int groups,
                      const std::string& layout, Dense* dx, Dense* dscale, Dense* dshift) {

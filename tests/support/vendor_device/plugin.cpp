@@ -64,10 +64,9 @@ void add_fused_kernels() {
         add_kernel("layer_norm", layer_norm, {f32, f16});
         add_kernel("layer_norm_grad", layer_norm_grad, {f32, f16});
     }
-    if (vendor == "acme" || vendor == "npu" || is_cuda_port) {
-        add_kernel("group_norm", group_norm, {f32, f16});
-        add_kernel("group_norm_grad", group_norm_grad, {f32, f16});
-    }
+    if (vendor == "npu" || vendor == "sdaa") add_kernel("group_norm", group_norm_of_a_float, {f32, f16});
+    if (vendor == "acme" || is_cuda_port) add_kernel("group_norm", group_norm, {f32, f16});
+    if (vendor == "acme" || vendor == "npu" || is_cuda_port) add_kernel("group_norm_grad", group_norm_grad, {f32, f16});
     if (vendor == "acme") add_kernel("rsqrt", rsqrt_five_percent_off, {f32});
     if (vendor == "metax_gpu") {
         add_kernel("fused_softmax_mask", fused_softmax_mask, {f32, f16});
