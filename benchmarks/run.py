@@ -14,6 +14,7 @@ import attention
 import attention_memory
 import batch_norm
 import group_norm
+import guard
 import headline
 import layer_norm
 import masked_mean
@@ -47,6 +48,9 @@ PER_THREAD_COUNT = {
 ONCE = {
     "memory": robustness.memory,
     "attention_memory": attention_memory.memory,
+    "guard_memory": guard.memory,
+    "guard_time": guard.long_run,
+    "guard_verdicts": guard.error_rates,
     "busy_cores": robustness.busy_cores,
     "scaling": scaling.ten_times,
     "sync": syncing.two_ranks,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import platform
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,9 @@ import normdispatch as nd
 from ._devices import refuse_device
 
 FLOATS = ("float32", "float64", "float16", "bfloat16")
+
+# The NEON kernels have never run on hardware, so they rank below Paddle's own.
+_PRIORITY = 50 if platform.machine().lower() in ("x86_64", "amd64") else 20
 
 Prepare = Callable[[nd.Call], Callable[..., Any]]
 
@@ -31,7 +35,7 @@ def cpu_kernel(
         dtypes=FLOATS,
         forward=forward,
         backward=backward,
-        priority=50,
+        priority=_PRIORITY,
         supports=supports,
         features=["prepare", *features],
         tested_on="x86-64 hardware with AVX2 and with AVX-512; NEON under emulation only",

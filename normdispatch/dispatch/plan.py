@@ -447,10 +447,14 @@ class Plan:
         return _Trust(kernel, record, self.tally(kernel, phase))
 
     def _is_check_due(self, kernel: Kernel, phase: str) -> bool:
-        # Reading a value waits for the device, which would break a capture.
-        if self._is_never_checked(kernel, phase) or devices.is_capturing_graph():
+        if self._is_never_checked(kernel, phase):
             return False
-        return self._record(kernel, phase).is_check_due(self._size) or self.settings.verify == "always"
+        record = self._record(kernel, phase)
+        if not devices.is_capturing_graph():  # Reading a value waits for the device, which would break a capture.
+            return record.is_check_due(self._size) or self.settings.verify == "always"
+        if not record.calls:
+            raise KernelError(f"{self._summary()} cannot be checked while a graph is captured; run it once before")
+        return False
 
     def _no_kernel(self, phase: str, forward: Kernel | None) -> NoKernelError:
         reasons = [

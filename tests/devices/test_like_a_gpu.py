@@ -111,6 +111,16 @@ def test_a_capture_meets_no_blocking_copy(gpu):
 
 
 @on_a_device
+def test_a_call_that_has_never_been_checked_is_not_captured(gpu):
+    inputs = inputs_on(card(0))
+    with (
+        mock.patch.object(devices, "is_capturing_graph", return_value=True),
+        pytest.raises(nd.KernelError, match="run it once before"),
+    ):
+        train(*inputs)
+
+
+@on_a_device
 def test_a_queued_upload_holds_no_python_object(gpu):
     held, copy_to = [], paddle.Tensor._copy_to
 

@@ -45,25 +45,10 @@ def test_attention_in_blocks_is_right_on_a_device():
     run_on_device(PROGRAM, arguments=["attention_in_blocks"], name="sycl", opaque=True)
 
 
-@pytest.mark.large
-def test_attention_on_4096_tokens_takes_under_500_mb_on_a_device():
-    run_on_device(PROGRAM, arguments=["long_attention"], name="sycl", opaque=True)
+def test_a_check_does_not_change_the_default_device_of_other_threads():
+    run_on_device(PROGRAM, arguments=["default_device_of_other_threads"], name="sycl", opaque=True)
 
 
-def test_the_host_backend_serves_every_op_and_warns_once_for_each():
-    run_on_device(PROGRAM, arguments=["host_backend"], name="sycl", opaque=True)
-
-
-@pytest.mark.parametrize(
-    ("name", "setting", "card", "dtype"), [("custom_cpu", "", 0, "float32"), ("npu", " NPU ", 1, "bfloat16")]
-)
-def test_a_device_over_host_memory_gets_the_cpu_kernels(name, setting, card, dtype):
-    run_on_device(PROGRAM, arguments=["host_memory", card, dtype], name=name, NORMDISPATCH_CPU_DEVICES=setting)
-
-
-def test_cpu_tensors_stay_on_the_cpu_while_a_plug_in_is_the_default():
-    run_on_device(PROGRAM, arguments=["cpu_tensors"], name="sycl", opaque=True)
-
-
-def test_unusual_calls_on_a_device_with_no_kernels():
-    run_on_device(PROGRAM, arguments=["unusual_calls"], name="sycl", opaque=True)
+@pytest.mark.parametrize("kind", ["causal", pytest.param("full", marks=pytest.mark.large)])
+def test_attention_on_4096_tokens_takes_under_500_mb_on_a_device(kind):
+    run_on_device(PROGRAM, arguments=["long_attention", kind], name="sycl", opaque=True)

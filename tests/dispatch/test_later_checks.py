@@ -96,7 +96,7 @@ def peak_bytes(function):
 
 def test_the_check_of_attention_does_not_grow_with_the_cache(checks):
     query, peaks = tensor(normal(1, 1, 2, 64), trainable=True), []
-    for length in 1 << 12, 10 << 12:
+    for length in 1 << 15, 5 << 15:
         key, value = (tensor(normal(1, length, 2, 64, seed=it), trainable=True) for it in (1, 2))
         grad = tensor(normal(1, 1, 2, 64))
         peaks.append(peak_bytes(lambda: nd.attention(query, key, value).backward(grad)))  # noqa: B023

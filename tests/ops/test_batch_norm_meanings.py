@@ -240,3 +240,14 @@ def test_a_bad_argument_is_named_and_changes_nothing(change, error, words):
     with pytest.raises(error, match=words):
         nd.sync_batch_norm(**{**good, **change})
     assert (mean.tolist(), variance.tolist(), nd.stats().calls) == ([0] * 3, [1] * 3, {})
+
+
+def test_half_precision_statistics_reach_their_true_values(dtype):
+    """Rounded at each step, they would stop where a hundredth of the distance is under half their spacing."""
+    x, running = tensor([[1.0], [5.0]]), (tensor([0.0], dtype), tensor([1.0], dtype))
+    for _ in range(1200):
+        nd.batch_norm(x, *running, training=True, momentum=0.99)
+    assert [values(it).item() for it in running] == [3, 4]
+    running[0].set_value(tensor([103.0], dtype))
+    nd.batch_norm(x, *running, training=True, momentum=0.5)
+    assert [values(it).item() for it in running] == [53, 4]

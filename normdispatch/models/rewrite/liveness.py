@@ -16,7 +16,7 @@ KNOWN_ATTRIBUTES = frozenset({"shape", "ndim", "dtype", "stop_gradient"})
 # The items of a tuple are told apart up to this index, which stands for all later ones too.
 LAST_ITEM = 4
 _MOST_ALTERNATIVES = 8
-_SCOPES = ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef
+_UNFOLLOWED = ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp, ast.NamedExpr, ast.Try, ast.Match
 
 
 class Flag(NamedTuple):
@@ -69,11 +69,11 @@ def _names_in(nodes: Iterable[ast.AST]) -> set[str]:
     return {it.id for node in nodes for it in ast.walk(node) if isinstance(it, ast.Name)}
 
 
-def _is_unfollowed(node: ast.AST) -> bool:
+def _unfollowed(node: ast.AST) -> list[ast.AST]:
+    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):  # Its body captures what it reads.
+        return [it for it in ast.iter_child_nodes(node) if not isinstance(it, ast.stmt)]
     suppresses = isinstance(node, ast.With) and any("suppress" in ast.unparse(it) for it in node.items)
-    return suppresses or isinstance(
-        node, (*_SCOPES, ast.NamedExpr, ast.Try, ast.Match, getattr(ast, "TryStar", ast.Try))
-    )
+    return [node] if suppresses or isinstance(node, (*_UNFOLLOWED, getattr(ast, "TryStar", ast.Try))) else []
 
 
 class Liveness:
@@ -83,7 +83,7 @@ class Liveness:
         self.demands: dict[ast.AST, Demand] = {}  # This has each expression.
         inner = [it for statement in definition.body for it in ast.walk(statement)]
         # These names may be read at any time, so they never hold a deferred value.
-        self.untracked = _names_in(it for it in inner if _is_unfollowed(it)).union(captured)
+        self.untracked = _names_in(part for it in inner for part in _unfollowed(it)).union(captured)
         self.untracked |= {name for it in inner if isinstance(it, ast.Global) for name in it.names}
         self.extensions = {node: it for node, it in extensions(definition).items() if it.name not in self.untracked}
         self._lists = {it.name for node, it in self.extensions.items() if isinstance(node, ast.Expr)}

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import importlib
 import inspect
-import itertools
 import math
 import operator
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -193,10 +192,12 @@ class Runtime:
     def may_be(truth: bool, read: Callable[[], object], attributes: tuple[str, ...]) -> bool:
         """Return whether a flag may have this truth value. Only a plain value that stays as it is can be known."""
         try:
-            *owners, value = itertools.accumulate(attributes, inspect.getattr_static, initial=read())
+            value = read()
+            for name in attributes:
+                if may_assign(attributes, *stock_class(value).__mro__):
+                    return True
+                value = inspect.getattr_static(value, name)
         except (AttributeError, NameError):
-            return True
-        if any(may_assign(attributes, *stock_class(it).__mro__) for it in owners):
             return True
         return bool(value) == truth if type(value) in (bool, int, float, type(None)) else True
 

@@ -1,8 +1,10 @@
 """Checks on a device with no kernels of its own. The first argument names the function to run."""
 
+import contextlib
 import functools
 import resource
 import sys
+import threading
 
 import numpy as np
 import paddle
@@ -104,10 +106,33 @@ def attention_in_blocks():
     assert nd.stats().calls["masked_softmax", "composed"] > 16
 
 
-def long_attention():
+def default_device_of_other_threads():
+    seen, both_inside = [], threading.Barrier(2)
+
+    def look():
+        seen.append((paddle.get_device(), str(paddle.ones([1]).place)))
+
+    @nd.op("acme.watched")
+    def watched(x):
+        if x.place.is_cpu_place():
+            (other := threading.Thread(target=look)).start()
+            other.join()
+            with contextlib.suppress(threading.BrokenBarrierError):
+                both_inside.wait(1)
+        return x * paddle.arange(4, dtype=x.dtype)
+
+    threads = [threading.Thread(target=watched, args=[tensor(normal(rows, 4), place=card(0))]) for rows in (2, 20)]
+    for step in threading.Thread.start, threading.Thread.join:
+        list(map(step, threads))
+    look()
+    assert len(seen) > 4
+    assert set(seen) == {("sycl:0", "Place(sycl:0)")}
+
+
+def long_attention(causal):
     def train(tokens):
         inputs = [tensor(normal(1, tokens, 8, 32, seed=seed), trainable=True) for seed in range(3)]
-        nd.attention(*inputs).sum().backward()
+        nd.attention(*inputs, causal=causal == "causal").sum().backward()
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
     before = train(64)

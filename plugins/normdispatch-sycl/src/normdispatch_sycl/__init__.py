@@ -34,6 +34,7 @@ def normdispatch_kernels() -> Iterator[nd.Kernel]:
             forward=forward,
             backward=backward,
             features=["prepare", *features],
+            priority=20,  # These have never run on a GPU, so they rank below Paddle's own.
             supports=_supports,
             tested_on="an OpenCL CPU device only, never on a GPU",
         )
