@@ -40,12 +40,12 @@ def tensor_dtype(tensor: Any) -> str:
     return _DTYPE_NAMES_BY_ID.get(id(dtype)) or dtype_name(dtype)
 
 
-@needs(TENSOR + "_is_initialized", TENSOR + "_is_dense_tensor_hold_allocation", otherwise=lambda tensor: True)
 def promote(a: paddle.dtype, b: paddle.dtype) -> paddle.dtype:
     """The dtype of an op on tensors of two float dtypes."""
     return a if a == b else paddle.float64 if paddle.float64 in (a, b) else paddle.float32
 
 
+@needs(TENSOR + "_is_initialized", TENSOR + "_is_dense_tensor_hold_allocation", otherwise=lambda tensor: True)
 def is_allocated(tensor: Tensor) -> bool:
     """Ask this first, because reading the place or the strides of an unallocated tensor can crash."""
     return bool(tensor._is_initialized() or (0 in tensor.shape and tensor._is_dense_tensor_hold_allocation()))

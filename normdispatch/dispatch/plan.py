@@ -325,8 +325,10 @@ class Plan:
         result, samples = check(inputs, grads)
         evidence = Evidence(precisions).add(samples)
         is_conclusive = (of_probes if is_probed else evidence).is_conclusive
-        for seed in range(1, _MOST_PROBES) if not record.calls and self._size <= _SMALL_CALL else ():
-            if not (evidence.is_scant and run_probe(evidence, seed)):
+        # The probes are judged apart from the call, whose large bias or mean may swamp an error in the rest.
+        needs_more = not record.calls and self._size <= _SMALL_CALL and evidence.is_scant
+        for seed in range(1, _MOST_PROBES + 1) if needs_more else ():
+            if not (run_probe(of_probes, seed) and of_probes.is_scant):
                 break
         record.add_check(self._size, is_conclusive := is_conclusive and not self._probes.has_neutral_integers(inputs))
         logger.debug("checked %s %s of %s; conclusive: %s", kernel.backend, phase, self._summary(), is_conclusive)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields, replace
 from inspect import Parameter
 from typing import Any, TypeVar, cast
@@ -70,6 +70,7 @@ def define(
     tensors: tuple[str, ...] | None = None,
     features: Iterable[str] = (),
     independent_rows: tuple[str, ...] = (),
+    independent_axis: Mapping[str, int] | None = None,
     backward: Backward | None = Backward(),  # noqa: B008
     **overrides: Any,
 ) -> Callable[[Function], Op]:
@@ -86,7 +87,9 @@ def define(
         positional = tuple(name for name in parameters if name not in keywords)
         if unknown := [row for row in independent_rows if row not in inputs]:
             raise ValueError(f"independent_rows: {unknown[0]!r} is not one of the tensors {', '.join(inputs)}")
-        plain = PlainFunction(name, function, inputs, len(positional), keywords, independent_rows)
+        plain = PlainFunction(
+            name, function, inputs, len(positional), keywords, independent_rows, independent_axis or {}
+        )
         reference, is_plain = Reference(plain), "describe" not in overrides
         on_device, on_host = (plain.on_device, plain.on_host) if is_plain else (function, _on_host(function))
         explicit = backward and backward.function

@@ -51,8 +51,12 @@ class CaseRun:
             expected = self._case.expected_forward(self._arrays)
         self._expected = {name: it for name, it in expected.items() if name not in self.inputs}
         self._outputs = dict(zip(self._expected, results, strict=True))
-        for name, output in self._outputs.items():
-            if output.stop_gradient == (bool(self._case.trainable) and "float" in tensor_dtype(output)):
+        for index, (name, output) in enumerate(self._outputs.items()):
+            # A later result may depend on no trainable input. If it does depend on one, that gradient will be wrong.
+            may_be_frozen = index and output.stop_gradient
+            if not may_be_frozen and output.stop_gradient == (
+                bool(self._case.trainable) and "float" in tensor_dtype(output)
+            ):
                 raise MismatchError(
                     f"{name} is {'cut off from' if output.stop_gradient else 'needlessly in'} the graph"
                 )
@@ -69,7 +73,8 @@ class CaseRun:
         grads = self._arranged(incoming_gradients(self._expected))
         incoming = [self._tensor(f"the gradient of {name}", g, self._expected[name].dtype) for name, g in grads.items()]
         outputs = {name: widen(to_array(output)) for name, output in self._outputs.items()}
-        paddle.autograd.backward([self._outputs[name] for name in grads], incoming)
+        pairs = [(self._outputs[name], grad) for name, grad in zip(grads, incoming, strict=True)]
+        paddle.autograd.backward(*map(list, zip(*(it for it in pairs if not it[0].stop_gradient), strict=True)))
         self.check_unchanged()
         for name, tensor in self.inputs.items():
             if name not in self._case.trainable and tensor.grad is not None:

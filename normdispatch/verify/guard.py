@@ -19,8 +19,8 @@ from normdispatch.verify.tolerances import Tolerance, tolerance
 
 Result = TypeVar("Result")
 
-# With so much weight, the allowance for a random walk is half a percent of the values.
-_AMPLE_SQUARES = 1e4
+# With so much weight, the allowance for a random walk is under a fifth of a percent of the values.
+_AMPLE_SQUARES = 1e5
 
 
 class BadResultError(Exception):

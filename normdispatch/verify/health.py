@@ -32,18 +32,19 @@ listeners: list[Callable[[], None]] = []
 
 # A cache that grows at each token would otherwise be checked at each.
 _MOST_SMALL_GROWTHS, _LARGE_GROWTH = 3, 1.125
+_SCRAMBLE = 0x9E3779
 
 
 class Record:
     """A caller that trusts the kernel lowers `credit` at each call, and asks `is_check_due` once none is left."""
 
-    __slots__ = ("_granted", "_largest", "_small_growths", "calls", "credit", "has_passed")
+    __slots__ = ("_granted", "_largest", "_small_growths", "_undecided", "calls", "credit", "has_passed")
 
     def __init__(self) -> None:
         self.has_passed = False
         self.calls = 0  # They are counted up to the last check.
         self.credit = 0  # So many more calls may go unchecked.
-        self._granted = self._largest = self._small_growths = 0
+        self._granted = self._largest = self._small_growths = self._undecided = 0
 
     def is_check_due(self, size: int) -> bool:
         """Count a call of so many values."""
@@ -52,10 +53,14 @@ class Record:
         return self.credit < 0 or is_larger
 
     def add_check(self, size: int, is_conclusive: bool) -> None:
-        """Each gap is as long as all calls so far. While nothing can show a fault, it is an eighth of that."""
+        """A gap is from half to all of the calls so far, or an eighth of those in which nothing could show a fault."""
+        since_last = max(self._granted - self.credit, 1)
         self.has_passed |= is_conclusive
-        self.calls += max(self._granted - self.credit, 1)
-        self.credit = self._granted = self.calls if self.has_passed else self.calls // 8
+        self.calls += since_last
+        self._undecided = 0 if is_conclusive else self._undecided + (since_last if self._undecided else 1)
+        # With gaps of one parity, some of a model's layers would never be the one that is checked.
+        uneven = self.calls - (self.calls * _SCRAMBLE >> 16) % (self.calls // 2 + 1)
+        self.credit = self._granted = uneven if is_conclusive else self._undecided // 8
         self._small_growths += self._largest < size <= self._largest * _LARGE_GROWTH
         self._largest = max(self._largest, size)
 

@@ -54,8 +54,10 @@ class Probes:
         if not even or any(spec.size > MOST_REPLACED for name, spec in self.inputs.items() if name not in inputs):
             return None
         kept = {name: tensor.detach() for name, tensor in {**inputs, **grads}.items() if name not in even}
+        # Where the data may be negative, a later probe centres it, since a mean that cancels would widen the tolerance.
+        centred = first if seed and first in replaceable and _some_rows(replaceable[first]).min() < 0 else None
         return (
-            {name: kept[name] if name in kept else self._input(name, seed) for name in self.inputs},
+            {name: kept[name] if name in kept else self._input(name, seed, name == centred) for name in self.inputs},
             {name: kept[name] if name in kept else self._gradient(name, seed) for name in grads},
         )
 
@@ -73,12 +75,14 @@ class Probes:
         values = _some_rows(tensor)
         return bool(tensor.size > 1 and values.min() >= 0 and values.max() == 1)
 
-    def _input(self, name: str, seed: int) -> Tensor:
+    def _input(self, name: str, seed: int, is_centred: bool) -> Tensor:
         """Values from 0.1 to 0.9 differ from both neutral ones, and suit a variance, a logarithm or a probability."""
         random, spec = default_rng(zlib.crc32(name.encode(), seed)), self.inputs[name]
         if name in self.masks or "float" not in spec.dtype:
             return _repeated(np.arange(_PATTERN_LENGTH) % 3 != 1, spec, self.device)
-        return _repeated(random.uniform(0.1, 0.9, min(spec.size, _PATTERN_LENGTH)), spec, self.device)
+        return _repeated(
+            random.uniform(-0.9 if is_centred else 0.1, 0.9, min(spec.size, _PATTERN_LENGTH)), spec, self.device
+        )
 
     def _gradient(self, name: str, seed: int) -> Tensor:
         random, spec = default_rng(zlib.crc32(name.encode(), seed)), self.outputs[name]

@@ -18,6 +18,7 @@ BLOCK_VALUES = 1 << 16
 _SAMPLED_ROWS = 6
 _LEAST_VALUES = 128  # More rows are taken where they are narrow.
 _SAMPLED_BLOCKS = 3
+_SAMPLED_PLACES = 32
 
 
 class Sample(NamedTuple):
@@ -84,6 +85,21 @@ def sample_positions(count: int, most: int = _SAMPLED_ROWS) -> list[int]:
         return list(range(count))
     golden_ratio = 0.6180339887
     return sorted({0, count - 1, *(int(count * (step * golden_ratio % 1)) for step in range(1, most - 1))})
+
+
+def some_along(tensor: Reader, axis: int) -> Reader:
+    """The tensor at a few places along one axis, which depend only on its length."""
+    axis %= len(tensor.shape)
+    length, inner = tensor.shape[axis], math.prod(tensor.shape[axis + 1 :])
+    places, row = sample_positions(length, _SAMPLED_PLACES), length * inner
+    if row > BLOCK_VALUES:
+        starts = (start + it * inner for start in range(0, tensor.size, row) for it in places)
+        parts = [tensor.stored(it, it + inner) for it in starts]
+    else:
+        blocks = (tensor.stored(it.start, it.stop) for it in spans(tensor.size, BLOCK_VALUES // row * row))
+        parts = [it.reshape(-1, length, inner)[:, places].ravel() for it in blocks]
+    stored, shape = np.concatenate(parts), (*tensor.shape[:axis], len(places), *tensor.shape[axis + 1 :])
+    return Reader(shape, tensor.dtype, lambda start, stop: stored[start:stop])
 
 
 def spans(count: int, step: int = BLOCK_VALUES) -> list[range]:

@@ -49,7 +49,7 @@ def only_when(condition):
     """A fault that is slightly wrong in the calls that meet the condition."""
 
     def prepare(call):
-        right = OPS["rms_norm"].function
+        right = OPS["rms_norm"].fallbacks.function
         return (lambda *arguments: right(*arguments) * 1.0001) if condition(call) else right
 
     return {"op": "rms_norm", "forward": prepare, "features": ["prepare"]}

@@ -233,10 +233,14 @@ def test_verify_off_skips_the_first_check_too(register):
 
 
 def test_no_value_is_read_during_graph_capture_and_the_check_comes_after(register, monkeypatch):
-    register(lambda *arguments: kernels.forward(*arguments) * 2)
+    factor = 1
+    register(lambda *arguments: kernels.forward(*arguments) * factor)
+    nd.rms_norm(*inputs(1))
+    factor = 2
     with monkeypatch.context() as capture:
         capture.setattr(devices, "is_capturing_graph", lambda: True)
-        assert_close(nd.rms_norm(*inputs(1)), 2 * Y)
+        for _ in range(3):
+            assert_close(nd.rms_norm(*inputs(1)), 2 * Y)
     with pytest.warns(nd.DispatchWarning, match="wrong values"):
         assert_close(nd.rms_norm(*inputs(1)), Y)
 

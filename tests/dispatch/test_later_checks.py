@@ -1,11 +1,13 @@
 """The guard keeps watching a kernel that has passed, catches small errors in small calls, and accuses no sound one."""
 
+import functools
 import logging
 import tracemalloc
 
 import numpy as np
 import paddle
 import pytest
+from paddle.nn import functional as F
 
 import normdispatch as nd
 from normdispatch._paddle import passes
@@ -49,6 +51,28 @@ def test_a_kernel_that_goes_wrong_later_is_caught_within_as_many_calls_as_it_has
         call(sound_calls + 1)
 
 
+@pytest.mark.parametrize("sites", [2, 4])
+@pytest.mark.parametrize("site", [0, 1])
+def test_checks_reach_each_of_a_models_layers(register, sites, site):
+    register(failing_when(lambda x, *_: float(x.max()) > 100, OPS["rms_norm"].fallbacks.function))
+    inputs = [tensor(normal(4, 8)) for _ in range(sites)]
+    norm = functools.partial(nd.rms_norm, weight=tensor(normal(8)))
+    list(map(norm, inputs))
+    inputs[site] = inputs[site] * 1000
+    with pytest.warns(nd.DispatchWarning, match=WRONG_VALUES):
+        list(map(norm, inputs * 250))
+
+
+def test_a_larger_call_that_shows_nothing_is_followed_by_another_check(register):
+    register(failing_when(lambda x, *_: x.shape[0] > 40, OPS["rms_norm"].fallbacks.function))
+    norm = functools.partial(nd.rms_norm, weight=tensor(normal(8)))
+    for _ in range(100):
+        norm(tensor(normal(33, 8)))
+    norm(tensor(np.full((41, 8), np.nan)))
+    with pytest.warns(nd.DispatchWarning, match=WRONG_VALUES):
+        norm(tensor(normal(41, 8)))
+
+
 def test_a_larger_call_of_a_trusted_class_is_checked_at_once(register):
     register(failing_when(lambda x, *_: x.shape[0] > 40, OPS["rms_norm"].fallbacks.function))
     for _ in range(100):
@@ -61,7 +85,7 @@ def test_checks_grow_with_the_logarithm_of_the_calls(checks):
     x = tensor(normal(4, 8))
     for _ in range(4096):
         nd.rms_norm(x)
-    assert 10 <= checks() <= 13
+    assert 12 <= checks() <= 20
 
 
 def test_a_cache_that_grows_at_each_token_is_not_checked_at_each(checks):
@@ -104,42 +128,47 @@ def test_the_check_of_attention_does_not_grow_with_the_cache(checks):
     assert peaks[1] < 1.5 * peaks[0]
 
 
-@nd.op("later_checks.gated")
-def gated(x, scale):
-    return x * paddle.nn.functional.sigmoid(x * scale)
+def test_the_check_of_a_masked_cache_does_not_grow_with_it_on_the_composed_path(checks):
+    query, peaks = tensor(normal(1, 1, 2, 64)), []
+    for length in 1 << 15, 5 << 15:
+        cache = tensor(np.concatenate([normal(1, length - 8, 2, 64), np.full((1, 8, 2, 64), np.nan)], 1))
+        call = functools.partial(
+            nd.attention, query, cache, cache, padding_mask=paddle.arange(length)[None] < length - 8
+        )
+        with nd.use_backends("composed"):
+            peaks.append(peak_bytes(call))
+    assert nd.stats().calls["attention.seen_keys", "composed"] == 2
+    assert peaks[1] < 1.5 * peaks[0]
 
 
-@nd.op("later_checks.running_sum")
-def running_sum(x):
-    return x.cumsum(0)
+@nd.op("later_checks.projected", independent_rows="x")
+def projected(x, weight):
+    return x @ weight
 
 
-def test_a_large_call_of_a_users_op_is_checked_by_rows_that_it_has_not_declared(checks):
-    x, scale = tensor(normal(8192, 512), trainable=True), tensor(normal(512), trainable=True)
-    grad = tensor(normal(8192, 512, seed=1))
-    nd.configure(verify="off")
-    gated(x, scale)
-    nd.configure(verify="periodic")
-    assert peak_bytes(lambda: gated(x, scale).backward(grad)) < 8 * 8192 * 512
+@nd.op("later_checks.clipped")
+def clipped(x):
+    return x * (100 / x.norm()).clip(max=1)
+
+
+def test_the_gradient_of_a_large_shared_tensor_is_checked_on_a_sample(checks):
+    x, weight = tensor(normal(8, 2048), trainable=True), tensor(normal(2048, 2048), trainable=True)
+    result = projected(x, weight)
+    assert peak_bytes(lambda: result.backward(tensor(normal(8, 2048, seed=1)))) < 3 * 8 * 2048 * 2048
     assert checks() == 2
 
 
-@pytest.mark.parametrize("is_sound", [True, False])
-def test_rows_that_depend_on_others_are_checked_whole(register, is_sound):
-    register(lambda x: x.cumsum(0) if is_sound else x * 1.0, op="later_checks.running_sum")
-    x = tensor(normal(1024, 512))
-    if is_sound:
-        running_sum(x)
-        assert nd.stats().calls["later_checks.running_sum", "acme"] == 1
-    else:
-        with pytest.warns(nd.DispatchWarning, match=WRONG_VALUES):
-            running_sum(x)
+def test_rows_that_are_not_declared_independent_are_checked_together(register):
+    """Any few of these rows are under the limit, so they would agree with a kernel that does not clip."""
+    register(lambda x: x * 1.0, op="later_checks.clipped")
+    with pytest.warns(nd.DispatchWarning, match=WRONG_VALUES):
+        clipped(tensor(normal(1024, 512)))
 
 
-def test_an_op_that_draws_random_numbers_is_refused():
-    noisy = nd.op("later_checks.noisy")(lambda x: x + paddle.randn(x.shape))
+@pytest.mark.parametrize("function", [lambda x: x + 1e-5 * paddle.randn(x.shape), lambda x: F.dropout(x)])
+def test_an_op_that_draws_random_numbers_is_refused(function):
     with pytest.raises(TypeError, match="draws random numbers"):
-        noisy(tensor(normal(4, 8)))
+        nd.op("later_checks.noisy")(function)(paddle.zeros([4, 8]))
 
 
 def test_a_backward_that_creates_a_graph_frees_nothing_whatever_it_says_of_retaining(monkeypatch):

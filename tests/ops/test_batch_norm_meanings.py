@@ -242,6 +242,7 @@ def test_a_bad_argument_is_named_and_changes_nothing(change, error, words):
     assert (mean.tolist(), variance.tolist(), nd.stats().calls) == ([0] * 3, [1] * 3, {})
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_half_precision_statistics_reach_their_true_values(dtype):
     """Rounded at each step, they would stop where a hundredth of the distance is under half their spacing."""
     x, running = tensor([[1.0], [5.0]]), (tensor([0.0], dtype), tensor([1.0], dtype))
@@ -251,3 +252,11 @@ def test_half_precision_statistics_reach_their_true_values(dtype):
     running[0].set_value(tensor([103.0], dtype))
     nd.batch_norm(x, *running, training=True, momentum=0.5)
     assert [values(it).item() for it in running] == [53, 4]
+
+
+def test_a_traced_graph_refuses_to_train_half_precision_statistics():
+    def train(x, mean, variance):
+        return nd.batch_norm(x, mean, variance, training=True)
+
+    with pytest.raises(ValueError, match="keep them in float32"):
+        paddle.jit.to_static(train, full_graph=True)(tensor([[1.0], [5.0]]), *fresh(dtype="bfloat16"))

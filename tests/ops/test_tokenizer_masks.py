@@ -48,3 +48,13 @@ def test_a_traced_graph_refuses_the_shape(op):
     traced = paddle.jit.to_static(call, full_graph=True)
     with pytest.raises(ValueError, match="padding_mask="):
         traced(paddle.ones([2, 1, 2, 3]), tensor(TOKENS))
+
+
+@pytest.mark.parametrize("length", [3, None])
+def test_an_export_for_any_batch_refuses_it_too(length):
+    def call(scores, mask):
+        return nd.masked_softmax(scores, mask)
+
+    specs = [paddle.static.InputSpec(it) for it in ([None, 1, length, length], [None, length])]
+    with pytest.raises(ValueError, match="padding_mask="):
+        paddle.jit.to_static(call, specs, full_graph=True)(paddle.ones([3, 1, 3, 3]), paddle.ones([3, 3]))

@@ -105,7 +105,9 @@ def still_holds(line):
 
 
 def test_every_name_is_exported_with_its_signature():
-    assert [it for it in lines("normdispatch") if not still_holds(it[1])] == []
+    # The changelog names this one change of a default.
+    pinned = [line.replace("verify='first'", "verify='periodic'") for _, line in lines("normdispatch")]
+    assert [it for it in pinned if not still_holds(it)] == []
 
 
 def returned_class(function, **bad_arguments):

@@ -94,14 +94,14 @@ def test_a_backward_that_runs_out_of_memory_keeps_nothing(register, earlier_step
     memories, errors = [], []
 
     def forward(scores, mask, scale):
-        memory = values(OPS["masked_softmax"].function(scores, mask, scale)).astype(np.float32)
+        memory = values(OPS["masked_softmax"].fallbacks.function(scores, mask, scale)).astype(np.float32)
         memories.append(weakref.ref(memory))
         return wrap_array(memory)
 
     def backward(*arguments):
         if errors:
             raise errors.pop()
-        return OPS["masked_softmax"].composed_backward(*arguments)
+        return OPS["masked_softmax"].fallbacks.composed_backward(*arguments)
 
     register(forward, "masked_softmax", backward=backward, features=["no_mask"])
     scores = tensor(normal(3, 5), trainable=True)

@@ -87,6 +87,12 @@ def _describe_seen_keys(inputs: Specs, causal: bool, window: int | None) -> Desc
     masks=("mask", "padding_mask"),
     without_gradient=("mask", "padding_mask"),
     describe=_describe_seen_keys,
+    independent_axis={
+        **dict.fromkeys(("key", "value", "keys", "values"), 2),
+        **dict.fromkeys(
+            ("mask", "padding_mask", "columns", "lower_start", "lower_end", "upper_start", "upper_end"), -1
+        ),
+    },
 )
 def SEEN_KEYS(
     key: Tensor,

@@ -160,7 +160,7 @@ def _new_signature(
         is_fusable=steps.per_channel > 1 and x.size > 0 and not steps.leaves_gradients_to_paddle,
         suits_paddles_op=is_traced(operands[0]) and is_float32 and has_like_parameters,
         has_plain_statistics=device is not SYMBOLIC and all(part.is_contiguous() for part in operands[1:3]),
-        has_half_statistics=device is not SYMBOLIC and all(specs[name].dtype in HALVES for name in _RUNNING),
+        has_half_statistics=all(specs[name].dtype in HALVES for name in _RUNNING),
         is_global=not is_training if use_global_stats is None else flag(use_global_stats, "use_global_stats"),
         momentum=checked_momentum(momentum),
     )
@@ -201,6 +201,8 @@ def _update_running(running: Statistics, batch: Statistics, signature: _Signatur
 
 def _updated_without_stalling(running: Statistics, batch: Statistics, momentum: float) -> list[Tensor]:
     """A half type rounds small steps away, so each tensor keeps its float32 value until other code writes to it."""
+    if is_symbolic(running[0]):
+        raise ValueError("in a traced graph, running statistics of a half type would stall; keep them in float32")
     old = [cast(it, "float32") for it in running]
     for index, tensor in enumerate(running):
         exact, rounded = getattr(tensor, _UNROUNDED, (None, None))

@@ -44,6 +44,7 @@ class PlainFunction:
     positional_count: int = 0
     defaults: Mapping[str, Any] = field(default_factory=dict)
     independent_rows: tuple[str, ...] = ()
+    independent_axis: Mapping[str, int] = field(default_factory=dict)  # Each place along it is a call of its own.
     _outputs: dict[Hashable, dict[str, TensorSpec]] = field(default_factory=dict)
 
     def results(self, tensors: Tensors, options: Options) -> tuple[Tensor, ...]:
@@ -133,11 +134,18 @@ class PlainFunction:
         return dict(zip(names, found, strict=True))
 
     def _results_without_draws(self, tensors: Tensors, options: Options) -> tuple[Tensor, ...]:
-        """Another thread may have moved the generator, so only a second run with other results proves a draw."""
+        """Another thread may have moved the generator, so only two runs with different results prove a draw."""
         before, results = host_random_state(), self.results(tensors, options)
         if host_random_state() != before:
-            pairs = zip(results, self.results(tensors, options), strict=True)
-            if not all(np.allclose(widen(to_array(a)), widen(to_array(b)), 1e-3, equal_nan=True) for a, b in pairs):
+            # Zeros would hide a dropout's draws.
+            given = {
+                name: from_values(np.full(it.shape, 0.5), tensor_dtype(it), host_place())
+                if "float" in tensor_dtype(it)
+                else it
+                for name, it in tensors.items()
+            }
+            first, second = ([to_array(it).tobytes() for it in self.results(given, options)] for _ in range(2))
+            if first != second:
                 raise TypeError(f"{self.name} draws random numbers, which backward would not repeat; pass them in")
         return results
 

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 from paddle import Tensor
@@ -18,7 +16,7 @@ from normdispatch.dtypes import FLOATS, Array, compute_dtype
 from normdispatch.errors import is_out_of_memory
 from normdispatch.ops.estimates import Estimate
 from normdispatch.ops.generic.function import Options, PlainFunction
-from normdispatch.verify.guard import Evidence, readers
+from normdispatch.verify.guard import readers
 from normdispatch.verify.sampling import (
     BLOCK_VALUES,
     Block,
@@ -26,6 +24,7 @@ from normdispatch.verify.sampling import (
     Readers,
     Sample,
     sample_positions,
+    some_along,
     source_rows,
     spans,
 )
@@ -36,7 +35,7 @@ Keep = Callable[[Reader], Array]  # It gives the part of a result that is compar
 
 # Inputs are nudged by this share of the guard's tolerance, so the change that it makes is allowed eight times over.
 _NUDGE = 1 / 8
-_MOST_RUN_WHOLE = 1 << 18  # A call of more values is first checked as if its rows were independent.
+_MOST_COMPARED = 1 << 18  # Of a larger result that has no independent rows, only a sample is compared.
 
 
 def _whole(tensor: Reader) -> Array:
@@ -45,7 +44,7 @@ def _whole(tensor: Reader) -> Array:
 
 def _sampled(tensor: Reader) -> Array:
     """All of a small tensor, and of a large one a few stretches, as rows."""
-    if tensor.size <= _MOST_RUN_WHOLE:
+    if tensor.size <= _MOST_COMPARED:
         return _whole(tensor)
     width = min(tensor.shape[-1], BLOCK_VALUES)
     starts = [it * width for it in sample_positions(tensor.size // width, max(6, BLOCK_VALUES // width // 8))]
@@ -128,36 +127,25 @@ def _where_stable(value: Array, nudged: Array) -> Estimate:
 
 
 class Reference:
-    """It runs some rows of a call if they are independent, and else all of it."""
+    """It runs a whole call, or only some rows if the op has declared them independent."""
 
     def __init__(self, plain: PlainFunction) -> None:
         self._plain = plain
 
-    def sample_forward(self, call: Call, inputs: Readers, outputs: Readers) -> Iterable[Sample]:
-        return self._by_rows_if_that_agrees(call, lambda it: it._forward(call, inputs, outputs))
-
-    def sample_backward(self, call: Call, grads: Readers, saved: Readers, gradients: Readers) -> Iterable[Sample]:
-        return self._by_rows_if_that_agrees(call, lambda it: it._backward(call, grads, saved, gradients))
-
-    def _by_rows_if_that_agrees(self, call: Call, sample: Callable[[Reference], Iterator[Sample]]) -> Iterable[Sample]:
-        """Rows that depend on others would not agree, so a wrong guess costs a little time and accuses nobody."""
-        specs = [*call.inputs.values(), *call.outputs.values()]
-        leading, *others = {spec.shape[:-1] for spec in call.outputs.values()}
-        rows = tuple(name for name, it in call.inputs.items() if len(it.shape) > 1 and _spreads_to(it.shape, leading))
-        if rows and not others and not self._plain.independent_rows and sum(it.size for it in specs) > _MOST_RUN_WHOLE:
-            with contextlib.suppress(Exception):  # The function may refuse so few rows in any way.
-                samples = list(sample(Reference(replace(self._plain, independent_rows=rows))))
-                if Evidence(it.dtype for it in specs).add(samples).is_conclusive:
-                    return samples
-        return sample(self)
-
-    def _forward(self, call: Call, inputs: Readers, outputs: Readers) -> Iterator[Sample]:
+    def sample_forward(self, call: Call, inputs: Readers, outputs: Readers) -> Iterator[Sample]:
+        inputs, outputs = self._narrowed(inputs), self._narrowed(outputs)
         part = _Part(self._plain, call)
         estimates = estimate_results(self._plain, call.inputs, self._plain.options_of(call), part.of(inputs), part.keep)
         for (name, actual), estimate in zip(part.kept_of(outputs).items(), estimates, strict=True):
             yield Sample(name, actual, *estimate, outputs[name].dtype)
 
-    def _backward(self, call: Call, grads: Readers, saved: Readers, gradients: Readers) -> Iterator[Sample]:
+    def _narrowed(self, tensors: Readers) -> Readers:
+        axes = self._plain.independent_axis
+        return {name: some_along(it, axes[name]) if name in axes else it for name, it in tensors.items()}
+
+    def sample_backward(self, call: Call, grads: Readers, saved: Readers, gradients: Readers) -> Iterator[Sample]:
+        grads, saved, gradients = map(self._narrowed, (grads, saved, gradients))
+
         def estimates(part: _Part) -> dict[str, Estimate]:
             incoming = list(part.of(grads).values())
             return estimate_gradients(
@@ -172,20 +160,16 @@ class Reference:
                 yield Sample(f"the gradient of {name}", actual, *expected[name], direct[name].dtype)
 
         # The gradient of a tensor that rows share is a sum over all of them, which is taken a block at a time.
-        sums = {name: (np.zeros(gradients[name].shape), np.zeros(gradients[name].shape)) for name in summed}
+        actuals = {name: sampled.keep(gradients[name]) for name in summed}
+        sums = {name: (np.zeros_like(it), np.zeros_like(it)) for name, it in actuals.items()}
         for part in sampled.every_part() if summed else ():
             expected = estimates(part)
             for name, (total, squares) in sums.items():
                 part.add(total, name, expected[name].value)
                 part.add(squares, name, np.square(expected[name].scale))
         for name, (total, squares) in sums.items():
-            actual, scale = gradients[name].read().reshape(total.shape), np.maximum(np.abs(total), np.sqrt(squares))
-            yield Sample(f"the gradient of {name}", actual, total, scale, gradients[name].dtype)
-
-
-def _spreads_to(shape: Sequence[int], leading: Sequence[int]) -> bool:
-    own = shape[:-1]
-    return len(own) <= len(leading) and all(a in (1, b) for a, b in zip(own[::-1], leading[::-1], strict=False))
+            scale = np.maximum(np.abs(total), np.sqrt(squares))
+            yield Sample(f"the gradient of {name}", actuals[name], total, scale, gradients[name].dtype)
 
 
 class _Part:
@@ -199,7 +183,10 @@ class _Part:
         rank = len(self._leading) + 1
         self._shapes = {name: (1,) * (rank - len(spec.shape)) + spec.shape for name, spec in specs.items()}
         self._rows = sample_positions(math.prod(self._leading)) if rows is None else rows
-        self.keep = _whole if self._leading else _sampled
+
+    def keep(self, result: Reader) -> Array:
+        shared = [it.shape for name, it in self._call.inputs.items() if name not in self._shapes]
+        return _sampled(result) if not self._leading or result.shape in shared else _whole(result)
 
     def kept_of(self, results: Readers) -> dict[str, Array]:
         return self.of(results) if self._leading else {name: _sampled(it) for name, it in results.items()}
@@ -215,7 +202,10 @@ class _Part:
         arrays = {}
         for name, tensor in tensors.items():
             if (shape := self._shapes.get(name)) is None:
-                arrays[name] = _whole(tensor)
+                is_widened_later = tensor.dtype == "float32" and tensor.size > _MOST_COMPARED
+                arrays[name] = (
+                    tensor.stored(0, tensor.size).reshape(tensor.shape) if is_widened_later else _whole(tensor)
+                )
             else:
                 block = Block(self._rows, range(shape[-1]), shape[-1])
                 rows = block.of_broadcast(tensor, (*self._leading, shape[-1]), shape)

@@ -96,7 +96,8 @@ def matrix_at_rank(mask: Tensor, scores: Sequence[int]) -> Tensor:
 
 def _refuse_a_tokenizers_mask(mask: Tensor, batch: int, keys: int, to_add: str) -> None:
     """Where its shape would suit `padding_mask` too, only the values tell the two apart. A trained one is a bias."""
-    if mask.shape[0] not in (batch, 1) or mask.shape[1] != keys or min(mask.shape) < 1 or not mask.stop_gradient:
+    may_be_batch = mask.shape[0] in (batch, 1) or -1 in (batch, mask.shape[0])  # A traced size may be any.
+    if not may_be_batch or not same_shape(mask.shape[1:], [keys]) or 0 in mask.shape or not mask.stop_gradient:
         return
     if is_symbolic(mask):
         reason = "a traced graph cannot tell by its values"
