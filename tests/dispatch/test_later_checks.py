@@ -141,25 +141,16 @@ def test_the_check_of_a_masked_cache_does_not_grow_with_it_on_the_composed_path(
     assert peaks[1] < 1.5 * peaks[0]
 
 
-@nd.op("later_checks.projected", independent_rows="x")
-def projected(x, weight):
-    return x @ weight
-
-
-@nd.op("later_checks.clipped")
-def clipped(x):
-    return x * (100 / x.norm()).clip(max=1)
-
-
 def test_the_gradient_of_a_large_shared_tensor_is_checked_on_a_sample(checks):
     x, weight = tensor(normal(8, 2048), trainable=True), tensor(normal(2048, 2048), trainable=True)
-    result = projected(x, weight)
+    result = nd.op("later_checks.projected", independent_rows="x")(lambda x, weight: x @ weight)(x, weight)
     assert peak_bytes(lambda: result.backward(tensor(normal(8, 2048, seed=1)))) < 3 * 8 * 2048 * 2048
     assert checks() == 2
 
 
 def test_rows_that_are_not_declared_independent_are_checked_together(register):
     """Any few of these rows are under the limit, so they would agree with a kernel that does not clip."""
+    clipped = nd.op("later_checks.clipped")(lambda x: x * (100 / x.norm()).clip(max=1))
     register(lambda x: x * 1.0, op="later_checks.clipped")
     with pytest.warns(nd.DispatchWarning, match=WRONG_VALUES):
         clipped(tensor(normal(1024, 512)))
