@@ -83,3 +83,5 @@ install(TARGETS _native LIBRARY DESTINATION normdispatch_cpu)
 nanobind_add_module(_speedups normdispatch/_paddle/_speedups.cpp ${module_options})
 target_compile_options(_speedups PRIVATE -Wall -Wextra)
 install(TARGETS _speedups LIBRARY DESTINATION normdispatch/_paddle)
+
+add_subdirectory(normdispatch/table/native)

@@ -29,7 +29,8 @@ TESTS_devices = $(addprefix tests/,vendor devices distributed)
 TESTS_diagnostics = tests/diagnostics
 TESTS_doctor = tests/doctor
 TESTS_cuda = tests/cuda
-CORE_TESTS = $(foreach part,ops reliability devices diagnostics doctor cuda,$(TESTS_$(part)))
+TESTS_table = tests/table
+CORE_TESTS = $(foreach part,ops reliability devices diagnostics doctor cuda table,$(TESTS_$(part)))
 # `make quick` runs these two. They leave out most of what starts a process, compiles, or needs a large tensor.
 TESTS_quick-ops = $(addprefix tests/,dispatch ops nn) -k "not command_line and not tracing"
 TESTS_quick-rest = $(addprefix tests/,cpu/test_cpu_cases.py models/core released/test_pickles_0_2_0.py) \
@@ -72,7 +73,7 @@ quick: .venv/newest/.ready
 # The longest come first, so that the short ones at the end keep both cores busy.
 test:
 	$(MAKE) $(IN_PARALLEL) test-part-doctor test-part-ops test-part-devices test-library-nlp test-part-reliability \
-		test-part-diagnostics test-part-cuda lint test-packaging test-library-formers test-library-paddlex \
+		test-part-diagnostics test-part-cuda test-part-table lint test-packaging test-library-formers test-library-paddlex \
 		test-library-diffusers
 
 test-all: test

@@ -18,6 +18,7 @@ from normdispatch.diagnostics.render.terminal import show
 from normdispatch.diagnostics.report import make_report
 from normdispatch.diagnostics.workers import StartError
 from normdispatch.errors import ScriptError, SettingError
+from normdispatch.table.run import run
 from normdispatch.testing.suites import SUITES
 
 _FAILED, _UNUSABLE, _BY_SIGNAL = 1, 2, 128
@@ -27,7 +28,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
     if not words or (words[0].startswith("-") and words[0] not in ("-h", "--help", "--version")):
         words.insert(0, "report")
-    options = _parser().parse_args(words)
+    options = (parser := _parser()).parse_args(words)
+    if options.command == "run":
+        return run(_script_of(options) or parser.error("run needs a script, or -m and a module"))
     result: Printable | None
     try:
         with heeding_signals():
@@ -45,11 +48,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return code
 
 
+def _script_of(options: argparse.Namespace) -> list[str]:
+    """Return what would follow `python`."""
+    script: list[str] = options.script[options.script[:1] == ["--"] :] if options.module is None else options.script
+    return script if options.module is None else ["-m", *options.module, *script]
+
+
 def _run(options: argparse.Namespace) -> tuple[Printable, int]:
     if options.command == "doctor":
-        script = options.script[options.script[:1] == ["--"] :]
-        words = script if options.module is None else ["-m", *options.module, *script]
-        return examine(words, options.device, options.steps, options.time_limit), 0
+        return examine(_script_of(options), options.device, options.steps, options.time_limit), 0
     if options.imports:
         sys.path.append(os.getcwd())  # It goes last, so that a checkout does not hide the installed package.
     with open_workers(imports=options.imports, time_limit=options.time_limit) as workers:
@@ -96,8 +103,14 @@ def _parser() -> argparse.ArgumentParser:
         help="find and cure the faulty kernels in your own script, which runs many times",
         usage="%(prog)s [options] (SCRIPT | -m MODULE) [its arguments ...]",
     )
-    doctor.add_argument("script", nargs=argparse.REMAINDER, help="what would follow `python`")
-    doctor.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module, and its arguments")
+    runner = commands.add_parser(
+        "run",
+        help="run your script as it is, with Paddle's kernels checked and the missing ones supplied",
+        usage="%(prog)s (SCRIPT | -m MODULE) [its arguments ...]",
+    )
+    for command in (doctor, runner):
+        command.add_argument("script", nargs=argparse.REMAINDER, help="what would follow `python`")
+        command.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module, and its arguments")
     doctor.add_argument("--device", help="the script's default device, such as npu or npu:1; default: Paddle's")
     doctor.add_argument(
         "--steps",

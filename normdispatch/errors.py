@@ -1,10 +1,7 @@
 """The errors and the warning that normdispatch raises, and the wording that they share."""
 
 STRIDE_FLAG = "FLAGS_use_stride_kernel"
-STRIDES_OFF_IS_NO_CURE = (
-    f"{STRIDE_FLAG}=0 avoids the strided kernels, but it is no cure: a write through a view is then lost, and unfold "
-    "and as_strided raise. Set it only if your program does none of these."
-)
+CURE_FOR_VIEWS = "`normdispatch run your_script.py`, or nd.enable(), supplies the kernels that views need."
 
 _LONGEST_REASON = 400
 

@@ -9,7 +9,7 @@ from normdispatch.diagnostics.cure import Kernels, Remedy, find_cure, variables_
 from normdispatch.diagnostics.findings import Advice, Cell, Primitive
 from normdispatch.diagnostics.workers import Workers
 from normdispatch.dispatch.contract import COMPOSED, family
-from normdispatch.errors import STRIDE_FLAG, STRIDES_OFF_IS_NO_CURE
+from normdispatch.errors import CURE_FOR_VIEWS, STRIDE_FLAG
 from normdispatch.testing.findings import FATAL, OK
 
 # It measures cells again in other workers.
@@ -37,7 +37,7 @@ class Adviser:
         if not original:
             return None
         strided = any(it.is_faulty and self._is_strided(it) for it in primitives)
-        caveats = (STRIDES_OFF_IS_NO_CURE,) if strided else ()
+        caveats = (CURE_FOR_VIEWS,) if strided else ()
         if not (cure := find_cure(self._propose, lambda some: self._helpful() <= set(some))):
             return Advice({}, (), original, caveats)
         self._measure(cure)

@@ -12,16 +12,12 @@ from normdispatch.diagnostics.records import first_difference
 from normdispatch.diagnostics.run import Run
 from normdispatch.diagnostics.script import Script
 from normdispatch.diagnostics.search import Reference, Search
-from normdispatch.errors import STRIDE_FLAG, STRIDES_OFF_IS_NO_CURE, ScriptError, SettingError
+from normdispatch.errors import CURE_FOR_VIEWS, STRIDE_FLAG, ScriptError, SettingError
+from normdispatch.table import policy
 from normdispatch.testing.findings import HANG
 from normdispatch.testing.machine import choose_devices
 
 _CPU = "cpu"
-# These draw other numbers on a device than on the CPU.
-_RANDOM = """bernoulli binomial class_center_sample dirichlet dpsgd dropout dropout_nd exponential fused_dropout_add
-    gaussian gaussian_inplace gumbel_softmax multinomial nce poisson randint random randperm rrelu seed shuffle_batch
-    standard_gamma top_p_sampling truncated_gaussian_random uniform uniform_inplace uniform_random_batch_size_like
-    """.split()  # noqa: SIM905
 # These write in place, but to no tensor that has views.
 _OPTIMIZERS = re.compile("sgd|momentum|ada[mgd]|rmsprop|lamb|rprop|check_finite|update_loss")
 
@@ -48,7 +44,7 @@ class Examination:
         used = kernels.groups_of(reversed(traced.launches))
 
         unlisted = [name for name in kernels.movable if not self._script.lists(kernels.entries([name]))]
-        random = [name for name in unlisted if name in (*_RANDOM, *reference.run.random)]
+        random = [name for name in unlisted if name in (*policy.RANDOM, *reference.run.random)]
         suspects = [name for name in unlisted if name not in random]
         search = self._search = Search(self._script, kernels, suspects, random, reference.difference)
         if search.symptom([]):
@@ -100,7 +96,7 @@ class Examination:
             script.flags[STRIDE_FLAG] = "0"
             run = script.run("the same, without strided kernels", listed)
             self._uncured.append(Fault(named and named[1], *failure))
-            self._caveats.append(STRIDES_OFF_IS_NO_CURE)
+            self._caveats.append(CURE_FOR_VIEWS)
             self._notes.append(notes.WITHOUT_STRIDES)
         if run.lacks_half_kernel:
             script.sandbox.stop_keeping_downloads()

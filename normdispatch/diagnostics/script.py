@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import pluggy
-
-import normdispatch
-from normdispatch.diagnostics.child.follow import SETUP_VARIABLE, STARTUP
+from normdispatch.diagnostics.child import follow
 from normdispatch.diagnostics.cure import Remedy, variables_for
 from normdispatch.diagnostics.piped_input import feeding
 from normdispatch.diagnostics.process import Process
 from normdispatch.diagnostics.records import ONE_RANK, has_several_ranks
 from normdispatch.diagnostics.run import Run, listen
 from normdispatch.errors import ScriptError, printable
+from normdispatch.launch import following
 from normdispatch.sandbox.paths import remove_tree
 from normdispatch.sandbox.sandbox import Sandbox
 from normdispatch.testing.findings import HANG
@@ -28,7 +25,6 @@ from normdispatch.testing.findings import HANG
 _FIRST_RUNS_PATIENCE = 20
 _SLOWEST_DEVICE = 5
 # The script may start the Python of an environment that lacks these.
-_PACKAGES = {it.__name__: str(Path(it.__path__[0]).parent) for it in (pluggy, normdispatch)}
 _WITHOUT_OVERLAY = (
     "Whatever needs a write by an absolute path, or by a C library to a large file or folder. This system allows no "
     "overlay, so the script ran among copies of its files, and such writes were stopped."
@@ -56,8 +52,7 @@ class Script:
         sandbox, lists = self.sandbox, self.variables(listed)
         setup = {"mode": "record", "device": self.device, "steps": self._steps, "lists": lists, **setup}
         variables = {"PYTHONHASHSEED": "0", **os.environ, **self.flags} | {
-            "PYTHONPATH": os.pathsep.join(filter(None, [STARTUP, os.environ.get("PYTHONPATH")])),
-            SETUP_VARIABLE: json.dumps({"packages": _PACKAGES, "layout": sandbox.next_layout(), **setup}),
+            **following(follow.SETUP_VARIABLE, follow.__name__, layout=sandbox.next_layout(), **setup),
             **lists,
         }
         with (

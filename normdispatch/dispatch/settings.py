@@ -25,6 +25,7 @@ from normdispatch.parsing import (
 )
 
 _PREFIX = "NORMDISPATCH"
+DEVICE = "device"  # Under `enable`, this is the backend of Paddle's own kernels.
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,8 @@ _PARSERS: dict[str, Parser] = {
 }
 
 _current: Settings | None = None
+# Each is told of new settings before they hold, and may refuse them.
+listeners: list[Callable[[Settings], None]] = []
 
 
 def settings() -> Settings:
@@ -73,7 +76,10 @@ def configure(earlier: Settings | None = None, /, **changes: Any) -> Settings:
         raise TypeError(f"configure takes settings by keyword, or the Settings that it returned, not {earlier!r}")
     parsed = parse_changes(changes if earlier is None else vars(earlier) | changes, _PARSERS, Settings)
     check_names(Settings(**parsed), str)
-    _current = replace(previous, **parsed)
+    changed = replace(previous, **parsed)
+    for listener in listeners:
+        listener(changed)
+    _current = changed
     plan_cache.invalidate()
     return previous
 
@@ -84,6 +90,8 @@ def check_names(values: Settings, source_of: Callable[[str], str] = lambda field
         _check_backend(name, source_of("backends"))
     for entry in values.disable:
         backend, colon, op = entry.partition(":")
+        if backend == DEVICE:  # Only `enable` knows the names of Paddle's kernels.
+            continue
         _check_backend(backend, source_of("disable"))
         if colon and not may_be_defined_later(op):
             parse_choice(op, source_of("disable"), dict.fromkeys([*map(family, OPS), *OPS]))

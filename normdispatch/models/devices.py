@@ -6,7 +6,7 @@ import paddle
 
 from normdispatch._paddle.devices import CPU, Device, device_at
 from normdispatch._paddle.tensors import is_allocated, zeros
-from normdispatch.errors import STRIDE_FLAG, STRIDES_OFF_IS_NO_CURE
+from normdispatch.errors import CURE_FOR_VIEWS, STRIDE_FLAG
 
 # Paddle's kernels are fast and sound there. Its batch norm is one op with less host work than ours, and
 # its attention stays in the model's dtype. Ours leaves flash attention for float32 steps under dropout or a scale.
@@ -32,7 +32,7 @@ def flag_advice(model: paddle.nn.Layer) -> Iterator[str]:
         return
     for name, device in {device.name: device for device in _devices_of(model)}.items():
         if name != CPU and (failure := _failure_with_strides(device)):
-            yield f"{name} cannot {failure}. {STRIDES_OFF_IS_NO_CURE}"
+            yield f"{name} cannot {failure}. {CURE_FOR_VIEWS}"
 
 
 def _failure_with_strides(device: Device) -> str | None:

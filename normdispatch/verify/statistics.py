@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from normdispatch.verify.terms import BACKWARD, FORWARD
@@ -34,16 +35,20 @@ class Stats:
 
     def __str__(self) -> str:
         served = sorted({*self.calls, *self.backward_calls})
-        lines = [f"{'op':<27}{'backend':<19}{'forward':>10}{'backward':>10}"] if served else ["no calls"]
+        width = max([27, *(len(op) + 2 for op, _ in served)])
+        lines = [f"{'op':<{width}}{'backend':<19}{'forward':>10}{'backward':>10}"] if served else ["no calls"]
         for op, backend in served:
             forward, backward = self.calls.get((op, backend), 0), self.backward_calls.get((op, backend), 0)
-            lines.append(f"{op:<27}{backend:<19}{forward:>10}{backward:>10}")
+            lines.append(f"{op:<{width}}{backend:<19}{forward:>10}{backward:>10}")
         lines += [f"fell back from {f.backend} {f.op} {f.phase} ({f.count}x): {f.reason}" for f in self.fallbacks]
         return "\n".join(lines)
 
 
 _served: dict[tuple[str, str, str], Tally] = {}
 _failed: dict[tuple[str, str, str, str], Tally] = {}
+
+# Each brings the tallies up to date with calls that were counted elsewhere.
+collectors: list[Callable[[], None]] = []
 
 
 def served_tally(op: str, backend: str, phase: str) -> Tally:
@@ -57,8 +62,14 @@ def count_fallback(op: str, backend: str, phase: str, kind: str, reason: str) ->
     tally.count += 1
 
 
+def _collect() -> None:
+    for collector in collectors:
+        collector()
+
+
 def stats() -> Stats:
     """A snapshot of the calls per op and backend, and of the fallbacks with their reasons."""
+    _collect()
     served = [(key, tally.count) for key, tally in _served.copy().items() if tally.count]
     return Stats(
         calls={(op, backend): count for (op, backend, phase), count in served if phase == FORWARD},
@@ -69,6 +80,7 @@ def stats() -> Stats:
 
 def reset_stats() -> None:
     """Set every count to zero."""
+    _collect()
     for tally in _served.copy().values():  # Plans hold these objects, so they must stay.
         tally.count = 0
     _failed.clear()

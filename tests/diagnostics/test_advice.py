@@ -10,7 +10,7 @@ from normdispatch.diagnostics.cure import DeviceKernel, Kernels
 from normdispatch.diagnostics.findings import NATIVE, UNTESTED, Advice, Cell, Primitive
 from normdispatch.diagnostics.render.report import lay_out_advice, shell_line
 from normdispatch.diagnostics.workers import Workers
-from normdispatch.errors import STRIDES_OFF_IS_NO_CURE
+from normdispatch.errors import CURE_FOR_VIEWS
 from normdispatch.testing.findings import CRASH, HANG, OK, WRONG, Loss
 from support.devices import device_environment
 from support.processes import run_python
@@ -110,7 +110,7 @@ def test_the_black_list_cures_a_device_and_the_composed_op_that_crashed_on_it():
         {BLACK_LIST: "softmax,elementwise_mul,elementwise_div,rsqrt,rsqrt_grad"},
         ("multiply", "divide", "rsqrt backward", "rms_norm float32 forward"),
         ("contiguous", "slice backward"),
-        (STRIDES_OFF_IS_NO_CURE,),
+        (CURE_FOR_VIEWS,),
     )
 
 

@@ -103,7 +103,7 @@ def test_piped_the_report_is_plain_and_names_a_devices_faults():
     assert "WRONG tanh backward is off by" in text
     assert "CRASH relu on large tensors was killed by SIGABRT" in text
     assert re.search(r"did not try \d+ of the device's kernels.* normdispatch doctor", text)
-    assert "No setting cured contiguous, slice backward. FLAGS_use_stride_kernel=0 avoids" in text
+    assert "No setting cured contiguous, slice backward. `normdispatch run your_script.py`" in text
     assert shlex.split(result.stdout.splitlines()[-1]) == [
         "export",
         "CUSTOM_DEVICE_BLACK_LIST=matmul_v2,relu,gelu,tanh,tanh_grad",

@@ -41,3 +41,14 @@ def assert_patched_matches_the_cpu(device, name):
     assert {op.partition(".")[0] for op, _ in nd.stats().calls} >= {op.partition(".")[0] for op in zoo.ZOO[name].ops}
     if tokens is not None:
         np.testing.assert_array_equal(zoo.generate(name, model), tokens)
+
+
+def assert_unpatched_matches_the_cpu(device, name):
+    stock = StockRun(on("cpu", name), lambda model: zoo.output_and_gradients(name, model))
+    tokens = zoo.generate(name, on("cpu", name)) if zoo.ZOO[name].generates else None
+    with nd.enable():
+        results = zoo.output_and_gradients(name, model := on(device, name))
+        assert str(results["output"].place) == f"Place({device})"
+        stock.assert_matches(results)
+        if tokens is not None:
+            np.testing.assert_array_equal(zoo.generate(name, model), tokens)

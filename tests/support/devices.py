@@ -19,6 +19,11 @@ BROKEN_ACTIVATIONS = (
     "gelu:always=off10,tanh_grad:always=negated,relu:past1000=aborts,"
     "tanh:never=none,exp:never=none,sqrt:never=none,sigmoid:never=none"
 )
+SOUND_KERNELS = ",".join(
+    f"{name}:never=none"
+    for name in """matmul bmm add multiply divide subtract rsqrt rsqrt_grad softmax relu tanh tanh_grad exp sqrt sigmoid gelu sgd
+    layer_norm layer_norm_grad contiguous strided_copy fill""".split()  # noqa: SIM905
+)
 
 
 def build_device():

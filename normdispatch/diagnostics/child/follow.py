@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import atexit
 import functools
-import importlib.machinery
-import importlib.util
 import os
 import random
 import subprocess
@@ -14,10 +12,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from normdispatch.diagnostics import channel
+from normdispatch.launch import STARTUP, AfterImport
 from normdispatch.sandbox.inside import Layout, assist
 
 SETUP_VARIABLE = "_NORMDISPATCH_DOCTOR"
-STARTUP = os.path.join(os.path.dirname(__file__), "startup")
 
 
 def follow(layout: Layout, lists: Mapping[str, str], **setup: Any) -> None:
@@ -33,7 +31,8 @@ def follow(layout: Layout, lists: Mapping[str, str], **setup: Any) -> None:
 
         start(**setup)
 
-    sys.meta_path.insert(0, _AfterImport({"paddle": intercept, "numpy.random": lambda module: module.seed(0)}))
+    actions: dict[str, Callable[[Any], object]] = {"paddle": intercept, "numpy.random": lambda module: module.seed(0)}
+    AfterImport(actions.get).install()
 
 
 def _tell_of_start_and_end() -> None:
@@ -50,26 +49,6 @@ def _tell_of_start_and_end() -> None:
     atexit.register(channel.send, "finished")
     vars(os)["_exit"] = finish
     sys.addaudithook(lambda event, given: channel.send_error(given[2]) if event == "sys.excepthook" else None)
-
-
-class _AfterImport:
-    def __init__(self, actions: Mapping[str, Callable[[Any], object]]) -> None:
-        self._actions, self._finding = actions, False
-        for name in actions.keys() & sys.modules.keys():
-            actions[name](sys.modules[name])
-
-    def find_spec(self, name: str, path: object, target: object = None) -> importlib.machinery.ModuleSpec | None:
-        if name not in self._actions or self._finding:
-            return None
-        self._finding = True
-        try:
-            spec: Any = importlib.util.find_spec(name)
-        finally:
-            self._finding = False
-        if spec is not None and spec.loader is not None:
-            execute = spec.loader.exec_module
-            spec.loader.exec_module = lambda module: (execute(module), self._actions[name](module))
-        return spec  # type: ignore[no-any-return]
 
 
 def _keep_variables(lists: Mapping[str, str]) -> None:

@@ -1,6 +1,6 @@
 // Planted faults, read from TEST_DEVICE_FAULTS: a list of kernel:when=fault. The device has only the kernels listed.
 //   when:  always, never, rank2, rank3, rank4 (every input has that rank), large (4,096 results or more),
-//          past1000 (over 1,000 results)
+//          past1000 (over 1,000 results), later (from its 21st call on)
 //   fault: none, unallocated, zeros, wrong, off (by 5%), off10 (by 10%), negated, nan, raises, crashes, aborts, hangs
 #pragma once
 
@@ -9,6 +9,7 @@
 #include <cmath>
 #include <csignal>
 #include <cstdlib>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -20,6 +21,8 @@ inline std::string listed_faults() { return "," + variable("TEST_DEVICE_FAULTS")
 
 inline std::string planted_fault(const std::string& kernel, std::vector<const phi::DenseTensor*> inputs, int64_t size) {
     std::vector<std::string> conditions{"always"};
+    static std::map<std::string, int> calls;
+    if (listed_faults().find("," + kernel + ":later") != std::string::npos && ++calls[kernel] > 20) conditions.push_back("later");
     if (size >= 4096) conditions.push_back("large");
     if (size > 1000) conditions.push_back("past1000");
     if (inputs.front()->dims().size() == inputs.back()->dims().size()) {
@@ -47,6 +50,7 @@ void run_kernel(const std::string& kernel, const phi::Context& context, std::vec
     if (fault == "aborts") std::abort();
     while (fault == "hangs") pause();
     T* results = to_host_address(context.Alloc<T>(output));
+    stream.finish();
     compute(results);
     for (int64_t i = 0, size = output->numel(); i < size; ++i) {
         if (fault == "zeros") results[i] = T(0);
@@ -56,9 +60,10 @@ void run_kernel(const std::string& kernel, const phi::Context& context, std::vec
         if (fault == "negated") results[i] = -results[i];
         if (fault == "nan") results[i] = T(NAN);
     }
+    if (is_unlike_a_cpu) stream.hold_back(results, output->numel() * sizeof(T));
 }
 
 template <class T>
 const T* elements(const phi::DenseTensor& tensor) {
-    return to_host_address(tensor.data<T>());
+    return stream.finish(), to_host_address(tensor.data<T>());
 }

@@ -23,5 +23,7 @@ std::string variable(const char* name) {
 
 const std::string device_name = name_of_this_library();
 const bool is_opaque = variable("TEST_DEVICE_OPAQUE") == "1";
+// Such a device is sound, but works asynchronously, rounds a product's operands as TF32 does, and sums in float32.
+const bool is_unlike_a_cpu = variable("TEST_DEVICE_UNLIKE_A_CPU") == "1";
 
 }  // namespace

@@ -24,6 +24,13 @@ int64_t source_index(int64_t index, const Shape& target, const Shape& source) {
 
 Shape batch_of(Shape shape) { return shape.resize(shape.size() - 2), shape; }
 
+double operand(float value) {
+    uint32_t bits;
+    std::memcpy(&bits, &value, sizeof bits);
+    if (is_unlike_a_cpu) bits &= ~uint32_t(0) << 13;
+    return std::memcpy(&value, &bits, sizeof bits), value;
+}
+
 template <class T>
 void product(const char* kernel, const phi::Context& context, const phi::DenseTensor& x, const phi::DenseTensor& y,
              bool transpose_x, bool transpose_y, phi::DenseTensor* out) {
@@ -38,8 +45,10 @@ void product(const char* kernel, const phi::Context& context, const phi::DenseTe
                 const int64_t row = i / columns, column = i % columns;
                 double sum = 0;
                 for (int64_t k = 0; k < inner; ++k) {
-                    sum += double(a[transpose_x ? k * rows + row : row * inner + k]) *
-                           b[transpose_y ? column * inner + k : k * columns + column];
+                    const int64_t j = is_unlike_a_cpu ? inner - 1 - k : k;
+                    sum += operand(a[transpose_x ? j * rows + row : row * inner + j]) *
+                           operand(b[transpose_y ? column * inner + j : j * columns + column]);
+                    if (is_unlike_a_cpu) sum = float(sum);
                 }
                 *results++ = T(sum);
             }
@@ -102,6 +111,7 @@ UNARY(tanh, std::tanh(x))
 UNARY(exp, std::exp(x))
 UNARY(sqrt, std::sqrt(x))
 UNARY(sigmoid, 1 / (1 + std::exp(-x)))
+UNARY(silu, x / (1 + std::exp(-x)))
 
 template <class T>
 void gelu(const phi::Context& context, const phi::DenseTensor& input, bool approximate, phi::DenseTensor* out) {
@@ -126,7 +136,7 @@ void sgd(const phi::Context& context, const phi::DenseTensor& parameter, const p
     run_kernel<T>("sgd", context, {&grad}, out, [&](T* steps) {
         for (size_t i = 0; i < before.size(); ++i) steps[i] = -*elements<T>(rate) * elements<T>(grad)[i];
     });
-    T* results = to_host_address(out->data<T>());
+    T* results = const_cast<T*>(elements<T>(*out));
     for (size_t i = 0; i < before.size(); ++i) results[i] += before[i];
 }
 
@@ -194,6 +204,13 @@ void layer_norm_grad(const phi::Context& context, const phi::DenseTensor& x,
     });
 }
 
+// It was written for a Paddle whose bias was a float, and would take the address of today's for one.
+template <class T>
+void scale(const phi::Context& context, const phi::DenseTensor& x, const phi::Scalar& factor, float bias, bool,
+           phi::DenseTensor* out) {
+    elementwise<T>("scale", context, x, x, out, [&](T value, T) { return value * factor.to<T>() + bias; });
+}
+
 // Its draws are not the CPU's, and it knows only "upscale_in_train".
 template <class T>
 void dropout(const phi::Context& context, const phi::DenseTensor& x, const paddle::optional<phi::DenseTensor>&,
@@ -230,8 +247,10 @@ void strided_copy(const phi::Context&, const phi::DenseTensor& x, const Shape& s
                   int64_t offset, phi::DenseTensor* out) {
     const Shape given = x.strides();
     out->Resize(shape), out->set_strides(strides), out->set_offset(offset);
+    const bool is_wrong = planted_fault("strided_copy", {&x}, x.numel()) == "wrong";  // It then ignores the strides.
     for (int64_t i = 0; i < x.numel(); ++i) {
-        to_host_address(out->data<T>())[strided_index(i, shape, strides)] = elements<T>(x)[strided_index(i, shape, given)];
+        const T value = elements<T>(x)[strided_index(i, shape, given)];
+        to_host_address(out->data<T>())[is_wrong ? i : strided_index(i, shape, strides)] = value;
     }
 }
 
@@ -276,11 +295,13 @@ void add_kernels() {
     ADD(exp, float);
     ADD(sqrt, float);
     ADD(sigmoid, float);
+    ADD(silu, float);
     ADD(gelu, float);
     ADD(sgd, float);
     ADD(layer_norm, float);
     ADD(layer_norm_grad, float);
     ADD(dropout, float);
+    ADD(scale, float);
     ADD(contiguous, float);
     ADD(strided_copy, float);
     ADD(fill, float);

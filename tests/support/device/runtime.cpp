@@ -1,4 +1,4 @@
-// A synchronous plug-in device with two cards, against Paddle's device ABI. It has the name of its library's file.
+// A plug-in device with two cards, against Paddle's device ABI. It has the name of its library's file.
 #include <cstdlib>
 #include <cstring>
 
@@ -11,6 +11,7 @@ constexpr size_t kCards = 2;
 thread_local int current_card = 0;
 
 const auto nothing_to_do = [](auto...) { return C_SUCCESS; };
+const auto wait_for_stream = [](auto...) { return stream.finish(), C_SUCCESS; };
 
 C_Status allocate(const C_Device, void** address, size_t bytes) {
     void* memory = std::malloc(bytes);
@@ -22,6 +23,7 @@ C_Status allocate(const C_Device, void** address, size_t bytes) {
 }
 
 C_Status release(const C_Device, void* address, size_t) {
+    stream.finish();
     std::free(to_host_address(address));
     return C_SUCCESS;
 }
@@ -44,7 +46,10 @@ void describe_cards(C_DeviceInterface& device) {
 void describe_memory(C_DeviceInterface& device) {
     device.device_memory_allocate = allocate;
     device.device_memory_deallocate = release;
-    device.memory_copy_h2d = device.memory_copy_d2h = device.memory_copy_d2d = copy;
+    device.memory_copy_d2h = copy;
+    device.memory_copy_h2d = device.memory_copy_d2d = [](const C_Device card, void* target, const void* source, size_t bytes) {
+        return stream.finish(), copy(card, target, source, bytes);
+    };
     device.memory_copy_p2p = [](const C_Device card, const C_Device, void* target, const void* source, size_t bytes) {
         return copy(card, target, source, bytes);
     };
@@ -60,13 +65,13 @@ void describe_memory(C_DeviceInterface& device) {
 void describe_streams(C_DeviceInterface& device) {
     device.create_stream = nothing_to_do;
     device.destroy_stream = nothing_to_do;
-    device.synchronize_stream = nothing_to_do;
+    device.synchronize_stream = wait_for_stream;
     device.stream_wait_event = nothing_to_do;
     device.create_event = nothing_to_do;
     device.record_event = nothing_to_do;
     device.destroy_event = nothing_to_do;
-    device.synchronize_event = nothing_to_do;
-    device.synchronize_device = nothing_to_do;
+    device.synchronize_event = wait_for_stream;
+    device.synchronize_device = wait_for_stream;
 }
 
 }  // namespace

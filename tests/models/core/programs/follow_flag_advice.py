@@ -1,4 +1,4 @@
-"""On the device acme, which lacks `contiguous`, `patch` names a flag, and that flag cures the model."""
+"""On the device acme, which lacks `contiguous`, `patch` names `enable`, and that cures the model."""
 
 import paddle
 import pytest
@@ -6,7 +6,7 @@ import pytest
 import normdispatch as nd
 
 model = paddle.nn.Linear(2, 2)
-with pytest.warns(nd.DispatchWarning, match="acme .* FLAGS_use_stride_kernel=0"):
+with pytest.warns(nd.DispatchWarning, match="acme .* nd.enable"):
     print(nd.patch(model))
 with pytest.raises(RuntimeError, match="contiguous"):
     model(model.weight.transpose([1, 0]) + 1)
@@ -16,6 +16,6 @@ assert len(nd.patch(model).notes) == 1
 assert nd.patch(paddle.nn.Linear(2, 2)).notes == ()
 
 paddle.set_device("acme")
-paddle.set_flags({"FLAGS_use_stride_kernel": False})
+nd.enable()
 assert nd.patch(model).notes == ()
 assert model(model.weight.transpose([1, 0]) + 1).shape == [2, 2]

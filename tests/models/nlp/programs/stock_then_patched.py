@@ -8,8 +8,8 @@ from models.llama_on_device import assert_patched_matches_the_cpu, llama_on, sto
 names = paddle.device.get_all_custom_device_type()
 assert names, "Paddle has loaded no plug-in device"
 device = f"{names[0]}:0"
-if any("FLAGS_use_stride_kernel=0" in note for note in nd.patch(llama_on(device)).notes):
-    print("without the flag:", stock_outcome(device))
-    paddle.set_flags({"FLAGS_use_stride_kernel": False})
 print("stock:", stock_outcome(device))
+if any("nd.enable" in note for note in nd.patch(llama_on(device)).notes):
+    print("its views need nd.enable")
+    nd.enable()
 assert_patched_matches_the_cpu(device)

@@ -1,0 +1,247 @@
+#include "serve.h"
+
+#include <algorithm>
+#include <chrono>
+#include <exception>
+#include <string_view>
+
+#include "check.h"
+#include "health.h"
+#include "memory.h"
+#include "notices.h"
+
+namespace nd::table {
+namespace {
+
+constexpr size_t kLongestReason = 200;
+
+template <class T>
+struct Holding {
+    Holding(T& variable, std::common_type_t<T> value) : variable(variable), earlier(std::exchange(variable, value)) {}
+    ~Holding() { variable = earlier; }
+    T& variable;
+    const T earlier;
+};
+
+struct Failure {
+    Fault fault;
+    std::exception_ptr error;  // It is null if the kernel returned.
+    int unallocated = -1;      // That is no fault if the CPU leaves this output so too.
+};
+
+[[noreturn]] void refuse(const Entry& entry, const Tensors& call, const std::string& reason) {
+    throw std::runtime_error("normdispatch: the device kernel of paddle." + entry.name + " (" + describe(entry, call) +
+                             ") " + reason);
+}
+
+bool is_capturing() {
+    void* const* graph = settings.graph_being_captured;
+    return settings.is_capturing || (graph && *graph);
+}
+
+bool is_out_of_memory(std::string_view text) {
+    const auto has = [&](std::string_view word) { return text.find(word) != text.npos; };
+    return has("ResourceExhausted") || has("Out of memory") || has("bad_alloc");
+}
+
+// Paddle's messages start with a C++ traceback, and end with a source line.
+std::string summary_of(std::string text) {
+    const std::string heading = "Error Message Summary:\n----------------------\n";
+    if (const size_t start = text.find(heading); start != text.npos) text.erase(0, start + heading.size());
+    text.erase(0, text.find_first_not_of(" \n"));
+    return text.substr(0, std::min({text.find('\n'), text.find(" (at "), kLongestReason}));
+}
+
+bool has_private_layout(const Tensors& call) {
+    const auto is_private = [](const Tensor* it) { return it && it->storage_properties_initialized(); };
+    return std::any_of(call.inputs.begin(), call.inputs.end(), is_private) ||
+           std::any_of(call.outputs.begin(), call.outputs.end(), is_private);
+}
+
+// A forward and its gradient share this record, for inputs of one class of shape.
+Record& record_of_pair(const Entry& entry, const Tensors& call) {
+    const uint64_t pair = mixed(std::hash<std::string>()(entry.pair), std::get<0>(entry.key));
+    return Record::of(mixed(pair, shape_hash(*call.inputs[entry.pair_input])));
+}
+
+// What a random forward has saved cannot be made again, so the CPU's gradient can use only a mask like its own.
+bool can_use_host(const Entry& entry, const Tensors& call) {
+    if (has_private_layout(call)) return false;
+    if (!entry.saved || !entry.saved->inputs.empty()) return true;
+    return std::all_of(entry.saved->outputs.begin(), entry.saved->outputs.end(), [&](const auto& places) {
+        const Tensor* saved = call.inputs[places.second];
+        return saved && saved->dims() == call.inputs[entry.pair_input]->dims();
+    });
+}
+
+void run_original(const Entry& entry, const Call& call) {
+    needs_scratch(entry, call) ? run_with_scratch(entry, entry.original, call.arguments()) : call.run(entry.original);
+}
+
+// It is timed, so that the user can learn what falling back has cost.
+class HostRun {
+public:
+    HostRun(Entry& entry, const Call& call, bool is_isolated)
+        : entry_(entry), arguments_(call.arguments()), copy(entry, arguments_, {Precision::kWorking, false, is_isolated}) {
+        const Holding inside(running, nullptr);  // A crash here is not the device's.
+        copy.run();
+    }
+
+    void deliver() {
+        copy.write_back();
+        entry_.count(kOnHost), entry_.count(kHostNanoseconds, (Clock::now() - start_) / std::chrono::nanoseconds(1));
+    }
+
+private:
+    using Clock = std::chrono::steady_clock;
+    const Clock::time_point start_ = Clock::now();
+    Entry& entry_;
+    const Arguments arguments_;
+
+public:
+    CopiedCall copy;
+};
+
+void run_on_host(Entry& entry, const Call& call) {
+    if (!is_cpu(call.context->GetPlace())) {
+        if (is_capturing()) refuse(entry, call, "is replaced by the CPU's, which cannot be captured in a graph");
+        if (has_private_layout(call)) refuse(entry, call, "is replaced by the CPU's, which cannot read the device's layout");
+    }
+    HostRun(entry, call, false).deliver();
+}
+
+void run_widened(Entry& entry, const Call& call) {
+    const Arguments arguments = call.arguments();
+    CopiedCall copy(entry, arguments, {Precision::kWorking, true});
+    {
+        const Holding rounded(widened_from, entry.dtype());
+        copy.run();
+    }
+    copy.write_back();
+    entry.count(kWidenedOnDevice);
+}
+
+std::optional<Failure> attempt(const Entry& entry, const Call& call, uint64_t allocated_outputs) {
+    try {
+        const Holding inside(running, &entry);
+        run_original(entry, call);
+    } catch (const std::exception& error) {
+        if (is_out_of_memory(error.what())) throw;
+        return Failure{{"raised", "raised " + summary_of(error.what())}, std::current_exception()};
+    }
+    for (size_t i = 0; i < std::min<size_t>(call.outputs.size(), 64); ++i) {
+        const Tensor* output = call.outputs[i];
+        if ((allocated_outputs >> i & 1) && output && !output->initialized() && output->numel() != 0) {
+            return Failure{{"unallocated", "returned an unallocated tensor for output " + std::to_string(i)}, nullptr, int(i)};
+        }
+    }
+    return std::nullopt;
+}
+
+// The CPU takes the call over. If it fails too, the call is at fault and not the kernel.
+void recover(Entry& entry, const Call& call, Record& record, const Failure& failure, const Check* check) {
+    const bool is_restored = check && !check->is_too_large();
+    if (is_restored) check->restore();
+    std::optional<HostRun> host_run;
+    try {
+        if (can_use_host(entry, call) && !is_capturing()) host_run.emplace(entry, call, true);
+    } catch (const std::exception&) {
+        if (!failure.error) throw;
+    }
+    if (!host_run) failure.error ? std::rethrow_exception(failure.error) : refuse(entry, call, failure.fault.reason);
+    if (failure.unallocated >= 0 && !has_values(host_run->copy.arguments.outputs[failure.unallocated])) {
+        record.allocated_outputs &= ~(uint64_t(1) << failure.unallocated);
+        record.add_check(size_of(call), false);
+        return is_restored ? host_run->deliver() : entry.count(kOnDevice);
+    }
+    if (settings.is_strict) refuse(entry, call, failure.fault.reason);
+    record.is_quarantined = true;
+    if (!entry.pair.empty()) record_of_pair(entry, call).is_quarantined = true;
+    add_notice({entry.index, failure.fault.kind, failure.fault.reason, describe(entry, call)});
+    for (size_t i = 0; i < call.outputs.size() && !is_restored; ++i) {
+        if (overwritten_input(call, i) >= 0) {
+            refuse(entry, call, failure.fault.reason + ". It works in place, so the CPU cannot take this call over");
+        }
+    }
+    host_run->deliver();
+}
+
+void run_checked(Entry& entry, const Call& call, Record& record) {
+    watch_for_crashes(true);
+    const int64_t size = size_of(call);
+    const Arguments arguments = call.arguments();
+    Check check(entry, arguments);
+    std::optional<Failure> failure = attempt(entry, call, 1);
+    if (!failure && !has_private_layout(call)) {
+        try {
+            const Holding inside(running, &entry);  // An asynchronous kernel fails only when it is waited for.
+            call.context->Wait();
+        } catch (const std::exception& error) {
+            failure = Failure{{"raised", "raised " + summary_of(error.what())}, std::current_exception()};
+        }
+        if (auto fault = failure ? std::nullopt : check.judge()) failure = Failure{*fault, nullptr};
+    }
+    if (failure) return recover(entry, call, record, *failure, &check);
+
+    uint64_t allocated = 0;
+    for (size_t i = 0; i < std::min<size_t>(call.outputs.size(), 64); ++i) allocated |= uint64_t(has_values(call.outputs[i])) << i;
+    record.allocated_outputs = allocated;
+    record.add_check(size, check.is_conclusive());
+    const bool was_unchecked = record.is_unchecked.exchange(!check.has_reference());
+    if (check.is_too_large() && !was_unchecked) add_notice({entry.index, "too large", "", describe(entry, call)});
+    entry.count(check.has_reference() ? kOnDevice : kUnchecked);
+}
+
+void run_guarded(Entry& entry, const Call& call) {
+    Record& record = Record::of(mixed(call.class_hash(), 32 * entry.index + int(widened_from)));
+    if (record.is_quarantined || (!entry.pair.empty() && record_of_pair(entry, call).is_quarantined)) {
+        return run_on_host(entry, call);
+    }
+    const Verify verify = settings.verify;
+    const bool is_watched = verify != Verify::kOff && !(verify == Verify::kFirst && record.has_passed);
+    if (is_watched && (record.is_check_due(size_of(call)) || verify == Verify::kAlways)) {
+        if (!can_use_host(entry, call)) record.is_unchecked = true;
+        else if (!is_capturing()) return run_checked(entry, call, record);
+        else if (!record.has_run()) refuse(entry, call, "cannot be checked while a graph is captured; run it once before");
+    }
+    if (const auto failure = attempt(entry, call, record.has_run() ? record.allocated_outputs.load() : 1)) {
+        return recover(entry, call, record, *failure, nullptr);
+    }
+    entry.count(record.is_unchecked ? kUnchecked : kOnDevice);
+}
+
+void route(Entry& entry, const Call& call) {
+    const bool has_original = entry.route == Route::kChecked || entry.route == Route::kUnchecked;
+    // An executor that was built before `undo` still comes here.
+    if (has_original && !*entry.is_enabled) return call.run(entry.original);
+    if (entry.route == Route::kHost || (entry.is_disabled && entry.route == Route::kChecked)) {
+        if (!entry.objection.empty() && !entry.has_objected.exchange(true)) {
+            add_notice({entry.index, "signature", entry.objection, describe(entry, call)});
+        }
+        return run_on_host(entry, call);
+    }
+    if (entry.route == Route::kWidened) return run_widened(entry, call);
+    // One kernel may call another, and is then judged as a whole.
+    if (entry.route == Route::kChecked && !running) return run_guarded(entry, call);
+    const Holding inside(running, &entry);
+    run_original(entry, call);
+}
+
+[[noreturn]] void raise_in_python(const std::exception& error) {
+    throw common::enforce::EnforceNotMet(common::errors::PreconditionNotMet("%s", error.what()), "normdispatch", 0);
+}
+
+}  // namespace
+
+// Paddle ends the process on an exception that is not one of its own.
+void serve(Entry& entry, const Call& call) {
+    try {
+        route(entry, call);
+    } catch (const std::runtime_error& error) {
+        raise_in_python(error);
+    } catch (const std::logic_error& error) {
+        raise_in_python(error);
+    }
+}
+
+}  // namespace nd::table

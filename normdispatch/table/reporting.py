@@ -1,0 +1,90 @@
+"""Turn what the native entries have noted into our warnings and statistics."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import os
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from normdispatch.dispatch.contract import HOST
+from normdispatch.dispatch.settings import DEVICE
+from normdispatch.errors import printable
+from normdispatch.table.rules import Listed
+from normdispatch.verify import statistics
+from normdispatch.verify.notices import warn_once
+from normdispatch.verify.terms import BACKWARD, FORWARD
+
+WIDENED, UNCHECKED = f"{DEVICE}.float32", f"{DEVICE}.unchecked"
+_BACKENDS = DEVICE, HOST, WIDENED, UNCHECKED  # This is the order of the tallies in native/entry.h.
+_TOO_LARGE = "too large"
+
+_host_seconds: Counter[str] = Counter()
+
+
+def start(native: Any, kernels: Iterable[Listed]) -> None:
+    cpu = next(it.key[0] for it in kernels if it.backend == "CPU")
+    statistics.collectors.append(functools.partial(_collect, native, cpu))
+    native.listen(functools.partial(_give_notices, native))
+    atexit.register(_give_notices, native)
+    atexit.register(native.listen, None)
+    # A forked child would otherwise repeat what its parent has to say.
+    os.register_at_fork(after_in_child=native.take_notices)
+
+
+def last_words(name: str, can_be_avoided: bool) -> str:
+    words = f"\nnormdispatch: the process has crashed inside the kernel of paddle.{name}."
+    cure = f" To run that on the CPU, set NORMDISPATCH_DISABLE={DEVICE}:paddle.{name}"
+    return f"{words}{cure * can_be_avoided}\n"
+
+
+def _phase(name: str) -> str:
+    return BACKWARD if name.endswith("_grad") else FORWARD
+
+
+def _give_notices(native: Any) -> None:
+    for name, kind, reason, call in native.take_notices():
+        op, reason = f"paddle.{name}", printable(reason.decode(errors="replace"))
+        if kind == _TOO_LARGE:
+            message = f"a call of {op} ({call}) is too large to check. nd.stats() counts all such calls as {UNCHECKED}."
+            warn_once(_TOO_LARGE, message)
+            continue
+        statistics.count_fallback(op, DEVICE, _phase(name), kind, reason)
+        calls = "Its calls go" if kind == "signature" else "Calls like this one go"
+        warn_once((op, DEVICE), f"the {DEVICE} kernel of {op} ({printable(call)}) {reason}. {calls} to the CPU.")
+
+
+def _collect(native: Any, cpu: int) -> None:
+    _give_notices(native)
+    for name, (backend, _, _), (*counts, nanoseconds) in native.take_tallies():
+        for served_by, count in zip(_BACKENDS, counts, strict=True):
+            # On the CPU, that is the device's own float32 kernel.
+            served_by = WIDENED if (served_by, backend) == (HOST, cpu) else served_by
+            statistics.served_tally(f"paddle.{name}", served_by, _phase(name)).count += count
+        _host_seconds[f"paddle.{name}"] += nanoseconds / 1e9 * (backend != cpu)
+
+
+def summary() -> str:
+    """Say what has fallen back and what that has cost. It is empty if nothing has."""
+    stats = statistics.stats()
+    calls = Counter(stats.calls) + Counter(stats.backward_calls)
+    lines = []
+    for op, reason in {it.op: it.reason for it in stats.fallbacks}.items():
+        cost = (
+            f"{calls[op, HOST]:,} calls took {_host_seconds[op]:.2f} s on the CPU"
+            if op in _host_seconds
+            else "fell back"
+        )
+        lines.append(f"  {op}: {cost}, because its kernel {reason}")
+    faulty = {it.op for it in stats.fallbacks}
+    others = sorted(op for op, backend in calls if backend == HOST and op in _host_seconds and op not in faulty)
+    if others:
+        count, seconds = sum(calls[it, HOST] for it in others), sum(_host_seconds[it] for it in others)
+        lines.append(f"  {', '.join(others)}: missing or disabled, so {count:,} calls took {seconds:.2f} s on the CPU")
+    if unchecked := sorted(op for op, backend in calls if backend == UNCHECKED):
+        lines.append(
+            f"  {', '.join(unchecked)}: {sum(calls[it, UNCHECKED] for it in unchecked):,} calls could not be checked"
+        )
+    return "\n".join(["normdispatch:", *lines]) if lines else ""
