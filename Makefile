@@ -12,6 +12,7 @@ SOURCES := pyproject.toml CMakeLists.txt $(call files_in,normdispatch backends)
 
 # Each environment has a file in requirements/, and one of these Pythons or else $(PYTHON).
 PYTHON_newest = 3.13
+PYTHON_sanitized = 3.13
 PYTHON_paddle32 = 3.12
 PYTHON_paddle31 = 3.11
 PYTHON_oldest = 3.10
@@ -39,7 +40,7 @@ TESTS_quick-rest = $(addprefix tests/,cpu/test_cpu_cases.py models/core released
 	-k "not paddle_tools and not avx512"
 
 .PHONY: demo dist doctor llama bench bench-sycl model-families quick test test-all lint test-models test-packaging test-large test-native test-sycl \
-	test-each-isa test-nlp2 test-dist gpu-check clean
+	test-sanitized test-each-isa test-nlp2 test-dist gpu-check clean
 .SECONDARY:
 .DELETE_ON_ERROR:
 .SECONDEXPANSION:
@@ -57,6 +58,7 @@ bench: .venv/bench/.ready .venv/nlp/.ready
 	.venv/bench/bin/python benchmarks/run.py $(ARGS)
 	$(if $(ARGS),,.venv/nlp/bin/python benchmarks/decoder_layers.py)
 	$(if $(ARGS),,PYTHONPATH=tests .venv/nlp/bin/python benchmarks/patched_models.py)
+	$(if $(ARGS),,PYTHONPATH=tests .venv/nlp/bin/python benchmarks/enable.py)
 	$(if $(ARGS),,.venv/nlp/bin/python examples/llama.py)
 
 # The page keeps its text up to the first table, and is replaced only if no family fails.
@@ -78,7 +80,7 @@ test:
 
 test-all: test
 	$(MAKE) $(IN_PARALLEL) test-on-oldest test-on-paddle31 test-on-paddle32 test-nlp2 test-dist
-	$(MAKE) test-native test-large test-each-isa
+	$(MAKE) test-native test-sanitized test-large test-each-isa
 
 test-part-%: .venv/newest/.ready
 	.venv/newest/bin/pytest -q $(TESTS_$*) $(ARGS)
@@ -120,6 +122,18 @@ test-each-isa: .venv/newest/.ready .venv/nlp/.ready .venv/formers/.ready .venv/d
 
 test-native: .venv/newest/.ready
 	.venv/newest/bin/pytest -q tests/native
+
+# The module behind nd.enable is built again with the sanitizers, and replaces the one in an environment of its own.
+SANITIZERS = -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all -g1
+test-sanitized: .venv/sanitized/.ready
+	PATH="$(CURDIR)/.venv/build/bin:$$PATH" cmake -S . -B build/sanitized -G Ninja -DCMAKE_CXX_FLAGS="$(SANITIZERS)" \
+		-DPython_EXECUTABLE="$(CURDIR)/.venv/build/bin/python" -DSKBUILD_SABI_VERSION=3.10 \
+		-DSKBUILD_SABI_COMPONENT=Development.SABIModule
+	.venv/build/bin/ninja -C build/sanitized _table
+	cp build/sanitized/normdispatch/table/native/_table*.so .venv/sanitized/lib/*/site-packages/normdispatch/table/
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0:handle_segv=0:alloc_dealloc_mismatch=0:detect_odr_violation=0 FLAGS_use_system_allocator=1 \
+		.venv/sanitized/bin/pytest -q tests/table $(ARGS)
 
 SYCL = $(CURDIR)/.venv/sycl
 WITH_SYCL = PATH="$$PATH:$(SYCL)/toolchain/bin" LD_LIBRARY_PATH=$(SYCL)/toolchain/lib PYTHONPATH=$(SYCL)/plugin:tests

@@ -37,7 +37,7 @@ def following(variable: str, module: str, **options: Any) -> dict[str, str]:
 
 
 class AfterImport:
-    """A finder for `sys.meta_path`. `action_for` gives what to do with a module of that name once it has run, or None."""
+    """A finder for `sys.meta_path`. `action_for` gives what to do with a module once it has run, or None."""
 
     def __init__(self, action_for: Callable[[str], Callable[[Any], object] | None]) -> None:
         self._action_for, self._finding = action_for, False

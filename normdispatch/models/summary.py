@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from normdispatch.nn.class_swap import ClassSwap
 
 _PATTERNS_SHOWN = 4
-_OTHER_OPS = "Other ops are not guarded. `normdispatch doctor your_script.py` checks those on your device."
+_OTHER_OPS = "Other ops are guarded only under nd.enable(), or `normdispatch run your_script.py`."
 
 
 @dataclass(frozen=True)

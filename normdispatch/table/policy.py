@@ -22,7 +22,6 @@ LEFT_ALONE = {
         sync_calc_stream"""
     ),
     "its values are undefined": _names("empty empty_like"),
-    "it reads only sizes": _names("shape shape64 numel is_empty full_int_array shape_broadcast"),
     "it talks to other ranks": _names(
         """all_gather all_reduce all_to_all barrier broadcast reduce reduce_scatter c_* global_gather* global_scatter*
         mp_allreduce_sum p_recv* p_send* partial_allgather partial_recv partial_send distributed_* dgc* sync_batch_norm
@@ -39,18 +38,22 @@ LEFT_ALONE = {
     "the CPU's kernel only raises": _names("cudnn_lstm* fused_softmax_mask_upper_triangle* batch_fc* rank_attention*"),
 }
 
+# These are supplied where they are missing, but are not worth a check.
+READ_ONLY_SIZES = _names("shape shape64 numel is_empty full_int_array shape_broadcast")
+
 # Their values cannot be compared. On the CPU for a device, they draw from the device's generator.
 RANDOM = _names(
     """bernoulli binomial class_center_sample dirichlet dpsgd dropout dropout_nd exponential fused_dropout_add gaussian
-    gaussian_inplace graph_khop_sampler graph_sample_neighbors gumbel_softmax multinomial nce poisson pyramid_hash randint
+    gaussian_inplace graph_khop_sampler graph_sample_neighbors gumbel_softmax multinomial nce poisson pyramid_hash
+    randint
     randint_with_seed random randperm rnn rrelu seed shuffle_batch standard_gamma tdm_sampler top_p_sampling
     truncated_gaussian_random uniform uniform_inplace uniform_random_batch_size_like uniform_raw
     weighted_sample_neighbors"""
 )
-# Signs, pivots or the order of the results are free. As for random kernels, only a NaN is a fault.
+# Signs, pivots, an order, or the values after an overflow are free. As for random kernels, only a NaN is a fault.
 MANY_ANSWERS = _names(
-    """eig eigh eigvals svd qr lu lstsq fractional_max_pool2d fractional_max_pool3d graph_reindex assign_pos
-    prune_gate_by_capacity random_routing limit_by_capacity"""
+    """check_finite_and_unscale eig eigh eigvals svd qr lu lstsq fractional_max_pool2d fractional_max_pool3d
+    graph_reindex assign_pos prune_gate_by_capacity random_routing limit_by_capacity"""
 )
 # Equal values, zeros among them, may be taken in any order.
 TIES = _names(
@@ -80,11 +83,13 @@ UNCOMPARED = {
     "einsum": tuple(range(1, 6)),
 }
 # The CPU cuts a score off at 64 below its row's best, so its results are right only between these sizes.
-RELIABLE_SIZES = dict.fromkeys(("softmax", "log_softmax", "cross_entropy_with_softmax"), (1e-26, 63.0))
+RELIABLE_SIZES = dict.fromkeys(
+    _names("softmax log_softmax cross_entropy_with_softmax fused_softmax_mask"), (1e-26, 63.0)
+)
 
 
 class Saved(NamedTuple):
-    """What a gradient kernel gets from its forward. The numbers are places among its inputs, from the end if negative."""
+    """What a gradient kernel gets from its forward. The numbers index its inputs."""
 
     outputs: dict[int, int]  # These outputs of the forward are those inputs.
     like_x: int = 0  # This input has the shape of the forward's first.
@@ -111,7 +116,7 @@ _OWN_PLACES = tuple(range(64))
 SCRATCH = {
     **dict.fromkeys(
         _names(
-            """affine_channel_grad baddbmm_grad broadcast_tensors_grad cholesky_solve_grad cross_grad
+            """affine_channel_grad baddbmm_grad broadcast_tensors_grad cholesky_solve_grad cross_grad group_norm_grad
             layer_norm_grad multi_dot_grad prelu_grad rnn_grad send_ue_recv_grad send_uv_grad solve_grad
             triangular_solve_grad"""
         ),
@@ -138,9 +143,9 @@ SCRATCH_BY_INPUT_COUNT = {("rms_norm_grad", 4): (0, 1)}
 # Each says how a small part of a large call can stand for it.
 CUTS = {
     "EVERY_AXIS": _with_gradients(
-        """abs add add_raw cast clip cos divide divide_raw elementwise_pow elu erf exp gelu hardsigmoid hardswish leaky_relu
-        log masked_fill maximum minimum mish multiply multiply_raw pow reciprocal relu relu6 rsqrt scale sigmoid silu sin
-        softplus sqrt square subtract subtract_raw swish tanh transpose where"""
+        """abs add add_raw cast clip cos divide divide_raw elementwise_pow elu erf exp gelu hardsigmoid hardswish
+        leaky_relu log masked_fill maximum minimum mish multiply multiply_raw pow reciprocal relu relu6 rsqrt scale
+        sigmoid silu sin softplus sqrt square subtract subtract_raw swish tanh transpose where"""
     )
     | _names(
         """assign grad_add equal not_equal greater_than greater_equal less_than less_equal logical_and logical_or
@@ -161,12 +166,16 @@ NEVER_WIDENED = _names("nextafter cast contiguous strided_copy fft_* stft* eig e
 # These outputs are float32 for an input of a half type too.
 KEEPS_FLOAT32 = UNCOMPARED | {"accuracy": (0,), "histogram": (0,), "bincount": (0,), "einsum": ()}
 # The CPU has these in a half type, but sums in that type, or ignores a master weight.
-POOR_IN_HALF = _names("sgd rprop")
+POOR_IN_HALF = _names(
+    """sgd rprop sum sum_raw nansum mean mean_raw mean_all reduce_as add_grad subtract_grad multiply_grad maximum_grad
+    minimum_grad expand_grad embedding_grad gather_grad index_select_grad"""
+)
 
 # For bool and the narrow integers, a wider integer gives exactly their result. Sums wrap alike once narrowed.
 EXACT_FOR_BOOL = _names(
     """argmax argmin argsort broadcast_tensors channel_shuffle concat crop cummax cummin diag diag_embed diagonal expand
-    expand_as eye fill_diagonal fill_diagonal_tensor flip gather gather_nd index_sample index_select kthvalue max max_raw
+    expand_as eye fill_diagonal fill_diagonal_tensor flip gather gather_nd index_sample index_select kthvalue max
+    max_raw
     maximum meshgrid min min_raw minimum amax amin mode nonzero pad pad3d repeat_interleave
     repeat_interleave_with_tensor_index roll split split_with_num stack take_along_axis tile topk transpose tril triu
     unbind unique unique_consecutive unstack add multiply"""
@@ -180,5 +189,7 @@ EXACT_FOR_INTEGERS = EXACT_FOR_BOOL | _names(
 FOR_VIEWS = "contiguous", "strided_copy", "fill"
 # These differ from Paddle's declaration in a way that does no harm.
 HARMLESS_SIGNATURES = {("npu", "fill")}
+# These write outside their tensors, which no check can undo.
+UNSAFE = {("custom_cpu", "strided_copy"): "is known to write outside its output"}
 # Under these variables, a device keeps tensors in an order that a copy of their bytes would not tell.
 PRIVATE_LAYOUTS = {"gcu": "PADDLE_ENABLE_TRANSPOSE_OPT", "sdaa": "HIGH_PERFORMANCE_CONV"}

@@ -52,7 +52,7 @@ def _give_notices(native: Any) -> None:
             warn_once(_TOO_LARGE, message)
             continue
         statistics.count_fallback(op, DEVICE, _phase(name), kind, reason)
-        calls = "Its calls go" if kind == "signature" else "Calls like this one go"
+        calls = "Its calls go" if kind == "refused" else "Calls like this one go"
         warn_once((op, DEVICE), f"the {DEVICE} kernel of {op} ({printable(call)}) {reason}. {calls} to the CPU.")
 
 

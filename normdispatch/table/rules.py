@@ -82,13 +82,15 @@ class Rules:
             key = twin.key[0], _ANY_LAYOUT, self.dtypes[dtype]
             if twin is not present and (not present or name in policy.POOR_IN_HALF):
                 yield self.rule(name, key, "HOST", twin, twin)
-            elif twin is not present:
+            elif twin is not present and name not in policy.READ_ONLY_SIZES:
                 yield self.rule(name, key, "CHECKED", present or twin, twin)
             elif name in policy.SCRATCH or name in policy.SCRATCH_FOR_EMPTY_INPUTS:
                 yield self.rule(name, key, "UNCHECKED", twin, twin)
 
     def _wrapping(self, own: Listed) -> Fields | None:
         if own.backend in _NOT_DEVICES or own.backend in self._left_devices or own.signature is None:
+            return None
+        if own.name in policy.READ_ONLY_SIZES:
             return None
         if (twin := self.twin(own.name, own.dtype)) is None:
             needs_scratch = own.name in policy.SCRATCH_ON_DEVICES
@@ -101,7 +103,7 @@ class Rules:
 
     def _objection(self, own: Listed, twin: Listed) -> str:
         if own.signature == twin.signature or own.backend in _BUILT_IN:
-            return ""
+            return policy.UNSAFE.get((own.backend, own.name), "")
         is_harmless = (own.backend, own.name) in policy.HARMLESS_SIGNATURES
         return "" if is_harmless else "was written for another Paddle, and takes other arguments"
 
@@ -125,8 +127,11 @@ class Rules:
         kernels = self._kernels[name]
         present = {it.dtype for it in kernels if it.key[0] == backend or it.backend == "CUSTOM"}
         wide = next((it for it in kernels if (it.key[:2], it.dtype) == ((backend, _ANY_LAYOUT), "float32")), None)
-        is_gradient_of_a_pair = name.endswith("_grad") and name.removesuffix("_grad") in policy.SAVED
-        needs_our_fallback = name in policy.RANDOM or name in policy.FOR_VIEWS or is_gradient_of_a_pair
+        forward = name.removesuffix("_grad")
+        follows_the_device = (
+            forward != name and forward in policy.SAVED and any(it.key[0] == backend for it in self._kernels[forward])
+        )
+        needs_our_fallback = name in policy.RANDOM or name in policy.FOR_VIEWS or follows_the_device
         for dtype in dict.fromkeys([*self._on_cpu[name], *HALVES]):
             if dtype in present or (twin := self.twin(name, dtype)) is None:
                 continue

@@ -21,8 +21,8 @@ BROKEN_ACTIVATIONS = (
 )
 SOUND_KERNELS = ",".join(
     f"{name}:never=none"
-    for name in """matmul bmm add multiply divide subtract rsqrt rsqrt_grad softmax relu tanh tanh_grad exp sqrt sigmoid gelu sgd
-    layer_norm layer_norm_grad contiguous strided_copy fill""".split()  # noqa: SIM905
+    for name in """matmul bmm add multiply divide subtract rsqrt rsqrt_grad softmax relu tanh tanh_grad exp sqrt sigmoid
+    gelu sgd layer_norm layer_norm_grad contiguous strided_copy fill""".split()  # noqa: SIM905
 )
 
 

@@ -213,7 +213,7 @@ def test_a_disabled_kernel_never_runs():
     assert_right(F.relu(tensor(normal(8))), np.maximum(normal(8), 0))
     on_both_devices(lambda: train_layer_norm(4, 6))
     assert [served(it) for it in ("relu", "layer_norm", "layer_norm_grad")] == [{"host": 1}] * 3
-    with pytest.raises(nd.SettingError, match="paddle.relu"):
+    with pytest.raises(nd.SettingError, match=r"paddle\.relu"):
         nd.configure(disable="device:paddle.rellu")
     assert "device:paddle.relu" in nd.settings().disable
 
@@ -262,16 +262,16 @@ def test_a_static_program_trains():
 
 @quietly
 def test_a_predictor_is_right_and_outlives_undo(tmp_path, enabled):
-    class Activations(nn.Layer):
+    class Activations(Net):
         def forward(self, x):
-            return F.gelu(paddle.tanh(x))
+            return F.gelu(paddle.tanh(x @ self.weight))
 
     paddle.jit.save(Activations(), path := str(tmp_path / "net"), [paddle.static.InputSpec([None, 6])])
     config = paddle.inference.Config(f"{path}.json", f"{path}.pdiparams")
     config.enable_custom_device("acme")
     config.disable_glog_info()
     predictor = paddle.inference.create_predictor(config)
-    expected = values(F.gelu(paddle.tanh(tensor(normal(4, 6)).cpu())))
+    expected = values(F.gelu(tensor(np.tanh(normal(4, 6) @ normal(6, 6))).cpu()))
     for _ in range(3):
         assert_right(predictor.run([tensor(normal(4, 6))])[0], expected)
     assert served("gelu") == {"host": 3}

@@ -120,7 +120,6 @@ def test_a_master_weight_keeps_steps_that_the_half_type_would_lose(name, dtype):
     np.testing.assert_allclose(trained(dtype, multi_precision=True), expected, rtol=tolerance(dtype).relative / 2)
 
 
-@pytest.mark.filterwarnings("ignore::normdispatch.DispatchWarning")
 @pytest.mark.parametrize("dtype", HALVES)
 def test_long_sums_in_a_half_type_are_right(dtype):
     """Some of the CPU's own kernels sum in the half type, and stop growing."""

@@ -82,3 +82,9 @@ def test_a_crash_names_the_kernel_and_the_setting_that_avoids_it(run, fault, num
     assert "crashed inside the kernel of paddle.relu" in result.stderr
     name, value = next(it for it in result.stderr.split() if it.startswith("NORMDISPATCH_")).split("=")
     assert run(source, **device, **{name: value}).stdout == "[0.0, 2.0]\n"
+
+
+def test_the_ranks_of_a_launch_inherit_it(run):
+    words = "-m", "paddle.distributed.launch", "--host", "127.0.0.1", "my script.py"
+    result = run(f"{HALF_PRODUCT}; print('done')", words=words)
+    assert "8.0\ndone" in result.stdout, result.stderr

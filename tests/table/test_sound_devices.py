@@ -64,9 +64,9 @@ def test_recompute_replays_a_dropout_that_the_device_lacks():
 
 @without_kernels
 def test_random_kernels_follow_the_devices_generator():
-    state = paddle.get_rng_state("bare")
+    state = paddle.get_rng_state()
     first, second = values(paddle.randn([5])), values(paddle.randn([5]))
-    paddle.set_rng_state(state, "bare")
+    paddle.set_rng_state(state)
     assert values(paddle.randn([5])).tolist() == first.tolist() != second.tolist()
 
 

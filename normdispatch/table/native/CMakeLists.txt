@@ -1,6 +1,7 @@
 # The module behind nd.enable. It needs Paddle's headers, and is left out without them.
 execute_process(
-  COMMAND "${Python_EXECUTABLE}" -c "import importlib.util as u; print(u.find_spec('paddle').submodule_search_locations[0])"
+  COMMAND "${Python_EXECUTABLE}" -c
+          "import importlib.util as u; print(u.find_spec('paddle').submodule_search_locations[0])"
   OUTPUT_VARIABLE paddle OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
 if(NOT TARGET_IS_X86_64 OR NOT CMAKE_SYSTEM_NAME STREQUAL "Linux" OR NOT CMAKE_CXX_COMPILER_ID STREQUAL "GNU"
    OR NOT EXISTS "${paddle}/libs/libphi_core.so")

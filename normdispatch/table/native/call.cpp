@@ -87,7 +87,8 @@ std::optional<Signature> Signature::of(const Kernel& kernel) {
         return parameters.size() == definitions.size();
     };
     const auto& definitions = kernel.args_def();
-    bool is_known = add(definitions.input_defs(), signature.inputs) && add(definitions.output_defs(), signature.outputs);
+    bool is_known =
+        add(definitions.input_defs(), signature.inputs) && add(definitions.output_defs(), signature.outputs);
     for (const auto& definition : definitions.attribute_defs()) {
         signature.attributes.push_back(definition.type_index);
         is_known &= with_type(definition.type_index, [](auto*) {});
@@ -185,7 +186,8 @@ uint64_t shape_hash(const Tensor& tensor) {
 
 uint64_t Call::class_hash() const {
     uint64_t hash = 0;
-    for (const Tensor* input : inputs) hash = mixed(hash, input ? 32 * shape_hash(*input) + int(input->meta().dtype) : 1);
+    for (const Tensor* input : inputs)
+        hash = mixed(hash, input ? 32 * shape_hash(*input) + int(input->meta().dtype) : 1);
     for (const Tensor* output : outputs) hash = mixed(hash, output ? 2 : 3);
     for (size_t i = 0; i < attributes_.size(); ++i) {
         with_type(signature_.attributes[i], [&](auto* tag) {

@@ -79,7 +79,8 @@ struct Reference {
             CopiedCall copy(entry, call, {precision, false, true});
             std::mt19937_64 random(run / 2);
             for (const Tensor* input : copy.arguments.inputs) {
-                if (run < 0 || !has_values(input) || !is_float(input->dtype()) || span_of(*input) != input->numel()) continue;
+                if (run < 0 || !has_values(input) || !is_float(input->dtype()) || span_of(*input) != input->numel())
+                    continue;
                 const double of_zeros = entry.has_ties ? lower_quartile(sampled_values(*input, host())) + 1e-20 : 0;
                 const int64_t count = input->numel() * (1 + is_complex(input->dtype()));
                 const double sign = run % 2 ? -share : share;
@@ -91,13 +92,15 @@ struct Reference {
                 }
             }
             for (const Tensor* it : copy.arguments.outputs) {
-                reference.starts.push_back(entry.is_optimizer && has_values(it) ? sampled_values(*it, host()) : Values());
+                reference.starts.push_back(entry.is_optimizer && has_values(it) ? sampled_values(*it, host())
+                                                                                : Values());
             }
             copy.run();
             for (size_t i = 0; i < call.outputs.size(); ++i) {
                 const Tensor* output = copy.arguments.outputs[i];
                 reference.results.push_back(has_values(output) ? sampled_values(*output, host()) : Values());
-                reference.forms.emplace_back(output ? output->numel() : 0, output ? output->dtype() : DataType::UNDEFINED);
+                reference.forms.emplace_back(output ? output->numel() : 0,
+                                             output ? output->dtype() : DataType::UNDEFINED);
                 reference.subtract_start(i, reference.results[i]);
             }
         } catch (const std::exception&) {  // It may refuse float64 in some argument, or a nudged value.
@@ -107,7 +110,8 @@ struct Reference {
     }
 
     void subtract_start(size_t output, Values& values) const {
-        for (size_t i = 0; starts[output].size() == values.size() && i < values.size(); ++i) values[i] -= starts[output][i];
+        for (size_t i = 0; starts[output].size() == values.size() && i < values.size(); ++i)
+            values[i] -= starts[output][i];
     }
 };
 
@@ -116,8 +120,13 @@ struct Reference {
 class Comparison {
 public:
     Comparison(size_t output, const Tensor& tensor, Values actual, const Reference& reference, Tolerance tolerance)
-        : output(output), dtype_(tensor.dtype()), tolerance_(tolerance), actual_(std::move(actual)),
-          expected_(reference.results[output]), starts_(reference.starts[output]), changes_(expected_.size()),
+        : output(output),
+          dtype_(tensor.dtype()),
+          tolerance_(tolerance),
+          actual_(std::move(actual)),
+          expected_(reference.results[output]),
+          starts_(reference.starts[output]),
+          changes_(expected_.size()),
           typical_(lower_quartile(expected_)) {
         reference.subtract_start(output, actual_);
     }
@@ -147,7 +156,8 @@ public:
             could_fail |= std::abs(expected) > allowed || !is_float(dtype_);
             // Rounding errors have no direction, so their weighted sum grows only as a random walk does.
             const double weight = allowed > 0 ? expected / allowed : 0;
-            drift += weight ? weight * (actual - expected) / allowed : 0, total += std::abs(weight), squares += weight * weight;
+            drift += weight ? weight * (actual - expected) / allowed : 0, total += std::abs(weight),
+                squares += weight * weight;
         }
         const std::string name = formatted(starts_.empty() ? "output %zu" : "the step of output %zu", output);
         if (wrong && std::all_of(actual_.begin(), actual_.end(), [](double it) { return it == 0; })) {
@@ -156,11 +166,13 @@ public:
         const std::string start = "returned wrong values for " + name;
         if (wrong) {
             const char* format = ": %zu of %zu sampled, such as %.6g where %.6g is right";
-            return Fault{"values", start + formatted(format, wrong, expected_.size(), actual_[first], expected_[first])};
+            return Fault{"values",
+                         start + formatted(format, wrong, expected_.size(), actual_[first], expected_[first])};
         }
         if (std::abs(drift) > tolerance_.systematic / tolerance_.guard * total + 0.5 * std::sqrt(squares)) {
             const char* format = ": they are %.1f%% too %s on average";
-            return Fault{"values", start + formatted(format, 100 * std::abs(drift) / squares, drift > 0 ? "large" : "small")};
+            return Fault{"values",
+                         start + formatted(format, 100 * std::abs(drift) / squares, drift > 0 ? "large" : "small")};
         }
         return std::nullopt;
     }
@@ -184,7 +196,8 @@ std::optional<Fault> compare(const Entry& entry, const Arguments& call, const Ar
         const bool is_left = std::count(entry.uncompared.begin(), entry.uncompared.end(), int(i));
         if (reference->results[i].empty() || is_left || (part && !part->is_complete[i])) continue;
         const Tensor& output = *call.outputs[i];
-        if (!output.initialized()) return Fault{"unallocated", formatted("returned an unallocated tensor for output %zu", i)};
+        if (!output.initialized())
+            return Fault{"unallocated", formatted("returned an unallocated tensor for output %zu", i)};
         const Tensor actual = part ? part->gathered(output, part->whole_in_outputs[i], *call.context) : output;
         const auto [count, dtype] = reference->forms[i];
         if (actual.numel() != count) {
@@ -195,7 +208,8 @@ std::optional<Fault> compare(const Entry& entry, const Arguments& call, const Ar
             return Fault{"dtype", "returned " + phi::DataTypeToString(given) + formatted(" for output %zu", i)};
         }
         Values values = sampled_values(actual, *call.context);
-        if (values.size() != reference->results[i].size()) return Fault{"shape", formatted("gave output %zu strides", i)};
+        if (values.size() != reference->results[i].size())
+            return Fault{"shape", formatted("gave output %zu strides", i)};
         comparisons.emplace_back(i, actual, std::move(values), *reference, tolerance);
     }
     for (int run = 0;; ++run) {
@@ -241,7 +255,10 @@ Check::Check(const Entry& entry, const Arguments& call) : entry_(entry), call_(c
             if (has_values(call.inputs[i])) backups_.emplace_back(*call.inputs[i], *copy.inputs[i]);
         }
         if (entry.writes_into_view && has_values(copy.outputs[0])) {
-            backups_.emplace_back(view_written_by(call), *copy.outputs[0]);
+            // A faulty kernel may write anywhere in the tensor that the view is of.
+            const Tensor whole = whole_holder(*call.outputs[0]);
+            const Tensor kept = whole.numel() <= entry.most_values ? whole : view_written_by(call);
+            backups_.emplace_back(kept, copy_to_host(kept, context));
         }
         return;
     }
@@ -251,7 +268,8 @@ Check::Check(const Entry& entry, const Arguments& call) : entry_(entry), call_(c
         if (has_values(input)) backups_.emplace_back(*input, copy_to_host(*input, context));
     }
     for (const Tensor* it : call.inputs) {
-        if (!compares_values && has_values(it) && is_float(it->dtype())) had_finite_inputs_ &= is_finite(sampled_values(*it, context));
+        if (!compares_values && has_values(it) && is_float(it->dtype()))
+            had_finite_inputs_ &= is_finite(sampled_values(*it, context));
     }
 }
 
@@ -259,7 +277,8 @@ std::optional<Fault> Check::judge() {
     if (is_too_large_) return std::nullopt;
     if (before_.empty()) {
         const Tensor* first = call_.outputs[0];
-        const bool is_sound = !had_finite_inputs_ || !has_values(first) || is_finite(sampled_values(*first, *call_.context));
+        const bool is_sound =
+            !had_finite_inputs_ || !has_values(first) || is_finite(sampled_values(*first, *call_.context));
         return is_sound ? std::nullopt : std::optional(Fault{"values", "returned NaN or infinity for output 0"});
     }
     // A kernel without inputs, such as `full`, has shown all that it can.

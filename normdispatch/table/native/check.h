@@ -29,7 +29,8 @@ public:
     Check(const Entry& entry, const Arguments& call);
 
     bool is_too_large() const { return is_too_large_; }
-    // These are known after `judge`: whether the CPU could run the call, and whether the values could have shown a fault.
+    // These are known after `judge`: whether the CPU could run the call, and whether the values could have shown a
+    // fault.
     bool has_reference() const { return has_reference_ && !is_too_large_; }
     bool is_conclusive() const { return is_conclusive_; }
     std::optional<Fault> judge();
@@ -40,7 +41,7 @@ private:
     const Entry& entry_;
     const Arguments& call_;
     std::vector<Part> parts_;
-    std::deque<CopiedCall> before_;                  // This has each part, or else the whole call.
+    std::deque<CopiedCall> before_;                   // This has each part, or else the whole call.
     std::vector<std::pair<Tensor, Tensor>> backups_;  // Each is memory of the call, and a copy of it.
     std::vector<Tensor> outputs_;
     bool is_too_large_ = false, has_reference_ = true, is_conclusive_ = true, had_finite_inputs_ = true;

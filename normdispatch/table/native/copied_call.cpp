@@ -69,7 +69,9 @@ CopiedCall::CopiedCall(const Entry& entry, const Arguments& call, Copying copyin
     if (!copying.stays_on_device && !is_cpu(call.context->GetPlace())) arguments.context = &host();
     for (size_t i = 0; i < call.inputs.size(); ++i) arguments.inputs[i] = call.inputs[i] ? copied_input(i) : nullptr;
     for (size_t i = 0; i < call.outputs.size(); ++i) {
-        if (call.outputs[i]) arguments.outputs[i] = entry.writes_into_view ? view_to_write_into() : stand_in_for_output(i);
+        if (copying.part && copying.part->omits(i)) arguments.outputs[i] = nullptr;
+        if (arguments.outputs[i])
+            arguments.outputs[i] = entry.writes_into_view ? view_to_write_into() : stand_in_for_output(i);
     }
     for (Attribute& attribute : arguments.attributes) {
         if (const auto* dtype = paddle::get_if<DataType>(&attribute)) attribute = widened(*dtype);
@@ -84,7 +86,9 @@ DataType CopiedCall::widened(DataType dtype) const {
     if (copying_.precision == Precision::kPrecise && (is_real(dtype) || is_complex(dtype))) {
         return is_real(dtype) ? DataType::FLOAT64 : DataType::COMPLEX128;
     }
-    return dtype == entry_.dtype() ? DataType(std::get<2>(*entry_.fallback)) : is_half(dtype) ? DataType::FLOAT32 : dtype;
+    return dtype == entry_.dtype() ? DataType(std::get<2>(*entry_.fallback))
+           : is_half(dtype)        ? DataType::FLOAT32
+                                   : dtype;
 }
 
 Tensor* CopiedCall::copied_input(size_t index) {

@@ -19,8 +19,10 @@ Record& Record::of(uint64_t key) {
     for (size_t probe = 0; probe < kMostProbes; ++probe) {
         Record& record = records[((key >> 8) + probe) % kRecordCount];
         uint64_t found = record.key_.load(std::memory_order_relaxed);
-        if (found == key || (!found && (record.key_.compare_exchange_strong(found, key) || found == key))) return record;
-        if (!victim || victim->is_quarantined || (!record.is_quarantined && record.calls_ < victim->calls_)) victim = &record;
+        if (found == key || (!found && (record.key_.compare_exchange_strong(found, key) || found == key)))
+            return record;
+        if (!victim || victim->is_quarantined || (!record.is_quarantined && record.calls_ < victim->calls_))
+            victim = &record;
     }
     victim->reset(key);
     return *victim;
@@ -47,7 +49,8 @@ void Record::add_check(int64_t size, bool is_conclusive) {
     if (is_conclusive) has_passed = true;
     const int64_t since_last = std::max<int64_t>(granted_ - credit_, 1), calls = calls_ += since_last;
     undecided_ = is_conclusive ? 0 : undecided_ + (undecided_ ? since_last : 1);
-    credit_ = granted_ = is_conclusive ? calls - int64_t(uint64_t(calls) * kScramble >> 16) % (calls / 2 + 1) : undecided_ / 8;
+    credit_ = granted_ =
+        is_conclusive ? calls - int64_t(uint64_t(calls) * kScramble >> 16) % (calls / 2 + 1) : undecided_ / 8;
     small_growths_ += largest_ < size && size <= largest_ * kLargeGrowth;
     largest_ = std::max<int64_t>(largest_, size);
 }

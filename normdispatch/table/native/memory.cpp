@@ -109,6 +109,14 @@ const Context& host() {
 
 int64_t span_of(const Tensor& tensor) { return extent_of(tensor).count; }
 
+Tensor whole_holder(const Tensor& tensor) {
+    Tensor result(tensor);
+    auto& meta = meta_of(result);
+    meta.offset = 0;
+    meta.dims = phi::DDim{int64_t(result.memory_size()) / size_of(meta.dtype)}, meta.strides = phi::DDim{1};
+    return result;
+}
+
 Tensor blank(const Tensor& like, DataType dtype) {
     Tensor result;
     auto& meta = meta_of(result);

@@ -14,7 +14,9 @@ inline phi::DenseTensorMeta& meta_of(Tensor& tensor) { return const_cast<phi::De
 inline bool is_cpu(const phi::Place& place) { return place.GetType() == phi::AllocationType::CPU; }
 inline bool is_half(DataType dtype) { return dtype == DataType::FLOAT16 || dtype == DataType::BFLOAT16; }
 inline bool is_complex(DataType dtype) { return dtype == DataType::COMPLEX64 || dtype == DataType::COMPLEX128; }
-inline bool is_real(DataType dtype) { return is_half(dtype) || dtype == DataType::FLOAT32 || dtype == DataType::FLOAT64; }
+inline bool is_real(DataType dtype) {
+    return is_half(dtype) || dtype == DataType::FLOAT32 || dtype == DataType::FLOAT64;
+}
 
 // An input of which a gradient needs only the shape has none, and nor has an empty tensor.
 inline bool has_values(const Tensor* tensor) { return tensor && tensor->initialized() && tensor->numel() > 0; }
@@ -24,6 +26,9 @@ inline bool share_values(const Tensor* a, const Tensor* b) {
 
 // The number of elements from a tensor's lowest address to its highest, which for a view includes the gaps.
 int64_t span_of(const Tensor& tensor);
+
+// All the memory that a tensor is a view of, with one axis.
+Tensor whole_holder(const Tensor& tensor);
 
 // A contiguous tensor like this one, without memory.
 Tensor blank(const Tensor& like, DataType dtype);

@@ -78,26 +78,59 @@ std::vector<size_t> checked_calls(const std::vector<std::tuple<int64_t, bool>>& 
 NB_MODULE(_table, module) {
     nb::set_leak_warnings(false);
     nb::enum_<Route>(module, "Route")
-        .value("CHECKED", Route::kChecked).value("UNCHECKED", Route::kUnchecked)
-        .value("HOST", Route::kHost).value("WIDENED", Route::kWidened);
+        .value("CHECKED", Route::kChecked)
+        .value("UNCHECKED", Route::kUnchecked)
+        .value("HOST", Route::kHost)
+        .value("WIDENED", Route::kWidened);
     nb::enum_<Cut>(module, "Cut")
-        .value("NONE", Cut::kNone).value("EVERY_AXIS", Cut::kEveryAxis).value("OTHER_AXES", Cut::kOtherAxes)
-        .value("BATCH", Cut::kBatch).value("PRODUCT", Cut::kProduct).value("PRODUCT_GRADIENT", Cut::kProductGradient);
+        .value("NONE", Cut::kNone)
+        .value("EVERY_AXIS", Cut::kEveryAxis)
+        .value("OTHER_AXES", Cut::kOtherAxes)
+        .value("BATCH", Cut::kBatch)
+        .value("PRODUCT", Cut::kProduct)
+        .value("PRODUCT_GRADIENT", Cut::kProductGradient);
     nb::enum_<Verify>(module, "Verify")
-        .value("periodic", Verify::kPeriodic).value("first", Verify::kFirst)
-        .value("always", Verify::kAlways).value("off", Verify::kOff);
-    nb::class_<Saved>(module, "Saved").def(nb::init<>())
-        .FIELD(Saved, forward).FIELD(Saved, inputs).FIELD(Saved, attributes).FIELD(Saved, output_shapes).FIELD(Saved, outputs);
-    nb::class_<Rule>(module, "Rule").def(nb::init<>())
-        .FIELD(Rule, name).FIELD(Rule, key).FIELD(Rule, route).FIELD(Rule, declaration).FIELD(Rule, fallback)
-        .FIELD(Rule, reference).FIELD(Rule, objection).FIELD(Rule, last_words).FIELD(Rule, is_random)
-        .FIELD(Rule, has_many_answers).FIELD(Rule, has_ties).FIELD(Rule, is_optimizer).FIELD(Rule, is_product)
-        .FIELD(Rule, writes_into_view).FIELD(Rule, needs_scratch_only_if_empty).FIELD(Rule, uncompared)
-        .FIELD(Rule, scratch).FIELD(Rule, most_values).FIELD(Rule, cut).FIELD(Rule, pair).FIELD(Rule, pair_input)
-        .FIELD(Rule, saved).FIELD(Rule, reliable_sizes).FIELD(Rule, keeps_float32);
+        .value("periodic", Verify::kPeriodic)
+        .value("first", Verify::kFirst)
+        .value("always", Verify::kAlways)
+        .value("off", Verify::kOff);
+    nb::class_<Saved>(module, "Saved")
+        .def(nb::init<>())
+        .FIELD(Saved, forward)
+        .FIELD(Saved, inputs)
+        .FIELD(Saved, attributes)
+        .FIELD(Saved, output_shapes)
+        .FIELD(Saved, outputs);
+    nb::class_<Rule>(module, "Rule")
+        .def(nb::init<>())
+        .FIELD(Rule, name)
+        .FIELD(Rule, key)
+        .FIELD(Rule, route)
+        .FIELD(Rule, declaration)
+        .FIELD(Rule, fallback)
+        .FIELD(Rule, reference)
+        .FIELD(Rule, objection)
+        .FIELD(Rule, last_words)
+        .FIELD(Rule, is_random)
+        .FIELD(Rule, has_many_answers)
+        .FIELD(Rule, has_ties)
+        .FIELD(Rule, is_optimizer)
+        .FIELD(Rule, is_product)
+        .FIELD(Rule, writes_into_view)
+        .FIELD(Rule, needs_scratch_only_if_empty)
+        .FIELD(Rule, uncompared)
+        .FIELD(Rule, scratch)
+        .FIELD(Rule, most_values)
+        .FIELD(Rule, cut)
+        .FIELD(Rule, pair)
+        .FIELD(Rule, pair_input)
+        .FIELD(Rule, saved)
+        .FIELD(Rule, reliable_sizes)
+        .FIELD(Rule, keeps_float32);
     nb::class_<Replacement>(module, "Replacement").def("set_enabled", set_enabled);
 
-    module.def("replacement", [](const std::vector<Rule>& rules) { return new Replacement(rules); }, nb::rv_policy::reference);
+    module.def(
+        "replacement", [](const std::vector<Rule>& rules) { return new Replacement(rules); }, nb::rv_policy::reference);
     module.def("self_test", self_test);
     module.def("kernels", [] {
         nb::list rows;
@@ -106,16 +139,19 @@ NB_MODULE(_table, module) {
         }
         return rows;
     });
-    module.def("backend_of_plug_in", [](const std::string& name) { return int(phi::TransToPhiBackend(phi::CustomPlace(name))); });
-    module.def("set_tolerance", [](int dtype, double relative, double guard, double systematic, double floor, double largest) {
-        tolerances()[DataType(dtype)] = {relative, guard, systematic, floor, largest};
-    });
+    module.def("backend_of_plug_in",
+               [](const std::string& name) { return int(phi::TransToPhiBackend(phi::CustomPlace(name))); });
+    module.def("set_tolerance",
+               [](int dtype, double relative, double guard, double systematic, double floor, double largest) {
+                   tolerances()[DataType(dtype)] = {relative, guard, systematic, floor, largest};
+               });
     module.def("configure", [](Verify verify, bool is_strict, nb::callable is_disabled) {
         settings.verify = verify, settings.is_strict = is_strict;
         for (Entry* entry : entries()) entry->is_disabled = nb::cast<bool>(is_disabled(entry->name));
     });
     module.def("set_capturing", [](bool is_capturing) { settings.is_capturing = is_capturing; });
-    module.def("watch_captured_graph", [](uintptr_t address) { settings.graph_being_captured = reinterpret_cast<void**>(address); });
+    module.def("watch_captured_graph",
+               [](uintptr_t address) { settings.graph_being_captured = reinterpret_cast<void**>(address); });
     module.def("watch_for_crashes", [] { watch_for_crashes(false); });
     module.def("forget_health", Record::forget_all);
     module.def("listen", listen, nb::arg().none());

@@ -33,7 +33,8 @@ void on_fatal_signal(int number, siginfo_t* information, void*) {
 
 void add_notice(Notice notice) {
     auto* node = new Node{std::move(notice), latest};
-    while (!latest.compare_exchange_weak(node->earlier, node)) {}
+    while (!latest.compare_exchange_weak(node->earlier, node)) {
+    }
     if (const auto tell = on_notice.load()) tell();
 }
 

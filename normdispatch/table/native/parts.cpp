@@ -57,7 +57,7 @@ Part first_and_last_sample(const Entry& entry, const Arguments& call) {
     for (size_t i = 0; i < call.outputs.size(); ++i) {
         if ((part.is_complete[i] = has_samples(call.outputs[i], i))) part.whole_in_outputs[i] = but_first;
     }
-    part.most_indices = 2;
+    part.most_indices = 2, part.omits_the_incomplete = true;
     return part;
 }
 
@@ -83,6 +83,7 @@ std::vector<Part> parts_of_product(const Arguments& call, bool is_gradient) {
         const Axes of_x = batch | (side ? 3 - x_inner : 0), of_y = batch | (side ? 0 : 3 - y_inner);
         part.whole_in_inputs = {of_x, of_y, batch | (side ? kSecondLast : kLast)};
         part.whole_in_outputs = {of_x, of_y}, part.is_complete = {side == 0, side == 1};
+        part.omits_the_incomplete = true;
         parts.push_back(part);
     }
     return parts;
@@ -132,10 +133,12 @@ Tensor Part::gathered(const Tensor& tensor, Axes whole, const Context& context) 
 
 int64_t Part::size(const Tensors& call) const {
     int64_t total = 0;
-    const auto add = [&](const auto& tensors, const std::vector<Axes>& whole) {
-        for (size_t i = 0; i < tensors.size(); ++i) total += tensors[i] ? product(dims_of(*tensors[i], whole[i])) : 0;
-    };
-    add(call.inputs, whole_in_inputs), add(call.outputs, whole_in_outputs);
+    for (size_t i = 0; i < call.inputs.size(); ++i) {
+        if (call.inputs[i]) total += product(dims_of(*call.inputs[i], whole_in_inputs[i]));
+    }
+    for (size_t i = 0; i < call.outputs.size(); ++i) {
+        if (call.outputs[i] && !omits(i)) total += product(dims_of(*call.outputs[i], whole_in_outputs[i]));
+    }
     return total;
 }
 

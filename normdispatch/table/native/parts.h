@@ -14,7 +14,9 @@ struct Part {
     std::vector<Axes> whole_in_inputs, whole_in_outputs;
     std::vector<bool> is_complete;  // An output that sums over an axis that was cut is not.
     int64_t most_indices;
+    bool omits_the_incomplete = false;  // A gradient kernel can be told not to compute those.
 
+    bool omits(size_t output) const { return omits_the_incomplete && !is_complete[output]; }
     phi::DDim dims_of(const Tensor& tensor, Axes whole) const;
     Tensor gathered(const Tensor& tensor, Axes whole, const Context& context) const;
     int64_t size(const Tensors& call) const;

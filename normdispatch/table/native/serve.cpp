@@ -82,7 +82,9 @@ void run_original(const Entry& entry, const Call& call) {
 class HostRun {
 public:
     HostRun(Entry& entry, const Call& call, bool is_isolated)
-        : entry_(entry), arguments_(call.arguments()), copy(entry, arguments_, {Precision::kWorking, false, is_isolated}) {
+        : entry_(entry),
+          arguments_(call.arguments()),
+          copy(entry, arguments_, {Precision::kWorking, false, is_isolated}) {
         const Holding inside(running, nullptr);  // A crash here is not the device's.
         copy.run();
     }
@@ -105,7 +107,8 @@ public:
 void run_on_host(Entry& entry, const Call& call) {
     if (!is_cpu(call.context->GetPlace())) {
         if (is_capturing()) refuse(entry, call, "is replaced by the CPU's, which cannot be captured in a graph");
-        if (has_private_layout(call)) refuse(entry, call, "is replaced by the CPU's, which cannot read the device's layout");
+        if (has_private_layout(call))
+            refuse(entry, call, "is replaced by the CPU's, which cannot read the device's layout");
     }
     HostRun(entry, call, false).deliver();
 }
@@ -132,7 +135,8 @@ std::optional<Failure> attempt(const Entry& entry, const Call& call, uint64_t al
     for (size_t i = 0; i < std::min<size_t>(call.outputs.size(), 64); ++i) {
         const Tensor* output = call.outputs[i];
         if ((allocated_outputs >> i & 1) && output && !output->initialized() && output->numel() != 0) {
-            return Failure{{"unallocated", "returned an unallocated tensor for output " + std::to_string(i)}, nullptr, int(i)};
+            return Failure{
+                {"unallocated", "returned an unallocated tensor for output " + std::to_string(i)}, nullptr, int(i)};
         }
     }
     return std::nullopt;
@@ -184,7 +188,8 @@ void run_checked(Entry& entry, const Call& call, Record& record) {
     if (failure) return recover(entry, call, record, *failure, &check);
 
     uint64_t allocated = 0;
-    for (size_t i = 0; i < std::min<size_t>(call.outputs.size(), 64); ++i) allocated |= uint64_t(has_values(call.outputs[i])) << i;
+    for (size_t i = 0; i < std::min<size_t>(call.outputs.size(), 64); ++i)
+        allocated |= uint64_t(has_values(call.outputs[i])) << i;
     record.allocated_outputs = allocated;
     record.add_check(size, check.is_conclusive());
     const bool was_unchecked = record.is_unchecked.exchange(!check.has_reference());
@@ -202,7 +207,8 @@ void run_guarded(Entry& entry, const Call& call) {
     if (is_watched && (record.is_check_due(size_of(call)) || verify == Verify::kAlways)) {
         if (!can_use_host(entry, call)) record.is_unchecked = true;
         else if (!is_capturing()) return run_checked(entry, call, record);
-        else if (!record.has_run()) refuse(entry, call, "cannot be checked while a graph is captured; run it once before");
+        else if (!record.has_run())
+            refuse(entry, call, "cannot be checked while a graph is captured; run it once before");
     }
     if (const auto failure = attempt(entry, call, record.has_run() ? record.allocated_outputs.load() : 1)) {
         return recover(entry, call, record, *failure, nullptr);
@@ -216,7 +222,7 @@ void route(Entry& entry, const Call& call) {
     if (has_original && !*entry.is_enabled) return call.run(entry.original);
     if (entry.route == Route::kHost || (entry.is_disabled && entry.route == Route::kChecked)) {
         if (!entry.objection.empty() && !entry.has_objected.exchange(true)) {
-            add_notice({entry.index, "signature", entry.objection, describe(entry, call)});
+            add_notice({entry.index, "refused", entry.objection, describe(entry, call)});
         }
         return run_on_host(entry, call);
     }

@@ -16,8 +16,9 @@ enum class Verify { kPeriodic, kFirst, kAlways, kOff };
 struct Settings {
     std::atomic<Verify> verify{Verify::kPeriodic};
     std::atomic<bool> is_strict{false};
-    std::atomic<bool> is_capturing{false};                  // Python has begun to capture a graph.
-    std::atomic<void* const*> graph_being_captured{nullptr};  // This is Paddle's own note of that, where it is exported.
+    std::atomic<bool> is_capturing{false};  // Python has begun to capture a graph.
+    std::atomic<void* const*> graph_being_captured{
+        nullptr};  // This is Paddle's own note of that, where it is exported.
 };
 
 inline Settings settings;

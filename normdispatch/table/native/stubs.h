@@ -26,7 +26,9 @@ public:
     const void* integer() { return integers_ < kIntegerRegisters ? &registers_.integers[integers_++] : spilled(); }
     const void* real() { return floats_ < kFloatRegisters ? &registers_.floats[floats_++] : spilled(); }
     template <class T>
-    T* pointer() { return *static_cast<T* const*>(integer()); }
+    T* pointer() {
+        return *static_cast<T* const*>(integer());
+    }
     size_t stack_words() const { return words_; }
 
 private:

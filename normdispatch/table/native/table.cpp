@@ -78,7 +78,8 @@ std::vector<Entry*>& entries() {
 }
 
 Replacement::Replacement(const std::vector<Rule>& rules) {
-    if (entries().size() + rules.size() > kStubCount) throw std::length_error("it has more kernels than we have room for");
+    if (entries().size() + rules.size() > kStubCount)
+        throw std::length_error("it has more kernels than we have room for");
     host();
     for (const Rule& rule : rules) add(rule);
 }
@@ -99,12 +100,15 @@ void Replacement::add(const Rule& rule) {
     wrapped.get_kerneltype_forvar_fn_ = declared.get_kerneltype_forvar_fn_;
     wrapped.check_if_onednn_kernel_support_ = declared.check_if_onednn_kernel_support_;
     adapt_declaration(rule, *wrapped.mutable_args_def() = declared.args_def());
-    for (const auto& it : wrapped.args_def().output_defs()) entry->stays_on_host.push_back(it.backend == phi::Backend::CPU);
+    for (const auto& it : wrapped.args_def().output_defs())
+        entry->stays_on_host.push_back(it.backend == phi::Backend::CPU);
     entries().push_back(entry);
     ours[key_of(rule.key)] = std::move(wrapped);
 }
 
-const Kernel& Replacement::kernel(const std::string& name, const Key& key) const { return others_.at(name).at(key_of(key)); }
+const Kernel& Replacement::kernel(const std::string& name, const Key& key) const {
+    return others_.at(name).at(key_of(key));
+}
 
 void Replacement::set_enabled(bool is_enabled) {
     if (is_enabled_.exchange(is_enabled) == is_enabled) return;

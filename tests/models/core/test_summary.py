@@ -34,7 +34,7 @@ def test_the_summary_groups_alike_layers():
         "  skipped 1 x MysteryRMSNorm: unknown class; if it is an RMSNorm, describe it with "
         "nd.register_rms_norm(MysteryRMSNorm, ...)",
         "    extra",
-        "Other ops are not guarded. `normdispatch doctor your_script.py` checks those on your device.",
+        "Other ops are guarded only under nd.enable(), or `normdispatch run your_script.py`.",
     ]
 
 

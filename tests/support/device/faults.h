@@ -22,7 +22,8 @@ inline std::string listed_faults() { return "," + variable("TEST_DEVICE_FAULTS")
 inline std::string planted_fault(const std::string& kernel, std::vector<const phi::DenseTensor*> inputs, int64_t size) {
     std::vector<std::string> conditions{"always"};
     static std::map<std::string, int> calls;
-    if (listed_faults().find("," + kernel + ":later") != std::string::npos && ++calls[kernel] > 20) conditions.push_back("later");
+    const bool is_counted = listed_faults().find("," + kernel + ":later") != std::string::npos;
+    if (is_counted && ++calls[kernel] > 20) conditions.push_back("later");
     if (size >= 4096) conditions.push_back("large");
     if (size > 1000) conditions.push_back("past1000");
     if (inputs.front()->dims().size() == inputs.back()->dims().size()) {

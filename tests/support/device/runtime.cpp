@@ -47,9 +47,8 @@ void describe_memory(C_DeviceInterface& device) {
     device.device_memory_allocate = allocate;
     device.device_memory_deallocate = release;
     device.memory_copy_d2h = copy;
-    device.memory_copy_h2d = device.memory_copy_d2d = [](const C_Device card, void* target, const void* source, size_t bytes) {
-        return stream.finish(), copy(card, target, source, bytes);
-    };
+    device.memory_copy_h2d = [](auto... arguments) { return stream.finish(), copy(arguments...); };
+    device.memory_copy_d2d = device.memory_copy_h2d;
     device.memory_copy_p2p = [](const C_Device card, const C_Device, void* target, const void* source, size_t bytes) {
         return copy(card, target, source, bytes);
     };
