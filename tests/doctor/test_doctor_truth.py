@@ -77,7 +77,8 @@ def test_turning_strides_off_is_no_cure(script):
     found = diagnose("gelu:never=none", script("import paddle; paddle.nn.GELU()(paddle.randn([2, 3]).T)"))
     assert faults_in(found) == {"contiguous": ("raises", "GELU", "forward")}
     assert (found["advice"]["variables"], found["advice"]["uncured"]) == ({}, ["contiguous"])
-    assert "a write through a view is then lost" in found["advice"]["caveats"][0]
+    assert "`normdispatch run your_script.py`" in found["advice"]["caveats"][0]
+    assert "FLAGS_use_stride_kernel" not in str(found["advice"])
 
 
 def test_a_mistake_of_the_script_that_needs_strides_is_not_blamed_on_them(script):
