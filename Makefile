@@ -30,7 +30,7 @@ TESTS_devices = $(addprefix tests/,vendor devices distributed)
 TESTS_diagnostics = tests/diagnostics
 TESTS_doctor = tests/doctor
 TESTS_cuda = tests/cuda
-TESTS_table = tests/table
+TESTS_table = tests/table tests/inference
 CORE_TESTS = $(foreach part,ops reliability devices diagnostics doctor cuda table,$(TESTS_$(part)))
 # `make quick` runs these two. They leave out most of what starts a process, compiles, or needs a large tensor.
 TESTS_quick-ops = $(addprefix tests/,dispatch ops nn) -k "not command_line and not tracing"
@@ -39,7 +39,7 @@ TESTS_quick-rest = $(addprefix tests/,cpu/test_cpu_cases.py models/core released
 	$(addprefix tests/vendor/test_,on_cpu.py rules.py signatures.py support_table.py) \
 	-k "not paddle_tools and not avx512"
 
-.PHONY: demo dist doctor llama bench bench-sycl model-families quick test test-all lint test-models test-packaging test-large test-native test-sycl \
+.PHONY: demo dist doctor llama ocr bench bench-sycl model-families quick test test-all lint test-models test-packaging test-large test-native test-sycl \
 	test-sanitized test-each-isa test-nlp2 test-dist gpu-check clean
 .SECONDARY:
 .DELETE_ON_ERROR:
@@ -54,11 +54,15 @@ doctor: .venv/demo/.ready
 llama: .venv/nlp/.ready
 	.venv/nlp/bin/python examples/llama.py
 
-bench: .venv/bench/.ready .venv/nlp/.ready
+ocr: .venv/paddlex/.ready
+	.venv/paddlex/bin/python examples/ocr/demo.py
+
+bench: .venv/bench/.ready .venv/nlp/.ready .venv/paddlex/.ready
 	.venv/bench/bin/python benchmarks/run.py $(ARGS)
 	$(if $(ARGS),,.venv/nlp/bin/python benchmarks/decoder_layers.py)
 	$(if $(ARGS),,PYTHONPATH=tests .venv/nlp/bin/python benchmarks/patched_models.py)
 	$(if $(ARGS),,PYTHONPATH=tests .venv/nlp/bin/python benchmarks/enable.py)
+	$(if $(ARGS),,PYTHONPATH=examples/ocr .venv/paddlex/bin/python benchmarks/predictor.py)
 	$(if $(ARGS),,.venv/nlp/bin/python examples/llama.py)
 
 # The page keeps its text up to the first table, and is replaced only if no family fails.
@@ -132,8 +136,9 @@ test-sanitized: .venv/sanitized/.ready
 	.venv/build/bin/ninja -C build/sanitized _table
 	cp build/sanitized/normdispatch/table/native/_table*.so .venv/sanitized/lib/*/site-packages/normdispatch/table/
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		LD_LIBRARY_PATH="$$(echo $(CURDIR)/.venv/sanitized/lib/*/site-packages/paddle/libs)" \
 		ASAN_OPTIONS=detect_leaks=0:handle_segv=0:alloc_dealloc_mismatch=0:detect_odr_violation=0 FLAGS_use_system_allocator=1 \
-		.venv/sanitized/bin/pytest -q tests/table $(ARGS)
+		.venv/sanitized/bin/pytest -q $(TESTS_table) $(ARGS)
 
 SYCL = $(CURDIR)/.venv/sycl
 WITH_SYCL = PATH="$$PATH:$(SYCL)/toolchain/bin" LD_LIBRARY_PATH=$(SYCL)/toolchain/lib PYTHONPATH=$(SYCL)/plugin:tests

@@ -18,7 +18,7 @@ import normdispatch as nd
 from models import zoo
 from support.devices import device_environment
 from table.mirror import mirror
-from timing import Ratio, Scoreboard
+from timing import Ratio, Scoreboard, megabytes
 
 _DEVICE = "acme"
 _HIDDEN, _INNER, _TOKENS = 4096, 11008, 256  # These are Llama 7B's.
@@ -68,16 +68,11 @@ def models(board: Scoreboard) -> None:
         board.row(name, times, [Ratio("time", times["enabled"] / times["stock"], at_most=1.03)])
 
 
-def _megabytes(field: str) -> float:
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(f"{field}:")) * 1024 / 1e6
-
-
 def _cost(function: Callable[[], object], verify: str) -> tuple[float, float]:
     nd.configure(verify=verify)
-    before = _megabytes("VmRSS")
+    before = megabytes("VmRSS")
     Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
-    return _seconds(function), _megabytes("VmHWM") - before
+    return _seconds(function), megabytes("VmHWM") - before
 
 
 def large_checks(board: Scoreboard) -> None:
@@ -96,9 +91,9 @@ def large_checks(board: Scoreboard) -> None:
         for name, call in calls.items():
             call()
             plain, checked = (min(_cost(call, verify) for _ in range(3)) for verify in ("off", "always"))
-            seconds, megabytes = (max(a - b, 0) for a, b in zip(checked, plain, strict=True))
-            ratios = [Ratio("of a second", seconds, at_most=1), Ratio("of 400 MB", megabytes / 400, at_most=1)]
-            board.row(f"{name}: {seconds:.2f} s, {megabytes:.0f} MB", {}, ratios)
+            seconds, added = (max(a - b, 0) for a, b in zip(checked, plain, strict=True))
+            ratios = [Ratio("of a second", seconds, at_most=1), Ratio("of 400 MB", added / 400, at_most=1)]
+            board.row(f"{name}: {seconds:.2f} s, {added:.0f} MB", {}, ratios)
 
 
 def main() -> None:

@@ -6,6 +6,7 @@ import gc
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 KIB, MIB = 1 << 10, 1 << 20
@@ -53,6 +54,12 @@ def _seconds_per_call(function: Callable[[], object], calls: int) -> float:
         return (time.perf_counter() - start) / calls
     finally:
         gc.enable()
+
+
+def megabytes(field: str) -> float:
+    """Return this process's VmRSS, or its peak VmHWM."""
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(f"{field}:")) * 1024 / 1e6
 
 
 class Ratio(NamedTuple):

@@ -20,6 +20,8 @@ from normdispatch.dispatch.settings import Settings as Settings
 from normdispatch.dispatch.settings import configure as configure
 from normdispatch.dispatch.settings import settings as settings
 from normdispatch.dispatch.settings import use_backends as use_backends
+from normdispatch.enabling import Enabled as Enabled
+from normdispatch.enabling import enable as enable
 from normdispatch.errors import DispatchWarning as DispatchWarning
 from normdispatch.errors import KernelError as KernelError
 from normdispatch.errors import NoKernelError as NoKernelError
@@ -47,8 +49,6 @@ from normdispatch.ops.masks.op import mask_add as mask_add
 from normdispatch.ops.masks.op import masked_softmax as masked_softmax
 from normdispatch.ops.rms_norm.op import add_rms_norm as add_rms_norm
 from normdispatch.ops.rms_norm.op import rms_norm as rms_norm
-from normdispatch.table.enable import Enabled as Enabled
-from normdispatch.table.enable import enable as enable
 from normdispatch.verify.statistics import Stats as Stats
 from normdispatch.verify.statistics import reset_stats as reset_stats
 from normdispatch.verify.statistics import stats as stats

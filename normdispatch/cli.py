@@ -18,7 +18,7 @@ from normdispatch.diagnostics.render.terminal import show
 from normdispatch.diagnostics.report import make_report
 from normdispatch.diagnostics.workers import StartError
 from normdispatch.errors import ScriptError, SettingError
-from normdispatch.table.run import run
+from normdispatch.run import run
 from normdispatch.testing.suites import SUITES
 
 _FAILED, _UNUSABLE, _BY_SIGNAL = 1, 2, 128

@@ -10,11 +10,16 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import platformdirs
 import pluggy
 
 STARTUP = os.path.join(os.path.dirname(__file__), "startup")
 # The script's Pythons may be of another environment, which lacks these.
-_PACKAGES = {"pluggy": os.path.dirname(pluggy.__path__[0]), "normdispatch": os.path.dirname(os.path.dirname(__file__))}
+_PACKAGES = {
+    "platformdirs": os.path.dirname(platformdirs.__path__[0]),
+    "pluggy": os.path.dirname(pluggy.__path__[0]),
+    "normdispatch": os.path.dirname(os.path.dirname(__file__)),
+}
 
 
 def python_calling(target: str, *arguments: str, isolated: bool = True) -> list[str]:

@@ -15,6 +15,12 @@ pytest_plugins = ["support.own_process"]
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def own_cache(tmp_path_factory):
+    """No test reads or writes the user's verdicts on predictors."""
+    os.environ["NORMDISPATCH_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
 def pytest_collection_finish():
     """Each full collection of garbage would otherwise walk through all of Paddle's modules and all the tests."""
     gc.collect()

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 
+from normdispatch.cure_search import find_cure
 from normdispatch.diagnostics.audit import ROW_OF, audit_primitives, in_order
-from normdispatch.diagnostics.cure import Kernels, Remedy, find_cure, variables_for
+from normdispatch.diagnostics.cure import Kernels, Remedy, variables_for
 from normdispatch.diagnostics.findings import Advice, Cell, Primitive
 from normdispatch.diagnostics.workers import Workers
 from normdispatch.dispatch.contract import COMPOSED, family

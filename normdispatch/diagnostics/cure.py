@@ -1,11 +1,10 @@
-"""The search for settings that cure a device's faults, and the rules on what may be advised."""
+"""The settings that can cure a device's faults, and the rules on what may be advised."""
 
 from __future__ import annotations
 
-import bisect
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Collection, Iterable
+from typing import NamedTuple
 
 from normdispatch.testing.machine import device_type
 
@@ -13,8 +12,6 @@ from normdispatch.testing.machine import device_type
 VIEW_KERNELS = "contiguous", "strided_copy", "fill"
 
 _BLACK_LISTS = {"cpu": None, "gpu": None, "dcu": None, "ipu": None, "xpu": "XPU_BLACK_LIST"}
-
-T = TypeVar("T")
 
 
 class DeviceKernel(NamedTuple):
@@ -74,28 +71,3 @@ def variables_for(remedies: Collection[Remedy], value_of: Callable[[str], str]) 
     for variable, entries in remedies:
         lists.setdefault(variable, value_of(variable).split(",")).extend(entries)
     return {variable: ",".join(dict.fromkeys(filter(None, lists[variable]))) for variable in sorted(lists)}
-
-
-def find_cure(propose: Callable[[list[T]], Iterable[T]], suffices: Callable[[list[T]], bool]) -> list[T]:
-    """Return remedies that do as well together as all that were proposed, and not without any one of them.
-
-    `propose` gets the remedies so far, and gives more while faults are left, since fixing one can uncover the next.
-    Earlier ones are preferred.
-    """
-    tried: list[T] = []
-    while more := [it for it in dict.fromkeys(propose(tried)) if it not in tried]:
-        tried = [*tried, *more]
-    return _needed(tried, suffices)
-
-
-def _needed(left: Sequence[T], suffices: Callable[[list[T]], bool]) -> list[T]:
-    found: list[T] = []
-    while left and not suffices(found):
-        # The last remedy of the shortest prefix that suffices is needed, and none after it is.
-        last = bisect.bisect_left(range(len(left) - 1), True, key=lambda end: suffices([*found, *left[: end + 1]]))
-        found.append(left[last])
-        left = left[:last]
-    # Moving one kernel to the CPU can move others, so a remedy that was found later may have made one needless.
-    while spare := next((one for one in found if suffices([it for it in found if it != one])), None):
-        found.remove(spare)
-    return found[::-1]

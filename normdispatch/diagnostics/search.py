@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Collection, Sequence
 
-from normdispatch.diagnostics.cure import Kernels, find_cure
+from normdispatch.cure_search import find_cure
+from normdispatch.diagnostics.cure import Kernels
 from normdispatch.diagnostics.findings import Fault
 from normdispatch.diagnostics.records import Records, Symptom, first_difference, first_impossible, first_missing
 from normdispatch.diagnostics.run import Run

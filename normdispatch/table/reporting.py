@@ -15,7 +15,7 @@ from normdispatch.errors import printable
 from normdispatch.table.rules import Listed
 from normdispatch.verify import statistics
 from normdispatch.verify.notices import warn_once
-from normdispatch.verify.terms import BACKWARD, FORWARD
+from normdispatch.verify.terms import BACKWARD, FORWARD, PREDICTOR
 
 WIDENED, UNCHECKED = f"{DEVICE}.float32", f"{DEVICE}.unchecked"
 _BACKENDS = DEVICE, HOST, WIDENED, UNCHECKED  # This is the order of the tallies in native/entry.h.
@@ -72,6 +72,9 @@ def summary() -> str:
     calls = Counter(stats.calls) + Counter(stats.backward_calls)
     lines = []
     for op, reason in {it.op: it.reason for it in stats.fallbacks}.items():
+        if op.startswith(PREDICTOR):
+            lines.append(f"  {op}: it {reason}")
+            continue
         cost = (
             f"{calls[op, HOST]:,} calls took {_host_seconds[op]:.2f} s on the CPU"
             if op in _host_seconds

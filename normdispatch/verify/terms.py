@@ -14,3 +14,7 @@ class TensorSpec(NamedTuple):
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+
+# In the statistics, a predictor is an op whose name starts so.
+PREDICTOR = "predictor"

@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from normdispatch.diagnostics.cure import DeviceKernel, Kernels, find_cure
+from normdispatch.cure_search import find_cure
+from normdispatch.diagnostics.cure import DeviceKernel, Kernels
 from normdispatch.diagnostics.records import OUTPUT, Key, digest, first_difference
 
 NAMES = [f"kernel{index}" for index in range(133)]

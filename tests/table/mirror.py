@@ -4,7 +4,7 @@ import functools
 import importlib
 
 from normdispatch.dtypes import HALVES
-from normdispatch.table.enable import native_rule
+from normdispatch.table.entries import native_rule
 from normdispatch.table.rules import Listed, Rules
 
 

@@ -78,11 +78,11 @@ def test_the_process_may_end_while_a_thread_computes():
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        ("paddle.__version__ = '3.4.0'", "knows Paddle 3.0 to 3.3, and this is 3.4.0"),
-        ("sys.modules['normdispatch.table._table'] = None", "lacks its module"),
+        ("paddle.__version__ = '3.4.0'", "has changed nothing, because it knows Paddle 3.0 to 3.3, and this is 3.4.0"),
+        ("sys.modules['normdispatch.table._table'] = None", "guards only predictors, because this install lacks"),
     ],
 )
-def test_where_it_cannot_work_it_changes_nothing_and_says_so(change, reason):
+def test_where_it_cannot_work_it_changes_no_kernel_and_says_so(change, reason):
     result = run_python(
         f"""
         import sys, paddle, pytest, normdispatch as nd
@@ -91,13 +91,13 @@ def test_where_it_cannot_work_it_changes_nothing_and_says_so(change, reason):
             paddle.ones([2, 2], "float16").matmul(paddle.ones([2, 2], "float16"))
         print(done.reason, nd.rms_norm(paddle.ones([4]), epsilon=0.0).tolist())
         nd.configure(strict=True)
-        with pytest.raises(nd.KernelError, match="has changed nothing"):
+        with pytest.raises(nd.KernelError, match={reason!r}):
             nd.enable()
         """
     )
-    assert reason in result.stdout
+    assert reason.partition("because ")[2] in result.stdout
     assert "[1.0, 1.0, 1.0, 1.0]" in result.stdout
-    assert result.stderr.count("nd.enable has changed nothing") == 1
+    assert result.stderr.count(f"nd.enable {reason}") == 1
 
 
 @pytest.mark.usefixtures("enabled")

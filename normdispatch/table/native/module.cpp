@@ -132,6 +132,7 @@ NB_MODULE(_table, module) {
     module.def(
         "replacement", [](const std::vector<Rule>& rules) { return new Replacement(rules); }, nb::rv_policy::reference);
     module.def("self_test", self_test);
+    module.def("hide_onednn_kernels", hide_onednn_kernels);
     module.def("kernels", [] {
         nb::list rows;
         for (const Listing& it : list_kernels()) {

@@ -115,6 +115,18 @@ void Replacement::set_enabled(bool is_enabled) {
     for (auto& [name, other] : others_) table().at(name).swap(other);
 }
 
+// Erasing an entry would move its neighbours under another thread, so its key is changed in place.
+void hide_onednn_kernels(const std::vector<std::string>& names) {
+    static auto& hidden = *new std::vector<KernelKey*>;
+    for (KernelKey* key : std::exchange(hidden, {})) key->set_backend(phi::Backend::ONEDNN);
+    for (const std::string& name : names) {
+        for (auto& [key, kernel] : table().at(name)) {
+            if (key.backend() == phi::Backend::ONEDNN) hidden.push_back(const_cast<KernelKey*>(&key));
+        }
+    }
+    for (KernelKey* key : hidden) key->set_backend(phi::Backend::UNDEFINED);
+}
+
 void self_test(const Rule& widened_scale) {
     const Kernel& kernel = (new Replacement({widened_scale}))->kernel(widened_scale.name, widened_scale.key);
     Tensor wide = allocated_on_host(phi::DDim{2}, DataType::FLOAT32);

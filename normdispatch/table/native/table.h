@@ -37,6 +37,9 @@ private:
     std::map<std::string, phi::KernelKeyMap> others_;  // These are the maps that are not in the table now.
 };
 
+// Lookups miss oneDNN's kernels of these names, and find again those that an earlier call has hidden.
+void hide_onednn_kernels(const std::vector<std::string>& names);
+
 // It throws unless this Paddle lays out and calls its kernels as we expect.
 void self_test(const Rule& widened_scale);
 

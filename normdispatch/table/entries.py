@@ -2,96 +2,50 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import importlib
 import os
-import re
 import threading
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 import paddle
 
 from normdispatch.dispatch.contract import HOST
-from normdispatch.dispatch.settings import DEVICE, Settings, listeners, settings
+from normdispatch.dispatch.settings import DEVICE, Settings, listeners
 from normdispatch.dtypes import FLOATS, LARGEST
-from normdispatch.errors import KernelError, describe_exception
+from normdispatch.errors import describe_exception
 from normdispatch.parsing import parse_choice
 from normdispatch.table import policy, reporting
 from normdispatch.table.rules import Fields, Listed, Rules
 from normdispatch.verify.notices import warn_once
 from normdispatch.verify.tolerances import tolerance
 
-_KNOWN_PADDLES = re.compile(r"3\.[0-3]\.\d+")
 _CAPTURED_GRAPH = "_ZN3phi8backends3gpu9CUDAGraph16capturing_graph_E"
-
-_lock = threading.RLock()
-
-
-class Enabled:
-    """What `enable` has done. `reason` says why it has done nothing, and is None if it is or was in force."""
-
-    def __init__(self, table: _Table | None = None, reason: str | None = None) -> None:
-        self._table, self.reason = table, reason
-
-    def undo(self) -> None:
-        """Make Paddle behave as stock again, unless `enable` was in force before the call that returned this."""
-        with _lock:
-            table, self._table = self._table, None
-            if table is not None:
-                table.set_enabled(False)
-
-    def __enter__(self) -> Enabled:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.undo()
-
-    def __repr__(self) -> str:
-        return f"Enabled(reason={self.reason!r})"
-
-
-def enable() -> Enabled:
-    """Check Paddle's own kernels on every device, fall back from the faulty ones, and supply the missing ones.
-
-    It holds for the whole process. Call it before any predictor or static program is built. A second call changes
-    nothing. Use the result in a `with` block, or call its `undo()`, to get stock Paddle back.
-    """
-    with _lock:
-        table = _table()
-        if isinstance(table, str):
-            message = f"nd.enable has changed nothing, because {table}"
-            if settings().strict:
-                raise KernelError(message)
-            warn_once(message, message)
-            return Enabled(reason=table)
-        if table.is_enabled:
-            return Enabled()
-        table.configure(settings())
-        table.set_enabled(True)
-        return Enabled(table)
 
 
 @functools.cache
-def _table() -> _Table | str:
+def table() -> Table | str:
     """It is a reason where our module cannot be used."""
-    if not _KNOWN_PADDLES.match(paddle.__version__):
-        return f"it knows Paddle 3.0 to 3.3, and this is {paddle.__version__}"
     try:
-        return _Table(importlib.import_module("normdispatch.table._table"))
+        return Table(importlib.import_module("normdispatch.table._table"))
     except ModuleNotFoundError:
         return "this install lacks its module, which is built only on Linux for x86-64, with GCC"
     except (ImportError, LookupError, RuntimeError, ValueError) as error:
         return f"its module does not fit this build of Paddle ({describe_exception(error)})"
 
 
-class _Table:
+class Table:
     def __init__(self, native: Any) -> None:
-        self.native, self.is_enabled = native, False
+        self.native = native
         kernels = [Listed(*it) for it in native.kernels()]
         self.rules = Rules(kernels, _devices(native, kernels), _devices_with_private_layouts())
         self._names = sorted({f"paddle.{it.name}" for it in kernels})
+        on_onednn, on_cpu = ({it.name for it in kernels if it.backend == name} for name in ("ONEDNN", "CPU"))
+        self.optional_onednn_kernels = sorted(on_onednn & on_cpu)
         for dtype in FLOATS:
             native.set_tolerance(self.rules.dtypes[dtype], *tolerance(dtype), LARGEST[dtype])
         if (scale := self.rules.twin("scale", "float32")) is None:
@@ -113,9 +67,17 @@ class _Table:
 
     def set_enabled(self, is_enabled: bool) -> None:
         self._replacement.set_enabled(is_enabled, threading.active_count() > 1)
-        self.is_enabled = is_enabled
         if is_enabled:
             self.native.watch_for_crashes()
+
+    @contextlib.contextmanager
+    def without_onednn_kernels(self, names: Collection[str]) -> Iterator[None]:
+        """A program that is lowered meanwhile takes the CPU's plain kernels for these, and keeps them."""
+        self.native.hide_onednn_kernels(list(names))
+        try:
+            yield
+        finally:
+            self.native.hide_onednn_kernels([])
 
 
 def native_rule(native: Any, fields: Fields) -> Any:

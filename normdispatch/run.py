@@ -33,7 +33,8 @@ def follow() -> None:
 
 
 def _enable() -> None:
-    from normdispatch.table import enable, reporting
+    from normdispatch.enabling import enable
+    from normdispatch.table import reporting
 
-    enable.enable()
+    enable()
     atexit.register(lambda: (text := reporting.summary()) and print(text, file=sys.stderr))

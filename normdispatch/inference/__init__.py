@@ -1,0 +1,1 @@
+"""The guard of `paddle.inference`: compare a predictor with a plain one, and leave out what makes it wrong."""
