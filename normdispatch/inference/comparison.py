@@ -36,6 +36,14 @@ class Reference:
         self._tolerance = tolerance("float32", *narrow_dtypes, "bfloat16" if "int8" in narrow_dtypes else None).guard
         self._nudged: list[Outputs] | None = None
 
+    @property
+    def is_conclusive(self) -> bool:
+        """Whether a predictor that has passed could have failed."""
+        has_steady_shapes = all(
+            a.shape == b.shape for it in self._nudged or () for a, b in zip(it, self._outputs, strict=True)
+        )
+        return has_steady_shapes and any(np.isfinite(_numbers(it)).any() for it in self._outputs)
+
     def difference(self, outputs: Outputs) -> str | None:
         """Say how the outputs are wrong. Where they differ, more runs show how far rounding and ties can move them."""
         if len(outputs) != len(self._outputs):

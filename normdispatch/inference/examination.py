@@ -61,8 +61,13 @@ class Examination:
     def of_results(self, earlier: Verdict, outputs: Outputs) -> Verdict:
         """Judge a predictor that has given these outputs for the inputs."""
         is_uncut = len(self.references) == 1 and self.references[0].inputs is self._inputs
+        is_uncut &= not self._model.is_random  # All trials draw the same numbers, but the user's run drew others.
         fault = self.references[0].difference(outputs) if is_uncut else self._fault(earlier.cure)
         return earlier if fault is None else self._cured(earlier, fault)
+
+    @property
+    def plain_fault(self) -> str | None:
+        return self._faults.get(frozenset(PLAIN))
 
     def of_error(self, earlier: Verdict, error: Exception) -> Verdict | None:
         """Return None if the plain predictor raises too, for then the model or the inputs are at fault.

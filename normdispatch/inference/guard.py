@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -23,21 +24,22 @@ _MOST_FRUITLESS_EXAMINATIONS = 8
 
 
 class Guard:
-    """`stock` is Paddle's predictor under the cure of `verdict`. The two change together, under `lock`."""
+    """`spares` has one of Paddle's predictors, under the cure of `verdict`, for each holder that lacks one. The two change together, under `lock`."""
 
     def __init__(self, model: Model) -> None:
         self.lock = threading.RLock()
         self._model, self._path = model, verdicts.path_for(model)
         self._name = printable(model.files.name)
         self._errors_of_the_user: set[str] = set()
-        self._taken: Any = None
+        self.holders: weakref.WeakSet[Any] = weakref.WeakSet()  # These are the user's objects.
+        self._inconclusive_checks = 0
         self._has_been_renewed = False
         recalled = self._path and verdicts.recall(self._path, model)
         self.is_settled = bool(recalled)
         self.verdict = Verdict(*recalled or ())
         self._refuse_if_strict(self.verdict)
         try:
-            self.stock = model.build(self.verdict.cure)
+            self.spares = model.build(self.verdict.cure)
         except Exception as error:
             self.is_settled = False
             if not self.recover(error, lambda: None):
@@ -45,22 +47,22 @@ class Guard:
         if self.is_settled:
             self._settle()
 
-    def take(self) -> Any:
-        """The first to ask gets `stock` itself, and the others a clone, which shares its weights."""
-        taken, self._taken = self._taken, self.stock
-        return self.clone() if taken is self.stock else self.stock
-
-    def clone(self, *arguments: Any) -> Any:
+    def clone(self, stock: Any, *stream: Any) -> Any:
         with self._model.building(self.verdict.cure):
-            return self.stock.clone(*arguments)
+            return stock.clone(*stream)
 
     def judge(self, inputs: Callable[[], Inputs], outputs: Callable[[], Outputs]) -> None:
-        """Compare a first run with the plain predictor's."""
+        """Compare a first run with the plain predictor's. If that could show no fault, the next run is compared too."""
         try:
             examination = Examination(self._model, inputs())
             if not examination.references:
                 raise ValueError(f"no plain predictor runs on its inputs, or a part of at most {MOST_VALUES:,} values")
             verdict = examination.of_results(self.verdict, outputs())
+            if verdict is self.verdict and not any(it.is_conclusive for it in examination.references):
+                self._inconclusive_checks += 1
+                if self._inconclusive_checks < _MOST_FRUITLESS_EXAMINATIONS:
+                    return
+                raise ValueError("its outputs are empty, or change their shapes with the least change of its inputs")
         except Exception as error:
             reason = error if type(error) is ValueError else describe_exception(error)
             warn_once((self._name, "unchecked"), f"the predictor of {self._name} is not checked: {printable(reason)}.")
@@ -70,22 +72,24 @@ class Guard:
         self._settle(remember=True)
 
     def recover(self, error: Exception, inputs: Callable[[], Inputs | None]) -> bool:
-        """Return whether `stock` is now a predictor that does not raise this."""
+        """Return whether there are now spares that do not raise this."""
         text, known = describe_exception(error), self._errors_of_the_user
-        if is_out_of_memory(error) or text in known or len(known) >= _MOST_FRUITLESS_EXAMINATIONS:
+        if is_out_of_memory(error) or text in known or (self.is_settled and len(known) >= _MOST_FRUITLESS_EXAMINATIONS):
             return False
         try:
             examination = Examination(self._model, inputs())
             verdict = examination.of_error(self.verdict, error)
         except Exception:  # The user's own error says more than one from reading inputs that were never given.
-            verdict = None
+            return False
         if verdict is not None and verdict.cure == self.verdict.cure:
             verdict = self._after_an_error_that_does_not_repeat(text)
         if verdict is None:
-            known.add(text)
+            # A bad input may also have met a fault of the predictor's, which a good one will meet again.
+            if self.is_settled or examination.plain_fault == f"raises {text}":
+                known.add(text)
             return False
         self._adopt(verdict)
-        if examination.references:
+        if any(it.is_conclusive for it in examination.references):
             self._settle(remember=True)
         return True
 
@@ -104,7 +108,7 @@ class Guard:
     def _adopt(self, verdict: Verdict) -> None:
         if verdict is not self.verdict:
             self._refuse_if_strict(verdict)
-            self.stock, self.verdict = self._model.build(verdict.cure), verdict
+            self.spares, self.verdict = self._model.build(verdict.cure, max(len(self.holders), 1)), verdict
 
     def _settle(self, remember: bool = False) -> None:
         self.is_settled = True

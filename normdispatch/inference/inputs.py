@@ -15,6 +15,7 @@ MOST_VALUES_UNCUT, MOST_VALUES = 1 << 18, 1 << 22
 # An axis keeps its remainder by this, so that the usual strides and patch sizes divide it as they did.
 _PERIOD = 192
 _SAMPLES = 2
+_BLANK = 1e-6  # Values that spread less than this are as good as constant.
 
 
 class Input(NamedTuple):
@@ -67,27 +68,35 @@ def _middle(values: NDArray[Any], declared: list[int], axes: slice) -> NDArray[A
 
 def with_noise_if_blank(inputs: Inputs) -> Inputs | None:
     """A program may warm its predictor up on a constant, which hides most faults."""
-    name = max(inputs, key=lambda it: inputs[it].values.size, default=None)
-    if name is None or (values := inputs[name].values).size < 2 or (values != values.flat[0]).any():
+    if (name := _largest(inputs)) is None or not (values := inputs[name].values).size:
         return None
-    random = np.random.default_rng(0)
-    if values.dtype.kind == "f":
-        noise: NDArray[Any] = random.random(values.shape)
-    elif values.dtype.kind == "i":  # An index is surely valid only up to the one that was given, or 1.
-        noise = random.integers(0, max(int(values.flat[0]), 1) + 1, values.shape)
-    else:
+    random, kind = np.random.default_rng(0), values.dtype.kind
+    if kind not in "fiu" or values.dtype == np.uint16 or _spread(values) > _BLANK:
         return None
+    # An index is surely valid only up to the one that was given, or 1. Unsigned values are pixels.
+    highest = 255 if kind == "u" else max(int(values.flat[0]), 1) if kind == "i" else 1
+    noise = random.random(values.shape) * (highest + (kind != "f"))
     return {**inputs, name: inputs[name]._replace(values=noise.astype(values.dtype))}
+
+
+def _largest(inputs: Inputs) -> str | None:
+    return max(inputs, key=lambda it: inputs[it].values.size, default=None)
+
+
+def _spread(values: NDArray[Any]) -> float:
+    finite = values[np.isfinite(values)]
+    return float(finite.max()) - float(finite.min()) if finite.size else 0
 
 
 def nudged(inputs: Inputs, share: float, run: int) -> Inputs:
     """Runs come in pairs of opposite signs, so that every tie falls the other way in one of them."""
     random, sign = np.random.default_rng(run // 2), -1 if run % 2 else 1
 
-    def nudge(values: NDArray[Any]) -> NDArray[Any]:
-        if values.dtype.kind != "f":
+    def nudge(name: str, values: NDArray[Any]) -> NDArray[Any]:
+        # Beside the main input, whole numbers are sizes or indices, which a nudge would change by one.
+        if values.dtype.kind != "f" or (name != _largest(inputs) and (values == np.round(values)).all()):
             return values
         step = sign * share * random.uniform(-2, 2, values.shape)
         return np.asarray(values + step * np.where(values == 0, share, values), values.dtype)
 
-    return {name: it._replace(values=nudge(it.values)) for name, it in inputs.items()}
+    return {name: it._replace(values=nudge(name, it.values)) for name, it in inputs.items()}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -17,11 +18,14 @@ from normdispatch.inference.inputs import Inputs
 from normdispatch.inference.program import Program, read_program
 from normdispatch.inference.remedies import KERNEL, Cure, Remedies, names_of
 from normdispatch.table.entries import table
+from normdispatch.table.policy import RANDOM
 
 create_stock_predictor = core.create_predictor
 
 # A kernel that one model leaves out is hidden from all while that one is built. A first run looks kernels up too.
-choosing_kernels = threading.RLock()
+choosing_kernels: Any = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=choosing_kernels._at_fork_reinit)
 
 _PRECISIONS = {Config.Precision.Half: "float16", Config.Precision.Bfloat16: "bfloat16", Config.Precision.Int8: "int8"}
 
@@ -40,6 +44,10 @@ class Model:
         return Remedies(self.config, self.program, () if isinstance(kernels, str) else kernels.optional_onednn_kernels)
 
     @property
+    def is_random(self) -> bool:
+        return any(it in RANDOM or "random" in it for it in self.program.op_types - {"dropout", "rnn"})
+
+    @property
     def narrow_dtypes(self) -> set[str]:
         """These are the reduced precisions that the user has chosen, in the model or in its Config."""
         arguments = (it for call in calls_on(self.config) or () for it in call.arguments)
@@ -56,7 +64,8 @@ class Model:
                 stack.enter_context(kernels.without_onednn_kernels(hidden))
             yield
 
-    def build(self, cure: Cure, is_trial: bool = False) -> Any:
+    def build(self, cure: Cure, count: int = 1, is_trial: bool = False) -> list[Any]:
+        """Return a predictor and its clones. Those read the program again, so they are made while it is at hand."""
         config = Config(self.config)
         if cure:
             config.use_optimized_model(False)  # What stock Paddle has saved has the fault in it.
@@ -66,14 +75,15 @@ class Model:
             config.enable_save_optim_model(False)
             config.disable_glog_info()
         with self.files.loaded_by(config), self.building(cure):
-            return create_stock_predictor(config)
+            first = create_stock_predictor(config)
+            return [first, *(first.clone() for _ in range(count - 1))]
 
     def trial(self, cure: Cure, runs: Sequence[Inputs]) -> list[Outputs]:
         """Each trial frees its predictor, so that the weights are never held more than twice."""
         generator, results = core.default_cpu_generator(), []
         state = generator.get_state()
         try:
-            predictor = self.build(cure, is_trial=True)
+            (predictor,) = self.build(cure, is_trial=True)
             for inputs in runs:
                 for name, given in inputs.items():
                     given.feed(predictor.get_input_handle(name))
@@ -81,5 +91,6 @@ class Model:
                     predictor.run()
                 results.append([predictor.get_output_handle(it).copy_to_cpu() for it in predictor.get_output_names()])
         finally:
-            generator.set_state(state)
+            if self.is_random:  # Doing so for others would only repeat the draws of other threads.
+                generator.set_state(state)
         return list(results)

@@ -58,6 +58,7 @@ class Predictor:
 
     def __init__(self, guard: Guard, stock: Any) -> None:
         self._guard, self._stock, self._verdict = guard, stock, guard.verdict
+        guard.holders.add(self)
         self._inputs: dict[str, Handle] = {}
         self._outputs: dict[str, Handle] = {}
         self._hooks: list[tuple[str, Any]] = []
@@ -82,10 +83,8 @@ class Predictor:
 
     def clone(self, *stream: Any) -> Predictor:
         with self._guard.lock:
-            clone = Predictor(self._guard, self._guard.clone(*stream))
-        for method, hook in self._hooks:
-            getattr(clone, method)(hook)
-        return clone
+            newest = self._stock if self._verdict is self._guard.verdict else self._guard.spares[0]
+            return Predictor(self._guard, self._guard.clone(newest, *stream))
 
     def run(self, inputs: Sequence[Any] | None = None) -> Any:
         given = () if inputs is None else (inputs,)
@@ -119,13 +118,13 @@ class Predictor:
                 if is_compared and not guard.is_settled:
                     guard.judge(inputs, lambda result=result: self._read_outputs(result))  # type: ignore[misc]
                 if self._verdict is guard.verdict:
-                    self._has_run = True
+                    self._has_run = guard.is_settled or not is_compared
                     return result
 
     def _take_the_cure(self, inputs: Callable[[], Inputs] | None) -> None:
         guard = self._guard
         values = inputs() if inputs else {}
-        stock = guard.take()
+        stock = guard.spares.pop()
         for name, handle in self._inputs.items():
             handle._move_to(stock.get_input_handle(name), values.get(name))
         for name, handle in self._outputs.items():
@@ -163,7 +162,7 @@ def create_predictor(config: Any) -> Any:
     except (OSError, LookupError):  # Paddle has its own words for a model that is missing.
         return create_stock_predictor(config)
     guard = Guard(model)
-    return Predictor(guard, guard.take())
+    return Predictor(guard, guard.spares.pop())
 
 
 def _is_guarded(config: Any) -> bool:
@@ -193,6 +192,11 @@ def _standing_for(stock: type, make: Callable[..., Any]) -> type:
     """Return a class that is Paddle's to `isinstance`, and whose call makes one of ours."""
 
     class StandIn(type):
+        def __new__(cls, name: str, bases: tuple[type, ...], names: dict[str, Any]) -> Any:
+            """A user's subclass derives from Paddle's own class."""
+            real = tuple(stock if type(it) is cls else it for it in bases)
+            return type(stock)(name, real, names) if bases else super().__new__(cls, name, bases, names)
+
         def __call__(cls, config: Any, *size: Any) -> Any:
             return (make if _is_guarded(config) else stock)(config, *size)
 
@@ -202,7 +206,8 @@ def _standing_for(stock: type, make: Callable[..., Any]) -> type:
         def __getattr__(cls, name: str) -> Any:
             return getattr(stock, name)
 
-    return StandIn(stock.__name__, (), {})
+    stand_in: type = StandIn(stock.__name__, (), {})
+    return stand_in
 
 
 _REPLACEMENTS = [

@@ -16,7 +16,7 @@ _JSON_MARKS = {"float16": rb'"0\.t_f16"', "bfloat16": rb'"0\.t_bf16"', "int8": r
 class Program:
     is_json: bool = False
     input_shapes: dict[str, list[int]] = field(default_factory=dict)  # A negative size is free.
-    op_types: frozenset[str] = frozenset()  # Only the old IR needs these.
+    op_types: frozenset[str] = frozenset()
     narrow_dtypes: frozenset[str] = frozenset()
 
 
@@ -30,7 +30,7 @@ def read_program(saved: bytes | None) -> Program:
                 name = next(it["AT"]["D"] for it in op["A"] if it["N"] == "name")
                 shapes[name] = op["O"][0]["TT"]["D"][1]
         marked = frozenset(dtype for dtype, mark in _JSON_MARKS.items() if re.search(mark, saved))
-        return Program(True, shapes, frozenset(), marked)
+        return Program(True, shapes, frozenset(it.decode() for it in re.findall(rb'"#":\s*"1\.(\w+)', saved)), marked)
     program = core.ProgramDesc(saved)
     blocks = [program.block(it) for it in range(program.num_blocks())]
     ops = [block.op(it) for block in blocks for it in range(block.op_size())]

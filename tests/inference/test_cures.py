@@ -1,5 +1,6 @@
 """A predictor that raises or is wrong gives the right result in the same call, and loses no more than it must."""
 
+import contextlib
 import re
 
 import numpy as np
@@ -104,10 +105,33 @@ def test_a_check_draws_none_of_the_programs_random_numbers(saved):
 
 
 @pytest.mark.usefixtures("enabled")
-def test_a_warm_up_on_zeros_hides_no_fault(saved):
+@pytest.mark.parametrize(
+    ("name", "first"),
+    [("pool", np.zeros([1, 2, 3, 3], np.float32))]
+    + [("tanh", it) for it in (np.zeros([0, 2]), np.full([1, 2], np.nan), np.array([[1e-300, 2e-300]]))],
+)
+def test_a_warm_up_on_blank_inputs_hides_no_fault(saved, name, first):
     with our_warnings():
-        predict(predictor := create(saved / "pool"), np.zeros([1, 2, 3, 3], np.float32))
-    check("pool", predictor, noise(1, 2, 3, 3))
+        with contextlib.suppress(ValueError, RuntimeError):  # Not every release takes an empty batch.
+            predict(predictor := create(saved / name), first)
+        check(name, predictor)
+        check(name, create(saved / name))
+
+
+@pytest.mark.usefixtures("enabled")
+def test_a_bad_first_input_does_not_prevent_the_cure(saved):
+    predictor = create(saved / "upsample")
+    for channels in range(3, 14):
+        with pytest.raises((ValueError, RuntimeError)):
+            predict(predictor, noise(1, channels, 4, 4))
+    with our_warnings():
+        check("upsample", predictor)
+
+
+def test_a_size_that_is_given_as_a_float_is_not_nudged():
+    given = {"x": inputs.Input(np.ones(5)), "size": inputs.Input(np.array([3.0]))}
+    x, size = (it.values for it in inputs.nudged(given, 1e-4, 0).values())
+    assert ((x != 1).all(), size.tolist()) == (True, [3])
 
 
 @pytest.mark.usefixtures("enabled")
@@ -128,7 +152,8 @@ def test_a_fixed_size_above_the_bound_is_reported_and_not_remembered(saved, tria
 
 @pytest.mark.usefixtures("enabled")
 def test_a_bad_input_gets_paddles_error_and_is_examined_once(saved, trials):
-    predictor = create(saved / "deep")
+    check("deep", predictor := create(saved / "deep"))
+    trials.clear()
     for _ in range(3):
         with pytest.raises((ValueError, RuntimeError)):
             predict(predictor, noise(2, 5))

@@ -115,11 +115,11 @@ def test_a_pool_serves_threads(config):
 @pytest.mark.parametrize("change", ["deleted", "left behind"])
 def test_the_files_may_be_gone_by_the_first_run(saved, tmp_path, monkeypatch, change):
     monkeypatch.chdir(shutil.copytree(saved, tmp_path / "copy"))
-    predictor = create_predictor(config_of(NAME))
+    pool = inference.PredictorPool(config_of(NAME), 2)
     monkeypatch.chdir(tmp_path)
     if change == "deleted":
         shutil.rmtree(tmp_path / "copy")
-    check(NAME, predictor)
+    check(NAME, pool.retrieve(0)), check(NAME, pool.retrieve(1))
 
 
 @pytest.mark.usefixtures("enabled")
