@@ -49,7 +49,7 @@ list(FILTER kernel_sources INCLUDE REGEX "/kernels\\.cpp$")
 list(REMOVE_ITEM plain_sources ${kernel_sources})
 
 nanobind_add_module(_native ${plain_sources} ${module_options})
-target_include_directories(_native PRIVATE ${native})
+target_include_directories(_native PRIVATE ${native} ${CMAKE_SOURCE_DIR})
 target_compile_options(_native PRIVATE -fno-math-errno -Wall -Wextra)
 target_link_libraries(_native PRIVATE Threads::Threads)
 

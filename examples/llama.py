@@ -61,9 +61,9 @@ def working_copy(source: Path | None = None) -> Path:
     return folder
 
 
-def load(folder: Path) -> tuple[paddle.nn.Layer, Tokenizer]:
+def load(folder: Path, dtype: str = "float32") -> tuple[paddle.nn.Layer, Tokenizer]:
     paddle.set_device("cpu")
-    model = LlamaForCausalLM.from_pretrained(str(folder), dtype="float32", convert_from_torch=True)
+    model = LlamaForCausalLM.from_pretrained(str(folder), dtype=dtype, convert_from_torch=True)
     model.eval()
     return model, Tokenizer.from_file(str(folder / "tokenizer.json"))
 

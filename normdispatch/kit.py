@@ -10,7 +10,7 @@ from paddle import Tensor
 
 from normdispatch._paddle import devices
 from normdispatch._paddle import tensors as storage
-from normdispatch.dispatch.contract import Call, TensorSpec
+from normdispatch.dispatch.contract import Call, Substitutes, TensorSpec
 from normdispatch.parsing import (
     BUILT_IN_ACCELERATORS,
     parse_changes,
@@ -23,6 +23,7 @@ from normdispatch.parsing import (
 
 __all__ = [
     "BUILT_IN_ACCELERATORS",
+    "Substitutes",
     "addresses",
     "allocator",
     "channel_sizes",

@@ -32,6 +32,15 @@ hookimpl = pluggy.HookimplMarker(PROJECT)
 _BACKEND_NAME = re.compile(r"[a-z0-9][a-z0-9_.-]*")
 
 
+@dataclass(frozen=True)
+class Substitutes:
+    """Native kernels that take the place of Paddle's own under `enable`. Only the `cpu` backend may yield this."""
+
+    offer: int  # This is the address of an Offer of table/native/substitute.h.
+    serves: Callable[[str], bool]  # It is given a type of device.
+    max_threads: Callable[[int | None], int]  # It is given the setting `num_threads`.
+
+
 @dataclass(frozen=True, eq=False)
 class Call:
     """A checked call, without its data."""

@@ -20,6 +20,7 @@ from normdispatch.dispatch.contract import (
     PROJECT,
     STATE,
     Kernel,
+    Substitutes,
     Unavailable,
     family,
 )
@@ -42,6 +43,7 @@ class Inventory:
     unavailable: tuple[Unavailable, ...] = ()
     broken_plugins: tuple[tuple[str, str], ...] = ()  # Each is an entry point's name, and the cause.
     registered: tuple[Kernel, ...] = ()  # These came from `register`.
+    substitutes: Substitutes | None = None
 
     @functools.cached_property
     def kernels(self) -> tuple[Kernel, ...]:
@@ -179,16 +181,18 @@ def _add_plugin(plugin: object) -> None:
     declared = [item for items in manager.hook.normdispatch_kernels() for item in items]
     taken = {kernel.backend for kernel in _inventory.kernels}
     kernels: list[Kernel] = []
-    unavailable = list(_inventory.unavailable)
+    unavailable, substitutes = list(_inventory.unavailable), _inventory.substitutes
     for item in declared:
         if isinstance(item, Unavailable):
             unavailable.append(item)
+        elif isinstance(item, Substitutes) and substitutes is None:
+            substitutes = item
         else:
             _check_kernel(item, kernels)
             if item.backend in taken:
                 raise ValueError(f"the backend name {item.backend!r} belongs to another plugin")
             kernels.append(item)
-    _update(declared=(*_inventory.declared, *kernels), unavailable=tuple(unavailable))
+    _update(declared=(*_inventory.declared, *kernels), unavailable=tuple(unavailable), substitutes=substitutes)
 
 
 def _check_kernel(kernel: Kernel, others: Sequence[Kernel]) -> None:

@@ -15,7 +15,8 @@ from typing import Any
 import paddle
 
 from normdispatch.dispatch.contract import HOST
-from normdispatch.dispatch.settings import DEVICE, Settings, listeners
+from normdispatch.dispatch.registry import inventory
+from normdispatch.dispatch.settings import CPU, DEVICE, Settings, listeners
 from normdispatch.dtypes import FLOATS, LARGEST
 from normdispatch.errors import describe_exception
 from normdispatch.parsing import parse_choice
@@ -42,7 +43,10 @@ class Table:
     def __init__(self, native: Any) -> None:
         self.native = native
         kernels = [Listed(*it) for it in native.kernels()]
-        self.rules = Rules(kernels, _devices(native, kernels), _devices_with_private_layouts())
+        self._substitutes, devices = inventory().substitutes, _devices(native, kernels)
+        offer = self._substitutes.offer if self._substitutes else 0
+        self.rules = Rules(kernels, devices, _devices_with_private_layouts(), set(native.offered(offer)))
+        self._device_names = {number: name for name, number in devices.items()}
         self._names = sorted({f"paddle.{it.name}" for it in kernels})
         on_onednn, on_cpu = ({it.name for it in kernels if it.backend == name} for name in ("ONEDNN", "CPU"))
         self.optional_onednn_kernels = sorted(on_onednn & on_cpu)
@@ -52,18 +56,29 @@ class Table:
             raise LookupError("its table lacks a kernel that we know")
         key = *scale.key[:2], self.rules.dtypes["bfloat16"]
         native.self_test(native_rule(native, self.rules.rule("scale", key, "HOST", scale, scale)))
-        self._replacement = native.replacement([native_rule(native, it) for it in self.rules])
+        self._replacement = native.replacement([native_rule(native, it) for it in self.rules], offer)
+        self._device_names[scale.key[0]] = "cpu"
         reporting.start(native, kernels)
         _watch_for_captures(native)
         listeners.append(self.configure)
 
     def configure(self, values: Settings) -> None:
-        ops = [op for backend, _, op in (it.partition(":") for it in values.disable) if backend == DEVICE]
-        names = {parse_choice(it, "NORMDISPATCH_DISABLE", self._names).removeprefix("paddle.") for it in ops if it}
+        names, unused = (self._disabled(values, backend) for backend in (DEVICE, CPU))
         pairs = {it.removesuffix("_grad") for it in names}.intersection(policy.SAVED)
         names |= pairs | {f"{it}_grad" for it in pairs}
         is_strict = values.strict or HOST in values.disable
-        self.native.configure(self.native.Verify[values.verify], is_strict, lambda it: "" in ops or it in names)
+        self.native.configure(self.native.Verify[values.verify], is_strict, lambda it: "" in names or it in names)
+        if self._substitutes:
+            is_allowed = "" not in unused and CPU in (values.backends or [CPU])
+            served = {number for number, name in self._device_names.items() if self._substitutes.serves(name)}
+            threads = self._substitutes.max_threads(values.num_threads)
+            self.native.configure_substitutes(threads, lambda name, on: is_allowed and on in served and name not in unused)
+
+    def _disabled(self, values: Settings, backend: str) -> set[str]:
+        """An empty name stands for all kernels."""
+        ops = [op for name, _, op in (it.partition(":") for it in values.disable) if name == backend]
+        ops = [it for it in ops if backend == DEVICE or not it or it.startswith("paddle.")]
+        return {it and parse_choice(it, "NORMDISPATCH_DISABLE", self._names).removeprefix("paddle.") for it in ops}
 
     def set_enabled(self, is_enabled: bool) -> None:
         self._replacement.set_enabled(is_enabled, threading.active_count() > 1)

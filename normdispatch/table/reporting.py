@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from normdispatch.dispatch.contract import HOST
-from normdispatch.dispatch.settings import DEVICE
+from normdispatch.dispatch.settings import CPU, DEVICE
 from normdispatch.errors import printable
 from normdispatch.table.rules import Listed
 from normdispatch.verify import statistics
@@ -18,7 +18,8 @@ from normdispatch.verify.notices import warn_once
 from normdispatch.verify.terms import BACKWARD, FORWARD, PREDICTOR
 
 WIDENED, UNCHECKED = f"{DEVICE}.float32", f"{DEVICE}.unchecked"
-_BACKENDS = DEVICE, HOST, WIDENED, UNCHECKED  # This is the order of the tallies in native/entry.h.
+# This is the order of the tallies in native/entry.h.
+_BACKENDS = DEVICE, HOST, WIDENED, UNCHECKED, CPU, f"{CPU}.unchecked"
 _TOO_LARGE = "too large"
 
 _host_seconds: Counter[str] = Counter()
@@ -45,15 +46,16 @@ def _phase(name: str) -> str:
 
 
 def _give_notices(native: Any) -> None:
-    for name, kind, reason, call in native.take_notices():
+    for name, kind, reason, call, is_of_substitute in native.take_notices():
         op, reason = f"paddle.{name}", printable(reason.decode(errors="replace"))
         if kind == _TOO_LARGE:
             message = f"a call of {op} ({call}) is too large to check. nd.stats() counts all such calls as {UNCHECKED}."
             warn_once(_TOO_LARGE, message)
             continue
-        statistics.count_fallback(op, DEVICE, _phase(name), kind, reason)
+        backend, successor = (CPU, "Paddle's own") if is_of_substitute else (DEVICE, "the CPU")
+        statistics.count_fallback(op, backend, _phase(name), kind, reason)
         calls = "Its calls go" if kind == "refused" else "Calls like this one go"
-        warn_once((op, DEVICE), f"the {DEVICE} kernel of {op} ({printable(call)}) {reason}. {calls} to the CPU.")
+        warn_once((op, backend), f"the {backend} kernel of {op} ({printable(call)}) {reason}. {calls} to {successor}.")
 
 
 def _collect(native: Any, cpu: int) -> None:
@@ -77,7 +79,7 @@ def summary() -> str:
             continue
         cost = (
             f"{calls[op, HOST]:,} calls took {_host_seconds[op]:.2f} s on the CPU"
-            if op in _host_seconds
+            if calls[op, HOST]
             else "fell back"
         )
         lines.append(f"  {op}: {cost}, because its kernel {reason}")

@@ -40,12 +40,16 @@ def reason_to_leave(name: str) -> str | None:
 
 
 class Rules:
-    """`devices` has the number of each device's backend, which a plug-in without kernels has too."""
+    """`devices` has the number of each device's backend, which a plug-in without kernels has too.
+
+    `substituted` has the names and dtypes of the kernels for which the `cpu` backend has its own.
+    """
 
     def __init__(
-        self, kernels: Iterable[Listed], devices: Mapping[str, int], left_devices: Collection[str] = ()
+        self, kernels: Iterable[Listed], devices: Mapping[str, int], left_devices: Collection[str] = (),
+        substituted: Collection[tuple[str, str]] = ()
     ) -> None:
-        self._devices, self._left_devices = devices, left_devices
+        self._devices, self._left_devices, self._substituted = devices, left_devices, substituted
         self._kernels: dict[str, list[Listed]] = defaultdict(list)
         self._on_cpu: dict[str, dict[str, Listed]] = defaultdict(dict)
         self.dtypes: dict[str, int] = {}
@@ -84,7 +88,7 @@ class Rules:
                 yield self.rule(name, key, "HOST", twin, twin)
             elif twin is not present and name not in policy.READ_ONLY_SIZES:
                 yield self.rule(name, key, "CHECKED", present or twin, twin)
-            elif name in policy.SCRATCH or name in policy.SCRATCH_FOR_EMPTY_INPUTS:
+            elif name in policy.SCRATCH or name in policy.SCRATCH_FOR_EMPTY_INPUTS or (name, dtype) in self._substituted:
                 yield self.rule(name, key, "UNCHECKED", twin, twin)
 
     def _wrapping(self, own: Listed) -> Fields | None:

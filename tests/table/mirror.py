@@ -22,4 +22,4 @@ def mirror(device, has_halves):
         for name, dtype in sorted(wanted)
         if name not in for_all_plug_ins and (twin := rules.twin(name, dtype))
     ]
-    native.replacement([native_rule(native, it) for it in fields]).set_enabled(True, False)
+    native.replacement([native_rule(native, it) for it in fields], 0).set_enabled(True, False)

@@ -10,6 +10,7 @@
 #include "buffer_pool.h"
 #include "caches.h"
 #include "isa.h"
+#include "substitutes/substitutes.h"
 
 namespace nb = nanobind;
 
@@ -67,6 +68,8 @@ NB_MODULE(_native, module) {
 
     module.def("cache_sizes", [] { return nb::make_tuple(cache_sizes().second_level, cache_sizes().last_level); });
     module.def("set_cache_sizes", [](Index second, Index last) { set_cache_sizes({second, last}); });
+
+    module.def("offer", [] { return reinterpret_cast<std::uintptr_t>(&offer()); });
 
     Module ops(module);
     Binding::bind_all(ops);

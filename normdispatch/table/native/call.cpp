@@ -176,6 +176,33 @@ Arguments Call::arguments() const {
     return arguments;
 }
 
+bool Call::read_attributes(substitute::Value* values, double (*number_of)(DataType)) const {
+    bool is_read = true;
+    for (size_t i = 0; i < attributes_.size() && is_read; ++i) {
+        substitute::Value& value = values[i];
+        const auto read_list = [&](const auto& list) {
+            is_read = (value.count = list.size()) <= substitute::kMostAxes;
+            if (is_read) std::copy(list.begin(), list.end(), value.list);
+        };
+        if (!attributes_[i]) return false;
+        with_type(signature_.attributes[i], [&](auto* tag) {
+            using T = Pointee<decltype(tag)>;
+            const T& given = *static_cast<const T*>(attributes_[i]);
+            if constexpr (std::is_arithmetic_v<T>) value.number = given;
+            else if constexpr (std::is_same_v<T, DataType>) value.number = number_of(given);
+            else if constexpr (std::is_same_v<T, std::string>) value.text = given.c_str();
+            else if constexpr (std::is_same_v<T, phi::IntArray>) read_list(given.GetData());
+            else if constexpr (std::is_same_v<T, std::vector<int>> || std::is_same_v<T, std::vector<int64_t>>)
+                read_list(given);
+            else if constexpr (std::is_same_v<T, phi::Scalar>) {
+                is_read = given.dtype() != DataType::COMPLEX64 && given.dtype() != DataType::COMPLEX128;
+                if (is_read) value.number = given.template to<double>();
+            } else is_read = false;
+        });
+    }
+    return is_read;
+}
+
 uint64_t shape_hash(const Tensor& tensor) {
     const phi::DDim& dims = tensor.meta().dims;
     const int rank = dims.size();

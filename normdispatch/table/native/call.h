@@ -7,6 +7,7 @@
 
 #include "paddle.h"
 #include "stubs.h"
+#include "substitute.h"
 
 namespace nd::table {
 
@@ -46,6 +47,8 @@ public:
 
     void run(const Kernel& kernel) const;
     Arguments arguments() const;
+    // Returns false if one is not known yet, or is of a kind that a substitute cannot take.
+    bool read_attributes(substitute::Value* values, double (*number_of)(DataType)) const;
     // Calls that agree in this pass or fail together.
     uint64_t class_hash() const;
 

@@ -52,7 +52,7 @@ struct Rule {
     std::optional<Saved> saved;
 };
 
-enum Tally { kOnDevice, kOnHost, kWidenedOnDevice, kUnchecked, kHostNanoseconds, kTallyCount };
+enum Tally { kOnDevice, kOnHost, kWidenedOnDevice, kUnchecked, kSubstituted, kSubstitutedUnchecked, kHostNanoseconds, kTallyCount };
 
 // The kernels that serve a call in one precision.
 struct Twins {
@@ -67,7 +67,9 @@ struct Entry : Rule {
     Twins working, precise;
     std::vector<bool> stays_on_host;  // This has each output parameter.
     const std::atomic<bool>* is_enabled;
-    std::atomic<bool> is_disabled{false}, has_objected{false};
+    const substitute::Offer* offer = nullptr;
+    const substitute::Substitute* substitute = nullptr;  // It is tried first, and the route serves what it declines.
+    std::atomic<bool> is_disabled{false}, has_objected{false}, uses_substitute{false};
     std::array<std::atomic<int64_t>, kTallyCount> tallies{};
 
     DataType dtype() const { return DataType(std::get<2>(key)); }

@@ -14,7 +14,8 @@ public:
     static void forget_all();
 
     bool is_check_due(int64_t size);
-    void add_check(int64_t size, bool is_conclusive);
+    // Gaps after a check that has passed are `patience` times as long.
+    void add_check(int64_t size, bool is_conclusive, int64_t patience = 1);
     bool has_run() const { return calls_ > 0; }
 
     std::atomic<bool> has_passed, is_quarantined, is_unchecked;

@@ -14,10 +14,12 @@
 #include "health.h"
 #include "notices.h"
 #include "serve.h"
+#include "substituted_call.h"
 #include "table.h"
 
 namespace nb = nanobind;
 using namespace nd::table;
+using nd::substitute::Offer;
 
 namespace {
 
@@ -45,7 +47,7 @@ nb::list taken_notices() {
     nb::list notices;
     for (const Notice& it : take_notices()) {
         const nb::bytes reason(it.reason.data(), it.reason.size());  // A device's words may be in any encoding.
-        notices.append(nb::make_tuple(entries()[it.entry]->name, it.kind, reason, it.call));
+        notices.append(nb::make_tuple(entries()[it.entry]->name, it.kind, reason, it.call, it.is_of_substitute));
     }
     return notices;
 }
@@ -58,6 +60,17 @@ nb::list taken_tallies() {
         if (tallies != std::vector<int64_t>(kTallyCount)) rows.append(nb::make_tuple(entry->name, entry->key, tallies));
     }
     return rows;
+}
+
+// Gives each substitute's name and dtype.
+std::vector<std::tuple<std::string, std::string>> offered(uintptr_t offer) {
+    std::vector<std::tuple<std::string, std::string>> kernels;
+    for (auto* it = offer ? reinterpret_cast<const Offer*>(offer)->first : nullptr; it; it = it->next) {
+        for (uint32_t types = it->types; types; types &= types - 1) {
+            kernels.emplace_back(it->name, phi::DataTypeToString(dtype_of(nd::substitute::Type(__builtin_ctz(types)))));
+        }
+    }
+    return kernels;
 }
 
 // Gives the calls at which checks fall, so that a test can hold the schedule to that of verify/health.py.
@@ -130,7 +143,12 @@ NB_MODULE(_table, module) {
     nb::class_<Replacement>(module, "Replacement").def("set_enabled", set_enabled);
 
     module.def(
-        "replacement", [](const std::vector<Rule>& rules) { return new Replacement(rules); }, nb::rv_policy::reference);
+        "replacement",
+        [](const std::vector<Rule>& rules, uintptr_t offer) {
+            return new Replacement(rules, reinterpret_cast<const Offer*>(offer));
+        },
+        nb::rv_policy::reference);
+    module.def("offered", offered);
     module.def("self_test", self_test);
     module.def("hide_onednn_kernels", hide_onednn_kernels);
     module.def("kernels", [] {
@@ -149,6 +167,12 @@ NB_MODULE(_table, module) {
     module.def("configure", [](Verify verify, bool is_strict, nb::callable is_disabled) {
         settings.verify = verify, settings.is_strict = is_strict;
         for (Entry* entry : entries()) entry->is_disabled = nb::cast<bool>(is_disabled(entry->name));
+    });
+    module.def("configure_substitutes", [](int max_threads, nb::callable is_used) {
+        settings.max_threads = max_threads;
+        for (Entry* entry : entries()) {
+            entry->uses_substitute = entry->substitute && nb::cast<bool>(is_used(entry->name, std::get<0>(entry->key)));
+        }
     });
     module.def("set_capturing", [](bool is_capturing) { settings.is_capturing = is_capturing; });
     module.def("watch_captured_graph",

@@ -12,6 +12,7 @@ namespace nd::table {
 struct Notice {
     size_t entry;
     std::string kind, reason, call;
+    bool is_of_substitute = false;
 };
 
 // It is called, on any thread, after a notice has been added.

@@ -117,14 +117,16 @@ Tensor Part::gathered(const Tensor& tensor, Axes whole, const Context& context) 
             for (const int64_t index : indices) rows.push_back(row * dims[axis] + index);
         }
     }
+    const char* on_host = is_cpu(tensor.place()) ? static_cast<const char*>(tensor.data()) : nullptr;
     // Each read waits for the device, so a short row is read whole.
-    std::vector<char> buffer(row_length <= kLongestRowRead ? dims[last] * item_bytes : 0);
+    std::vector<char> buffer(row_length <= kLongestRowRead && !on_host ? dims[last] * item_bytes : 0);
     const std::vector<int64_t> indices = picked(dims[last], cut[last]);
     for (const int64_t row : rows) {
         if (!buffer.empty()) read(tensor, row * row_length, row_length, buffer.data(), context);
+        const char* source = on_host ? on_host + row * dims[last] * item_bytes : buffer.empty() ? nullptr : buffer.data();
         for (const int64_t index : indices) {
-            if (buffer.empty()) read(tensor, row * row_length + index * item, item, target, context);
-            else std::memcpy(target, &buffer[index * item_bytes], item_bytes);
+            if (source) std::memcpy(target, source + index * item_bytes, item_bytes);
+            else read(tensor, row * row_length + index * item, item, target, context);
             target += item_bytes;
         }
     }

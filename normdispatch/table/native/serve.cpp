@@ -9,11 +9,17 @@
 #include "health.h"
 #include "memory.h"
 #include "notices.h"
+#include "substituted_call.h"
 
 namespace nd::table {
 namespace {
 
 constexpr size_t kLongestReason = 200;
+// A substitute may be a hundred times as fast as its reference, so it is checked so many times less often.
+constexpr int64_t kPatienceWithSubstitutes = 16;
+
+// A check's own casts must not go to the substitutes that it judges.
+thread_local bool is_checking __attribute__((tls_model("initial-exec"))) = false;
 
 template <class T>
 struct Holding {
@@ -29,8 +35,9 @@ struct Failure {
     int unallocated = -1;      // That is no fault if the CPU leaves this output so too.
 };
 
-[[noreturn]] void refuse(const Entry& entry, const Tensors& call, const std::string& reason) {
-    throw std::runtime_error("normdispatch: the device kernel of paddle." + entry.name + " (" + describe(entry, call) +
+[[noreturn]] void refuse(const Entry& entry, const Tensors& call, const std::string& reason,
+                         const std::string& backend = "device") {
+    throw std::runtime_error("normdispatch: the " + backend + " kernel of paddle." + entry.name + " (" + describe(entry, call) +
                              ") " + reason);
 }
 
@@ -172,6 +179,7 @@ void recover(Entry& entry, const Call& call, Record& record, const Failure& fail
 
 void run_checked(Entry& entry, const Call& call, Record& record) {
     watch_for_crashes(true);
+    const Holding checking(is_checking, true);
     const int64_t size = size_of(call);
     const Arguments arguments = call.arguments();
     Check check(entry, arguments);
@@ -197,14 +205,18 @@ void run_checked(Entry& entry, const Call& call, Record& record) {
     entry.count(check.has_reference() ? kOnDevice : kUnchecked);
 }
 
+bool is_check_due(Record& record, const Call& call) {
+    const Verify verify = settings.verify;
+    const bool is_watched = verify != Verify::kOff && !(verify == Verify::kFirst && record.has_passed);
+    return is_watched && (record.is_check_due(size_of(call)) || verify == Verify::kAlways);
+}
+
 void run_guarded(Entry& entry, const Call& call) {
     Record& record = Record::of(mixed(call.class_hash(), 32 * entry.index + int(widened_from)));
     if (record.is_quarantined || (!entry.pair.empty() && record_of_pair(entry, call).is_quarantined)) {
         return run_on_host(entry, call);
     }
-    const Verify verify = settings.verify;
-    const bool is_watched = verify != Verify::kOff && !(verify == Verify::kFirst && record.has_passed);
-    if (is_watched && (record.is_check_due(size_of(call)) || verify == Verify::kAlways)) {
+    if (is_check_due(record, call)) {
         if (!can_use_host(entry, call)) record.is_unchecked = true;
         else if (!is_capturing()) return run_checked(entry, call, record);
         else if (!record.has_run())
@@ -216,7 +228,38 @@ void run_guarded(Entry& entry, const Call& call) {
     entry.count(record.is_unchecked ? kUnchecked : kOnDevice);
 }
 
+// Returns false, with the call's tensors as they were, if the entry's route must serve it.
+bool run_substitute(Entry& entry, const Call& call) {
+    Record& record = Record::of(mixed(call.class_hash(), ~entry.index));
+    if (record.is_quarantined) return false;
+    struct Checking {
+        Checking(const Entry& entry, const Call& call) : arguments(call.arguments()), check(entry, arguments) {}
+        const Holding<bool> checking{is_checking, true};
+        const Arguments arguments;
+        Check check;
+    };
+    std::unique_ptr<Checking> due;
+    const auto before = [&] {
+        if (is_check_due(record, call)) due = std::make_unique<Checking>(entry, call);
+    };
+    if (!SubstitutedCall(entry, call, settings.max_threads).run(std::cref(before))) return false;
+    if (due) {
+        if (const auto fault = due->check.judge()) {
+            due->check.restore();
+            if (settings.is_strict) refuse(entry, call, fault->reason, "cpu");
+            record.is_quarantined = true;
+            add_notice({entry.index, fault->kind, fault->reason, describe(entry, call), true});
+            return false;
+        }
+        record.add_check(size_of(call), due->check.is_conclusive(), kPatienceWithSubstitutes);
+        record.is_unchecked = !due->check.has_reference();
+    }
+    entry.count(record.is_unchecked ? kSubstitutedUnchecked : kSubstituted);
+    return true;
+}
+
 void route(Entry& entry, const Call& call) {
+    if (entry.uses_substitute && *entry.is_enabled && !running && !is_checking && run_substitute(entry, call)) return;
     const bool has_original = entry.route == Route::kChecked || entry.route == Route::kUnchecked;
     // An executor that was built before `undo` still comes here.
     if (has_original && !*entry.is_enabled) return call.run(entry.original);
@@ -247,6 +290,8 @@ void serve(Entry& entry, const Call& call) {
         raise_in_python(error);
     } catch (const std::logic_error& error) {
         raise_in_python(error);
+    } catch (const std::bad_alloc&) {
+        throw common::enforce::EnforceNotMet(common::errors::ResourceExhausted("Out of memory"), "normdispatch", 0);
     }
 }
 

@@ -4,6 +4,7 @@
 
 #include "memory.h"
 #include "serve.h"
+#include "substituted_call.h"
 
 namespace nd::table {
 namespace {
@@ -77,11 +78,15 @@ std::vector<Entry*>& entries() {
     return all;
 }
 
-Replacement::Replacement(const std::vector<Rule>& rules) {
+Replacement::Replacement(const std::vector<Rule>& rules, const substitute::Offer* offer) {
     if (entries().size() + rules.size() > kStubCount)
         throw std::length_error("it has more kernels than we have room for");
     host();
-    for (const Rule& rule : rules) add(rule);
+    for (const Rule& rule : rules) {
+        add(rule);
+        Entry& entry = *entries().back();
+        if ((entry.offer = offer) && rule.route != Route::kWidened) entry.substitute = substitute_for(entry, *offer);
+    }
 }
 
 void Replacement::add(const Rule& rule) {
@@ -128,7 +133,7 @@ void hide_onednn_kernels(const std::vector<std::string>& names) {
 }
 
 void self_test(const Rule& widened_scale) {
-    const Kernel& kernel = (new Replacement({widened_scale}))->kernel(widened_scale.name, widened_scale.key);
+    const Kernel& kernel = (new Replacement({widened_scale}, nullptr))->kernel(widened_scale.name, widened_scale.key);
     Tensor wide = allocated_on_host(phi::DDim{2}, DataType::FLOAT32);
     std::copy_n(std::array{1.f, -2.f}.data(), 2, static_cast<float*>(wide.data()));
     const Tensor x = converted(wide, DataType::BFLOAT16, host());

@@ -25,7 +25,7 @@ std::vector<Entry*>& entries();
 // with a copy that has our entries. This is never freed either.
 class Replacement {
 public:
-    explicit Replacement(const std::vector<Rule>& rules);
+    Replacement(const std::vector<Rule>& rules, const substitute::Offer* offer);
 
     void set_enabled(bool is_enabled);
     const Kernel& kernel(const std::string& name, const Key& key) const;

@@ -1,7 +1,8 @@
 // Moves rows between the caller's tensors, of any dtype and strides, and scratch memory of the compute dtype.
 #pragma once
 
-#include "vectors.h"
+#include "kernels/vectors.h"
+#include "table.h"
 
 namespace nd::ND_ISA {
 namespace {

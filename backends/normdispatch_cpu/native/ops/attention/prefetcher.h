@@ -3,7 +3,8 @@
 // A head's rows lie far apart, often a page each, where the processor's own prefetching does not follow.
 #pragma once
 
-#include "vectors.h"
+#include "kernels/vectors.h"
+#include "table.h"
 
 namespace nd::ND_ISA {
 namespace {

@@ -1,7 +1,8 @@
 // From a score to a weight: the soft cap, the exponential and dropout.
 #pragma once
 
-#include "vectors.h"
+#include "kernels/vectors.h"
+#include "table.h"
 
 namespace nd::ND_ISA {
 namespace {

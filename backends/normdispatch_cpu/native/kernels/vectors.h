@@ -1,10 +1,9 @@
-// Arithmetic and shuffles on single vectors. The register kernel's tiles are not whole packs.
+// Arithmetic and shuffles on single vectors. A product's tiles are not whole packs.
 #pragma once
 
 #include <utility>
 
-#include "kernels/exponential.h"
-#include "table.h"
+#include "exponential.h"
 
 namespace nd::ND_ISA {
 namespace {
