@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 import normdispatch as nd
 import peers
-from attention_peak import peak_gflops
+from peaks import peak_gflops
 from timing import OURS, Scoreboard, median_microseconds, speed_up
 
 _COLUMNS = OURS, "torch", "onnx"

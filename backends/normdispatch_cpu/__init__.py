@@ -28,4 +28,6 @@ def normdispatch_kernels() -> Iterator[nd.Kernel | nd.Unavailable | Substitutes]
         yield from importlib.import_module(module.name).KERNELS
     from . import _native
 
-    yield Substitutes(_native.offer(), lambda device: not refuse_device(device), lambda most: most or automatic_threads())
+    yield Substitutes(
+        _native.offer(), lambda device: not refuse_device(device), lambda most: most or automatic_threads()
+    )

@@ -25,7 +25,10 @@ from normdispatch.parsing import (
 )
 
 _PREFIX = "NORMDISPATCH"
-DEVICE, CPU = "device", "cpu"  # Under `enable`, these are the backends of Paddle's own kernels and of their substitutes.
+DEVICE, CPU = (
+    "device",
+    "cpu",
+)  # Under `enable`, these are the backends of Paddle's own kernels and of their substitutes.
 
 
 @dataclass(frozen=True)
@@ -90,7 +93,9 @@ def check_names(values: Settings, source_of: Callable[[str], str] = lambda field
         _check_backend(name, source_of("backends"))
     for entry in values.disable:
         backend, colon, op = entry.partition(":")
-        if backend == DEVICE or (backend == CPU and op.startswith("paddle.")):  # Only `enable` knows the names of Paddle's kernels.
+        if backend == DEVICE or (
+            backend == CPU and op.startswith("paddle.")
+        ):  # Only `enable` knows the names of Paddle's kernels.
             continue
         _check_backend(backend, source_of("disable"))
         if colon and not may_be_defined_later(op):

@@ -24,7 +24,10 @@ _MOST_FRUITLESS_EXAMINATIONS = 8
 
 
 class Guard:
-    """`spares` has one of Paddle's predictors, under the cure of `verdict`, for each holder that lacks one. The two change together, under `lock`."""
+    """`spares` has one of Paddle's predictors for each holder that lacks one under the cure of `verdict`.
+
+    The two change together, under `lock`.
+    """
 
     def __init__(self, model: Model) -> None:
         self.lock = threading.RLock()

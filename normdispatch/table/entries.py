@@ -72,7 +72,9 @@ class Table:
             is_allowed = "" not in unused and CPU in (values.backends or [CPU])
             served = {number for number, name in self._device_names.items() if self._substitutes.serves(name)}
             threads = self._substitutes.max_threads(values.num_threads)
-            self.native.configure_substitutes(threads, lambda name, on: is_allowed and on in served and name not in unused)
+            self.native.configure_substitutes(
+                threads, lambda name, on: is_allowed and on in served and name not in unused
+            )
 
     def _disabled(self, values: Settings, backend: str) -> set[str]:
         """An empty name stands for all kernels."""

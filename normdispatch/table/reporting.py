@@ -78,9 +78,7 @@ def summary() -> str:
             lines.append(f"  {op}: it {reason}")
             continue
         cost = (
-            f"{calls[op, HOST]:,} calls took {_host_seconds[op]:.2f} s on the CPU"
-            if calls[op, HOST]
-            else "fell back"
+            f"{calls[op, HOST]:,} calls took {_host_seconds[op]:.2f} s on the CPU" if calls[op, HOST] else "fell back"
         )
         lines.append(f"  {op}: {cost}, because its kernel {reason}")
     faulty = {it.op for it in stats.fallbacks}

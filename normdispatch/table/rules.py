@@ -46,8 +46,11 @@ class Rules:
     """
 
     def __init__(
-        self, kernels: Iterable[Listed], devices: Mapping[str, int], left_devices: Collection[str] = (),
-        substituted: Collection[tuple[str, str]] = ()
+        self,
+        kernels: Iterable[Listed],
+        devices: Mapping[str, int],
+        left_devices: Collection[str] = (),
+        substituted: Collection[tuple[str, str]] = (),
     ) -> None:
         self._devices, self._left_devices, self._substituted = devices, left_devices, substituted
         self._kernels: dict[str, list[Listed]] = defaultdict(list)
@@ -88,7 +91,9 @@ class Rules:
                 yield self.rule(name, key, "HOST", twin, twin)
             elif twin is not present and name not in policy.READ_ONLY_SIZES:
                 yield self.rule(name, key, "CHECKED", present or twin, twin)
-            elif name in policy.SCRATCH or name in policy.SCRATCH_FOR_EMPTY_INPUTS or (name, dtype) in self._substituted:
+            elif (
+                name in policy.SCRATCH or name in policy.SCRATCH_FOR_EMPTY_INPUTS or (name, dtype) in self._substituted
+            ):
                 yield self.rule(name, key, "UNCHECKED", twin, twin)
 
     def _wrapping(self, own: Listed) -> Fields | None:

@@ -23,7 +23,16 @@ from support.processes import TESTS
 
 HERE = Path(__file__).parent
 SOURCES = TESTS.parent / "backends" / "normdispatch_cpu" / "native"
-FLAGS = ["-std=c++17", "-g1", "-O1", "-ffp-contract=off", "-fno-math-errno", "-pthread", f"-I{SOURCES}", f"-I{TESTS.parent}"]
+FLAGS = [
+    "-std=c++17",
+    "-g1",
+    "-O1",
+    "-ffp-contract=off",
+    "-fno-math-errno",
+    "-pthread",
+    f"-I{SOURCES}",
+    f"-I{TESTS.parent}",
+]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 X86 = {"baseline": [], "avx2": AVX2, "avx512": [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]}
 MEMORY = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]

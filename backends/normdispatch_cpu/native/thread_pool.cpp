@@ -19,8 +19,8 @@ constexpr Index kBytesPerThread = 512 << 10;
 constexpr Index kMinChunkBytes = 128 << 10;
 constexpr Index kChunksPerThread = 16;
 
-// Long enough to bridge back-to-back calls, short enough to leave the cores to the ops in between.
-constexpr std::chrono::microseconds kSpinTime{50};
+// This bridges the Python between the kernels of a model. Waking a thread takes as long as a small product.
+constexpr std::chrono::microseconds kSpinTime{1000};
 
 // An idle worker yields, in case the caller is queued on its core. The caller must not: it would hand
 // a whole time slice to any other busy process, while the worker that it waits for is nearly done.

@@ -11,7 +11,7 @@ enum class Type { other, boolean, uint8, int8, int16, int32, int64, float16, bfl
 
 struct Array {
     bool is_present;  // An optional input may be absent, and an output not wanted.
-    void* data;       // It is null in an input of which only the shape is given, and in an output until it is accepted.
+    void* data;       // It is null in an input that is empty or only a shape, and in an output until it is accepted.
     Type type;
     int item_bytes, rank;
     int64_t size;  // It is negative in an output whose shape Paddle has left open.
@@ -27,7 +27,7 @@ struct Value {
     const char* text;
 };
 
-// The tensors of lists stand in line with the others. No input is empty, and all are in host memory.
+// The tensors of lists stand in line with the others. All are in host memory.
 struct Request {
     const Array* inputs;
     Array* outputs;

@@ -46,6 +46,7 @@ Array array_of(const Tensor* tensor) {
         array.is_contiguous &= length == 1 || meta.strides.size() != rank || array.strides[axis] == array.size;
         array.size = length < 0 ? -1 : array.size * length;
     }
+    array.is_contiguous |= array.size <= 0;
     if (meta.strides.size() != rank) array.strides = nullptr;
     return array;
 }
@@ -88,8 +89,8 @@ bool SubstitutedCall::run(const std::function<void()>& before) {
     for (const Tensor* input : call_.inputs) {
         Array& array = inputs_.emplace_back(array_of(input));
         if (!input) continue;
-        if (array.size <= 0 || !(array.is_contiguous || entry_.substitute->takes_strides)) return false;
-        if (!input->initialized()) continue;
+        if (!array.is_contiguous && !entry_.substitute->takes_strides) return false;
+        if (array.size <= 0 || !input->initialized()) continue;
         if (!is_cpu(input->place()) && input->place() != call_.context->GetPlace()) return false;
         // Such a tensor is in an order of oneDNN's, or has sequences whose lengths Paddle's kernel hands on.
         if (input->meta().layout == phi::DataLayout::ONEDNN || !input->meta().legacy_lod.empty()) return false;

@@ -48,9 +48,6 @@ void invert(Floats& variances, double epsilon) {
     for (float& it : variances) it = float(1 / std::sqrt(it + epsilon));
 }
 
-// The gradient of a parameter has that parameter's dtype in our plans, and needs it there.
-bool matches(const Array& gradient, const Array& parameter) { return !gradient.is_present || (parameter.data && is_like(gradient, parameter)); }
-
 std::optional<RowPlan> row_plan(const Request& request) {
     const Array &x = request.inputs[0], &weight = request.inputs[1], &bias = request.inputs[2];
     const int axis = int(request.attributes[1].number);
@@ -79,7 +76,8 @@ bool layer_norm(Request& request) {
 bool layer_norm_grad(Request& request) {
     auto plan = row_plan(request);
     const Array &x = request.inputs[0], &weight = request.inputs[1], &grad = request.inputs[5], *outputs = request.outputs;
-    if (!plan || !grad.data || !is_like(grad, x) || !matches(outputs[1], weight) || !has_size(outputs[2], plan->width)) return false;
+    if (!plan || !grad.data || !is_like(grad, x) || !has_size(outputs[2], plan->width)) return false;
+    if (outputs[1].is_present && !(weight.data && is_like(outputs[1], weight))) return false;
     plan->bias_dtype = optional_dtype(outputs[2]);
     request.accept();
     plan->differentiate(grad.data, x.data, weight.data, nullptr, nullptr, nullptr, outputs[0].data, outputs[1].data,
@@ -97,7 +95,7 @@ std::optional<GroupNormPlan> group_plan(const Request& request, const Array& bia
     const Index groups = IsInstance ? channels : Index(request.attributes[1].number), positions = x.size / x.dims[0] / channels;
     if (!IsInstance && !is_last && !is(request.attributes[2], "NCHW")) return std::nullopt;
     if (groups < 1 || channels % groups || !fits(weight, channels) || !has_size(bias, channels)) return std::nullopt;
-    return GroupNormPlan{x.dims[0], channels, positions, groups, is_last, false, dtype_of(x), dtype_of(weight), dtype_of(bias),
+    return GroupNormPlan{x.dims[0], channels, positions, groups, is_last, false, dtype_of(x), Dtype::float32, Dtype::float32,
                          request.attributes[0].number, request.max_threads};
 }
 
@@ -124,7 +122,7 @@ bool group_norm(Request& request) {
     group_moments(*plan, inputs[0].data, mean, variance);
     if (IsInstance) invert(variance, plan->epsilon);
     deliver(mean, outputs[1]), deliver(variance, outputs[2]);
-    plan->forward(inputs[0].data, inputs[1].data, inputs[2].data, outputs[0].data);
+    plan->forward(inputs[0].data, data_of(widened(inputs[1])), data_of(widened(inputs[2])), outputs[0].data);
     return true;
 }
 
@@ -133,9 +131,15 @@ bool group_norm_grad(Request& request) {
     const Array &x = request.inputs[0], &weight = request.inputs[1], &grad = request.inputs[request.input_count - 1];
     const Array* outputs = request.outputs;
     const auto plan = group_plan<IsInstance>(request, outputs[2]);
-    if (!plan || !grad.data || !is_like(grad, x) || !matches(outputs[1], weight)) return false;
+    if (!plan || !grad.data || !is_like(grad, x) || !has_size(outputs[1], plan->channels)) return false;
     request.accept();
-    plan->backward(grad.data, x.data, weight.data, nullptr, outputs[0].data, outputs[1].data, outputs[2].data);
+    // Paddle may give the incoming gradient's memory to x's, and our plan needs the two apart.
+    const Buffer copy(outputs[0].data == grad.data ? grad.size * grad.item_bytes : 0);
+    const void* incoming = copy.data() ? std::memcpy(copy.data(), grad.data, grad.size * grad.item_bytes) : grad.data;
+    Floats dweight(plan->channels), dbias(plan->channels);
+    plan->backward(incoming, x.data, data_of(widened(weight)), nullptr, outputs[0].data,
+                   outputs[1].data ? dweight.data() : nullptr, outputs[2].data ? dbias.data() : nullptr);
+    deliver(dweight, outputs[1]), deliver(dbias, outputs[2]);
     return true;
 }
 
@@ -211,7 +215,7 @@ const Offered offered[] = {
     {"layer_norm", "too:nn:ttt", kFloats, layer_norm},
     {"layer_norm_grad", "toottt:nn:ttt", kFloats, layer_norm_grad},
     {"group_norm", "too:nns:ttt", kFloats, group_norm<false>},
-    {"group_norm_grad", "tootttt:nns:ttt", kFloats, group_norm_grad<false>},
+    {"group_norm_grad", "tootttt:nns:ttt", kFloats, group_norm_grad<false>, /*dx*/ 1},
     {"instance_norm", "too:n:ttt", kFloats, group_norm<true>},
     {"instance_norm_grad", "toottt:n:ttt", kFloats, group_norm_grad<true>},
     {"instance_norm_grad", "tottt:n:ttt", kFloats, group_norm_grad<true>},  // Paddle 3.0 gives no bias.

@@ -51,7 +51,7 @@ void map_of(const MapArgs& args) {
         ND_UNARY(shift_then_scale, (x + q) * p);
         ND_UNARY(square, x * x);
         ND_UNARY(cube, x * x * x);
-        ND_UNARY(relu, except(less(x, zero), x + zero));
+        ND_UNARY(relu, only(less(zero, x), x));
         ND_BINARY(relu_grad, y * only(less(zero, x), p));
         ND_UNARY(gelu, gelu(x).value);
         ND_BINARY(gelu_grad, gelu(x).slope * y);

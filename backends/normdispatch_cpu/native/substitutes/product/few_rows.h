@@ -16,19 +16,19 @@ ND_INLINE void with_count(Index count, Visit visit) {
 }
 
 template <class T, int Rows, int Terms>
-ND_INLINE void add_terms(const Product& product, Index term, Range columns, float* sums, Index stride) {
-    const Index depth = product.depth, step = product.b.row_stride;
+ND_INLINE void add_terms(const Product& product, Index term, Index gap, Range columns, float* sums, Index stride) {
+    const Index depth = product.depth, step = gap * product.b.row_stride;
     const float* a = static_cast<const float*>(product.a.data) + term;
-    const T* b = static_cast<const T*>(product.b.data) + term * step;
+    const T* b = static_cast<const T*>(product.b.data) + term * product.b.row_stride;
     for_each_pack<float>(columns.end - columns.first, [&](Index offset, auto count) ND_INLINE_LAMBDA {
         const Index column = columns.first + offset;
         Pack<float> totals[Rows] = {};
         ND_UNROLL
         for (int i = 0; i < Terms; ++i) {
-            prefetch(b + i * step + column, Terms * step);
+            prefetch<Cache::first_level>(b + i * step + column, kPrefetchBytes / 2 / sizeof(T));
             const Pack<float> values = load(b + i * step + column, count);
             ND_UNROLL
-            for (int row = 0; row < Rows; ++row) totals[row] = multiply_add(broadcast(a[row * depth + i]), values, totals[row]);
+            for (int row = 0; row < Rows; ++row) totals[row] = multiply_add(broadcast(a[row * depth + i * gap]), values, totals[row]);
         }
         ND_UNROLL
         for (int row = 0; row < Rows; ++row) {
@@ -46,9 +46,10 @@ void add_rows(const Product& product, Range terms, Range columns, float* sums, I
     with_type<float>(product.b.dtype, [&](auto element) {
         with_count<kFewRows>(product.rows, [&](auto rows) {
             using T = decltype(element);
-            Index term = terms.first;
-            for (; term + together <= terms.end; term += together) add_terms<T, rows, together>(product, term, columns, sums, stride);
-            for (; term < terms.end; ++term) add_terms<T, rows, 1>(product, term, columns, sums, stride);
+            // The rows that are read together lie far apart, so that each is part of a long stream.
+            const Index gap = (terms.end - terms.first) / together;
+            for (Index i = 0; i < gap; ++i) add_terms<T, rows, together>(product, terms.first + i, gap, columns, sums, stride);
+            for (Index term = terms.first + gap * together; term < terms.end; ++term) add_terms<T, rows, 1>(product, term, 1, columns, sums, stride);
         });
     });
 }

@@ -13,7 +13,8 @@ constexpr int kTileRows = 6;
 constexpr Index kPanelWidth = 2 * kWidth;
 // The rows of a lie so far apart, which spreads them over the sets of the cache.
 constexpr Index kRowStride = kDepthBlock + 16;
-constexpr Index kRowsSize = (kTileRows + kWidth - 1) / kWidth * kWidth * kRowStride;
+// A transposed a is packed for four tiles at once, which is whole squares of lanes.
+constexpr Index kTransposedRows = 4 * kTileRows, kRowsSize = kTransposedRows * kRowStride;
 
 // Cache lines that the next tiles will need, fetched one at each step of this one.
 struct Upcoming {
@@ -90,14 +91,11 @@ void pack_transposed(const T* source, Index stride, Index rows, Index columns, f
     }
 }
 
-// `available` rows exist from the first on, so that whole vectors can be read across them.
 template <class T>
-void pack_rows(const Matrix& a, Index first, Index rows, Index available, Range terms, float* target) {
+void pack_rows(const Matrix& a, Index first, Index rows, Range terms, float* target) {
     const T* source = static_cast<const T*>(a.data) + first * a.row_stride + terms.first * a.column_stride;
     const Index depth = terms.end - terms.first;
-    if (a.column_stride != 1) {
-        return pack_transposed(source, a.column_stride, depth, smaller(round_up(rows, kWidth), available), target, kRowStride);
-    }
+    if (a.column_stride != 1) return pack_transposed(source, a.column_stride, depth, rows, target, kRowStride);
     for (Index row = 0; row < rows; ++row) {
         for_each_pack<float>(depth, [&](Index i, auto count) ND_INLINE_LAMBDA {
             store(target + row * kRowStride + i, load(source + row * a.row_stride + i, count), Whole{});
@@ -154,19 +152,22 @@ void multiply_block(const Product& product, Range rows, Range terms, Index colum
     const Matrix& a = product.a;
     const Index depth = terms.end - terms.first, bytes = size_of(a.dtype);
     const bool accumulates = product.accumulates || terms.first > 0;
-    for (Index row = rows.first; row < rows.end; row += kTileRows, c += kTileRows * stride) {
-        const Index count = smaller(kTileRows, rows.end - row), next = smaller(kTileRows, rows.end - row - count);
-        with_type<float>(a.dtype, [&](auto element) { pack_rows<decltype(element)>(a, row, count, product.rows - row, terms, packed); });
-        const char* later = static_cast<const char*>(a.data) + ((row + count) * a.row_stride + terms.first * a.column_stride) * bytes;
+    const Index group = a.column_stride == 1 ? kTileRows : kTransposedRows;
+    for (Index first = rows.first; first < rows.end; first += group) {
+        const Index count = smaller(group, rows.end - first), next = smaller(group, rows.end - first - count);
+        with_type<float>(a.dtype, [&](auto element) { pack_rows<decltype(element)>(a, first, count, terms, packed); });
+        const char* later = static_cast<const char*>(a.data) + ((first + count) * a.row_stride + terms.first * a.column_stride) * bytes;
         Upcoming upcoming = a.column_stride == 1 ? Upcoming{later, a.row_stride * bytes, depth * bytes, 0, next}
-                                                 : Upcoming{later + kTileRows * bytes, a.column_stride * bytes, 1, 0, next ? depth : 0};
-        with_count<kTileRows>(count, [&](auto tile_rows) {
-            const float* panel = packed + kRowsSize;
-            for (Index i = 0; i < columns; i += kPanelWidth, panel += panel_size) {
-                (columns - i > kWidth ? multiply_tile<tile_rows, 2> : multiply_tile<tile_rows, 1>)(
-                    packed, panel, depth, c + i, stride, columns - i, accumulates, upcoming);
-            }
-        });
+                                                 : Upcoming{later, a.column_stride * bytes, next * bytes, 0, next ? depth : 0};
+        for (Index row = 0; row < count; row += kTileRows, c += kTileRows * stride) {
+            with_count<kTileRows>(count - row, [&](auto tile_rows) {
+                const float* panel = packed + kRowsSize;
+                for (Index i = 0; i < columns; i += kPanelWidth, panel += panel_size) {
+                    (columns - i > kWidth ? multiply_tile<tile_rows, 2> : multiply_tile<tile_rows, 1>)(
+                        packed + row * kRowStride, panel, depth, c + i, stride, columns - i, accumulates, upcoming);
+                }
+            });
+        }
     }
 }
 

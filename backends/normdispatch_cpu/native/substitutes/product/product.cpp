@@ -34,7 +34,7 @@ void multiply_few_rows(const ProductKernels& kernels, Product product, int max_t
     const Index rows = product.rows, stride = whole_packs(product.columns);
     const bool adds_rows = product.b.column_stride == 1;
     const RowChunks columns{product.columns, adds_rows ? kFewRowsColumns : divide_up(1 << 16, product.depth)};
-    const Index shortest = std::max<Index>((1 << 16) / std::min(product.columns, kFewRowsColumns), 64 * rows);
+    const Index shortest = std::max<Index>((1 << 17) / std::min(product.columns, kFewRowsColumns), 64 * rows);
     const RowChunks terms = split(product.depth, adds_rows ? divide_up(product.depth, std::min<Index>(shortest, 1024)) : 1, 8);
     const Index part_size = rows * stride, parts = terms.count();
     const Buffer scratch((parts * part_size + rows * product.depth) * sizeof(float));
@@ -74,7 +74,7 @@ void multiply(const Product& product, int max_threads, Index count, const Move& 
     const double terms = double(count) * std::max(product.rows, 4 * kernels.tile_rows) * product.columns * product.depth;
     const int threads = useful_threads(Index(std::min(terms, 1e18)) / kTermsPerByte, max_threads);
     const Index block_bytes = std::min(product.depth, kDepthBlock) * sizeof(float);
-    const Index widest = std::clamp<Index>(cache_sizes().second_level * 3 / 8 / block_bytes, 2 * kernels.tile_columns, 1024);
+    const Index widest = std::clamp<Index>(cache_sizes().second_level / 2 / block_bytes, 2 * kernels.tile_columns, 1024);
     Index across = divide_up(product.columns, widest), down = divide_up(product.rows, kMostTileRows);
     // Each tile packs its own rows and columns, so the longer side is cut until threads have equal shares.
     while (count * across * down < 8 * threads && count * across * down % threads) {
