@@ -39,7 +39,7 @@ TESTS_quick-rest = $(addprefix tests/,cpu/test_cpu_cases.py models/core released
 	$(addprefix tests/vendor/test_,on_cpu.py rules.py signatures.py support_table.py) \
 	-k "not paddle_tools and not avx512"
 
-.PHONY: demo dist doctor llama ocr bench bench-sycl model-families quick test test-all lint test-models test-packaging test-large test-native test-sycl \
+.PHONY: demo dist doctor llama ocr bench bench-models bench-sycl model-families quick test test-all lint test-models test-packaging test-large test-native test-sycl \
 	test-sanitized test-each-isa test-nlp2 test-dist gpu-check clean
 .SECONDARY:
 .DELETE_ON_ERROR:
@@ -63,7 +63,12 @@ bench: .venv/bench/.ready .venv/nlp/.ready .venv/paddlex/.ready
 	$(if $(ARGS),,PYTHONPATH=tests .venv/nlp/bin/python benchmarks/patched_models.py)
 	$(if $(ARGS),,PYTHONPATH=tests .venv/nlp/bin/python benchmarks/enable.py)
 	$(if $(ARGS),,PYTHONPATH=examples/ocr .venv/paddlex/bin/python benchmarks/predictor.py)
-	$(if $(ARGS),,.venv/nlp/bin/python examples/llama.py)
+	$(if $(ARGS),,.venv/paddlex/bin/python benchmarks/vision_language.py)
+	$(if $(ARGS),,.venv/nlp/bin/python benchmarks/products.py)
+	$(if $(ARGS),,$(MAKE) bench-models)
+
+bench-models: .venv/bench/.ready .venv/nlp/.ready
+	PYTHONPATH=benchmarks:examples .venv/nlp/bin/python benchmarks/whole_models/run.py .venv/nlp/bin/python .venv/bench/bin/python $(ARGS)
 
 # The page keeps its text up to the first table, and is replaced only if no family fails.
 model-families: .venv/nlp/.ready .venv/formers/.ready

@@ -102,6 +102,7 @@ def main() -> None:
     logging.disable(logging.INFO)
     warnings.simplefilter("error", nd.DispatchWarning)
     mirror(_DEVICE, has_halves=False)
+    nd.configure(disable="cpu")  # This measures the guard, and not the kernels that take the place of Paddle's.
     board = Scoreboard()
     for measure in trusted_calls, models, large_checks:
         if measure.__name__ in sys.argv[1:] or not sys.argv[1:]:

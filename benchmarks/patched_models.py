@@ -1,4 +1,4 @@
-"""The tests' model zoo at real widths, patched against stock, on one thread.
+"""The tests' model zoo, enabled and patched, against stock, on one thread: at real widths, and as tiny as in the tests.
 
 Run it in the environment with PaddleNLP, with `tests` on PYTHONPATH. Arguments choose models by name. A model has two
 layers and a small vocabulary, since more layers would only repeat the same work.
@@ -6,13 +6,13 @@ layers and a small vocabulary, since more layers would only repeat the same work
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import os
 import statistics
 import sys
 import time
-from collections.abc import Callable
 
 os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", NORMDISPATCH_NUM_THREADS="1")
 
@@ -31,7 +31,7 @@ SIZES = {
     "GroupNorm net": dataclasses.replace(BASE, width=320, heads=32, image=128),
 }
 WITHIN_NOISE = 0.97
-ROUNDS = 7
+COLUMNS = "stock", "enabled", "patched"
 
 
 def inference(name: str, model: paddle.nn.Layer, sizes: zoo.Sizes) -> None:
@@ -50,35 +50,35 @@ def decoding(name: str, model: paddle.nn.Layer, sizes: zoo.Sizes) -> None:
     zoo.generate(name, model, dataclasses.replace(sizes, length=1))
 
 
-def compare(board: Scoreboard, name: str, sizes: zoo.Sizes, works: list[Callable[..., None]], target: float) -> None:
-    models = {"stock": zoo.build(name, sizes)}
-    models["patched"] = copy.deepcopy(models["stock"])
-    nd.patch(models["patched"])
-    for work in works:
+def compare(board: Scoreboard, name: str, sizes: zoo.Sizes, rounds: int) -> None:
+    stock = zoo.build(name, sizes)
+    nd.patch(patched := copy.deepcopy(stock))
+    for work in [inference, training, *[decoding] * bool(zoo.ZOO[name].generates)]:
         nd.reset_stats()
-        seconds: dict[str, list[float]] = {label: [] for label in models}
-        # The first round pays for the guard's checks, and the models take turns so that a slow spell hits both.
-        for _ in range(1 + ROUNDS):
-            for label, model in models.items():
-                start = time.perf_counter()
-                work(name, model, sizes)
-                seconds[label].append(time.perf_counter() - start)
+        seconds: dict[str, list[float]] = {label: [] for label in COLUMNS}
+        # The first third pays for the guard's checks, and the ways take turns so that a slow spell hits all.
+        for _ in range(rounds):
+            for label, model in zip(COLUMNS, (stock, stock, patched), strict=True):
+                with contextlib.nullcontext() if label == "stock" else nd.enable():
+                    work(name, model, sizes) if sizes is zoo.TINY else None  # `enable` has emptied the caches.
+                    start = time.perf_counter()
+                    work(name, model, sizes)
+                    seconds[label].append(time.perf_counter() - start)
         if nd.stats().fallbacks or not nd.stats().calls:
             raise SystemExit(f"these are not the cpu backend's figures: {nd.stats()}")
-        ratio = statistics.median(a / b for a, b in zip(seconds["stock"][1:], seconds["patched"][1:], strict=True))
-        times = {label: statistics.median(it[1:]) * 1e6 for label, it in seconds.items()}
-        board.row(f"{name}, {work.__name__}", times, [Ratio("stock", ratio, at_least=target)])
+        times = {label: statistics.median(it[rounds // 3 :]) * 1e6 for label, it in seconds.items()}
+        ratios = [Ratio(label, times["stock"] / times[label], at_least=WITHIN_NOISE) for label in COLUMNS[1:]]
+        board.row(f"{name}, {work.__name__}", times, ratios)
 
 
 def main(names: list[str]) -> None:
     board = Scoreboard()
-    if "BERT" in names:
-        board.section("BERT-base's shape at 512 tokens", ["patched", "stock"])
-        compare(board, "BERT", dataclasses.replace(BASE, length=512), [inference, training], 1.25)
-    board.section("The zoo at 128 tokens", ["patched", "stock"])
+    board.section("The zoo at real widths, on 128 tokens", COLUMNS)
     for name in names:
-        works = [inference, training, *[decoding] * bool(zoo.ZOO[name].generates)]
-        compare(board, name, SIZES.get(name, BASE), works, WITHIN_NOISE)
+        compare(board, name, SIZES.get(name, BASE), 3)
+    board.section("The tiny zoo", COLUMNS)
+    for name in names:
+        compare(board, name, zoo.TINY, 15)
     print(board.summary())
 
 

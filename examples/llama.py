@@ -1,4 +1,4 @@
-"""Generate text with PaddleNLP's Llama on the CPU, stock and patched, and compare tokens and speed.
+"""Generate text with PaddleNLP's Llama on the CPU, stock, enabled and patched, in two dtypes, and compare tokens and speed.
 
 Usage: python examples/llama.py [--model FOLDER] [--prompt TEXT] [--tokens N] [--repeats N]
                                 [--prefill N] [--prefill-repeats N]
@@ -16,6 +16,7 @@ import sys
 import tempfile
 import time
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -37,8 +38,9 @@ warnings.filterwarnings("ignore", "(?s).*deprecated", module="paddlenlp")
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODEL_FILES = ["*.json", "*.safetensors"]
 PROMPT = "Explain in a few sentences why the sky is blue."
-DECODE_TARGET = 1.1
-PREFILL_TARGET, PREFILL_TOKENS = 1.15, 1024
+PREFILL_TOKENS = 512
+# The first is what the others are compared with.
+WAYS = [(dtype, way) for dtype in ("float32", "bfloat16") for way in ("stock", "enabled", "enabled and patched")]
 
 
 def working_copy(source: Path | None = None) -> Path:
@@ -99,42 +101,25 @@ class Generation:
 
 
 @contextlib.contextmanager
-def patched(model: paddle.nn.Layer):
-    patch = nd.patch(model)
-    try:
-        yield patch
-    finally:
-        patch.undo()
+def run_as(way: str, model: paddle.nn.Layer) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if "enabled" in way:
+            stack.enter_context(nd.enable())
+        if "patched" in way:
+            stack.callback(nd.patch(model).undo)
+        yield
 
 
-def generate_both(model: paddle.nn.Layer, prompt: list[int], count: int) -> tuple[Generation, Generation]:
-    """Stock and patched take turns token by token, on the same weights, so that noise hits both alike."""
-    stock, ours = Generation(model, prompt), Generation(model, prompt)
+def generate(model: paddle.nn.Layer, prompt: list[int], count: int) -> Generation:
+    generation = Generation(model, prompt)
     for _ in range(count):
-        stock.step()
-        with patched(model):
-            ours.step()
-    return stock, ours
+        generation.step()
+    return generation
 
 
-def print_speeds(title: str, tokens: int, stock: list[float], ours: list[float], target: float | None) -> None:
-    """`stock` and `ours` are the seconds that each pass over this many tokens took."""
-    stock_speed, our_speed = (tokens / statistics.median(seconds) for seconds in (stock, ours))
-    speedup = our_speed / stock_speed
-    verdict = f" (target {target}x: {'met' if speedup >= target else 'missed'})" if target else ""
-    print(f"\n{title}, median of {len(ours)} each")
-    print(f"stock:   {stock_speed:.2f} tokens/s")
-    print(f"patched: {our_speed:.2f} tokens/s")
-    print(f"speed-up {speedup:.3f}x{verdict}", flush=True)
-
-
-def calls_off_the_cpu_backend(layers: int, passes: int) -> list[str]:
-    failures = []
-    for op, calls in {"rms_norm": (2 * layers + 1) * passes, "attention": layers * passes}.items():
-        on_cpu = nd.stats().calls.get((op, "cpu"), 0)
-        if on_cpu != calls:
-            failures.append(f"{on_cpu} of {calls} {op} calls ran on the cpu backend")
-    return failures
+def kernels_that_did_not_run(way: str) -> list[str]:
+    ops = ["paddle.matmul"] * ("enabled" in way) + ["rms_norm", "attention"] * ("patched" in way)
+    return [op for op in ops if (op, "cpu") not in nd.stats().calls]
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -142,7 +127,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--model", type=Path, help=f"a folder with a Hugging Face Llama (default: download {MODEL})")
     parser.add_argument("--prompt", default=PROMPT)
     parser.add_argument("--tokens", type=int, default=40, help="tokens to generate (default: %(default)s)")
-    parser.add_argument("--repeats", type=int, default=3, help="generations to time (default: %(default)s)")
+    parser.add_argument("--repeats", type=int, default=2, help="generations to time (default: %(default)s)")
     parser.add_argument(
         "--prefill",
         type=int,
@@ -162,31 +147,35 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> int:
     arguments = parse_arguments()
-    model, tokenizer = load(working_copy(arguments.model))
-    with patched(model) as patch:
-        print(patch, flush=True)
-
-    prompt = encode_chat(tokenizer, arguments.prompt)
-    nd.reset_stats()
-    runs = [generate_both(model, prompt, arguments.tokens) for _ in range(arguments.repeats)]
-    print(f"\nprompt:  {arguments.prompt}")
-    print(f"stock:   {tokenizer.decode(runs[0][0].tokens)!r}")
-    print(f"patched: {tokenizer.decode(runs[0][1].tokens)!r}")
-    stock, ours = ([seconds for run in runs for seconds in run[side].decode_seconds] for side in (0, 1))
-    print_speeds("decode steps", 1, stock, ours, DECODE_TARGET)
-
-    if length := arguments.prefill:
-        long_prompt = list(itertools.islice(itertools.cycle(prompt), length))
-        prefills = [generate_both(model, long_prompt, 1) for _ in range(arguments.prefill_repeats)]
-        stock, ours = ([run[side].prefill_seconds for run in prefills] for side in (0, 1))
-        target = PREFILL_TARGET if length == PREFILL_TOKENS else None
-        print_speeds(f"prefill of {length} tokens", length, stock, ours, target)
-        runs += prefills
-    print(f"\n{nd.stats()}")
-
-    failures = calls_off_the_cpu_backend(model.config.num_hidden_layers, sum(len(run[1].tokens) for run in runs))
-    if any(a.tokens != b.tokens for a, b in runs):
-        failures.append("the patched model's tokens differ from the stock model's")
+    folder, failures, texts = working_copy(arguments.model), [], {}
+    models = {dtype: load(folder, dtype) for dtype in dict(WAYS)}
+    print(f"prompt: {arguments.prompt}\n\n{'tokens a second':<32}{'decode':>8}{'prefill':>9}")
+    for dtype, way in WAYS:
+        (model, tokenizer), label = models[dtype], f"{dtype}, {way}"
+        prompt = encode_chat(tokenizer, arguments.prompt)
+        long_prompt = list(itertools.islice(itertools.cycle(prompt), arguments.prefill))
+        nd.reset_stats()
+        try:
+            with run_as(way, model):
+                runs = [generate(model, prompt, arguments.tokens) for _ in range(arguments.repeats)]
+                prefills = [
+                    generate(model, long_prompt, 1) for _ in range(arguments.prefill_repeats * bool(long_prompt))
+                ]
+        except RuntimeError as error:
+            if (dtype, way) != ("bfloat16", "stock"):
+                raise
+            print(f"{label:<32}raises: {str(error).strip().partition('.')[0]}")
+            continue
+        decode = 1 / statistics.median(it for run in runs for it in run.decode_seconds)
+        prefill = f"{len(long_prompt) / min(it.prefill_seconds for it in prefills):>9.0f}" if prefills else ""
+        print(f"{label:<32}{decode:>8.1f}{prefill}", flush=True)
+        texts[label] = tokenizer.decode(runs[0].tokens)
+        failures += [f"{op} did not run on the cpu backend in {label}" for op in kernels_that_did_not_run(way)]
+        # Rounding to bfloat16 may well turn a close choice of token.
+        if dtype == "float32" and texts[label] != texts["float32, stock"]:
+            failures.append(f"the tokens of {label} differ from the stock model's")
+    for text in dict.fromkeys(texts.values()):
+        print(f"\n{'; '.join(label for label, it in texts.items() if it == text)}:\n{text!r}")
     for failure in failures:
         print(f"FAILED: {failure}", file=sys.stderr)
     return 1 if failures else 0

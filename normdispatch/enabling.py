@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import re
 import threading
 from collections.abc import Callable, Sequence
 
 import paddle
 
+from normdispatch._paddle.symbols import IS_KNOWN_RELEASE
 from normdispatch.dispatch.settings import settings
 from normdispatch.errors import KernelError
 from normdispatch.inference.predictor import guard_predictors
 from normdispatch.table.entries import table
 from normdispatch.verify.notices import warn_once
-
-_KNOWN_PADDLES = re.compile(r"3\.[0-3]\.\d+")
 
 _lock = threading.RLock()
 _in_force: list[Enabled] = []
@@ -53,7 +51,7 @@ def enable() -> Enabled:
     with _lock:
         if _in_force:
             return Enabled(reason=_in_force[0].reason)
-        if not _KNOWN_PADDLES.match(paddle.__version__):
+        if not IS_KNOWN_RELEASE:
             reason = f"it knows Paddle 3.0 to 3.3, and this is {paddle.__version__}"
             _complain(f"nd.enable has changed nothing, because {reason}")
             return Enabled(reason=reason)

@@ -10,6 +10,7 @@ from paddle import Tensor
 
 from normdispatch._paddle import devices
 from normdispatch._paddle import tensors as storage
+from normdispatch._paddle.tensors import host_allocator
 from normdispatch.dispatch.contract import Call, Substitutes, TensorSpec
 from normdispatch.parsing import (
     BUILT_IN_ACCELERATORS,
@@ -28,6 +29,7 @@ __all__ = [
     "allocator",
     "channel_sizes",
     "gradient_spec",
+    "host_allocator",
     "item_bytes",
     "parse_changes",
     "parse_choice",

@@ -10,7 +10,7 @@ import paddle
 from paddle.base import core
 
 import normdispatch as nd
-from normdispatch.kit import allocator, item_bytes
+from normdispatch.kit import allocator, host_allocator, item_bytes
 
 from . import _native
 
@@ -41,7 +41,7 @@ def output_allocator(call: nd.Call, spec: nd.TensorSpec) -> tuple[Allocator, Any
         allocate = allocator(call, spec)
         return lambda like, dtype, place: allocate(), None, None
     if not _is_pooled(spec):
-        return core.eager.ops.empty_like, getattr(paddle, spec.dtype), _CPU
+        return host_allocator(spec.dtype)
     return _pooled_like, _native.Dtype[spec.dtype], _CPU
 
 
@@ -51,7 +51,8 @@ def shaped_allocator(call: nd.Call, spec: nd.TensorSpec) -> Callable[[], paddle.
         return functools.partial(_pooled, spec.shape, _native.Dtype[spec.dtype])
     allocate: Callable[[], Any] = allocator(call, spec)
     if call.device == "cpu" and spec.size * item_bytes(spec.dtype) <= _MAX_MODEL_BYTES:
-        return functools.partial(core.eager.ops.empty_like, allocate(), getattr(paddle, spec.dtype), _CPU)
+        empty_like, dtype, place = host_allocator(spec.dtype)
+        return functools.partial(empty_like, allocate(), dtype, place)
     return allocate
 
 

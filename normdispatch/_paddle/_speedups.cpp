@@ -1,9 +1,18 @@
-// An optional, faster twin of `fingerprint` in tensors.py. It is a third of a small call's cost.
+// Optional, faster twins of `fingerprint` and `empty_like` in tensors.py, which are half of a small call's cost.
+//
+// Where Paddle's headers are at hand, this is built once more as `_direct`. That reads a tensor's C++ object in place
+// of calling its getters, within the limits that table/native/paddle.h gives.
 #include <nanobind/nanobind.h>
 
 #include <cstdint>
 #include <string>
 #include <vector>
+
+#if defined(ND_DIRECT)
+#include "paddle/phi/api/include/tensor.h"
+#include "paddle/phi/backends/context_pool.h"
+#include "paddle/phi/core/dense_tensor.h"
+#endif
 
 namespace nb = nanobind;
 
@@ -30,6 +39,35 @@ private:
     nb::object descriptor_;
     descrgetfunc get_;
 };
+
+#if defined(ND_DIRECT)
+// Null unless the tensor is dense. Paddle's Python object begins with its C++ one.
+const phi::DenseTensor* dense_of(nb::handle tensor) {
+    const auto* inner = reinterpret_cast<const paddle::Tensor*>(tensor.ptr() + 1);
+    return inner->defined() && inner->is_dense_tensor() ? static_cast<const phi::DenseTensor*>(inner->impl().get()) : nullptr;
+}
+
+// It is called as Paddle's `empty_like` is, for the CPU, but with a number for the dtype.
+class HostAllocator {
+public:
+    HostAllocator(nb::type_object tensor_type, std::uintptr_t to_python)
+        : type_(tensor_type), to_python_(reinterpret_cast<decltype(to_python_)>(to_python)) {}
+
+    nb::object empty_like(nb::handle like, int dtype, nb::handle /*place*/) const {
+        const bool is_tensor = PyObject_TypeCheck(like.ptr(), reinterpret_cast<PyTypeObject*>(type_.ptr()));
+        const phi::DenseTensor* model = is_tensor ? dense_of(like) : nullptr;
+        if (!model) throw nb::type_error("empty_like needs a dense tensor");
+        const auto result = std::make_shared<phi::DenseTensor>();
+        context_->Alloc(&result->Resize(model->dims()), phi::DataType(dtype));
+        return checked(to_python_(paddle::Tensor(result), false));
+    }
+
+private:
+    nb::object type_;
+    PyObject* (*to_python_)(const paddle::Tensor&, bool);
+    const phi::DeviceContext* context_ = phi::DeviceContextPool::Instance().Get(phi::CPUPlace());
+};
+#endif
 
 class Fingerprinter {
 public:
@@ -62,6 +100,17 @@ public:
 private:
     bool describe(nb::handle tensor, std::string& bytes) const {
         if (!PyObject_TypeCheck(tensor.ptr(), reinterpret_cast<PyTypeObject*>(type_.ptr()))) return false;
+#if defined(ND_DIRECT)
+        const phi::DenseTensor* dense = dense_of(tensor);
+        if (!dense || !dense->initialized()) return false;
+        const phi::DenseTensorMeta& meta = dense->meta();
+        bytes += meta.is_contiguous() ? 'c' : 's';
+        bytes += stop_gradient_.of(tensor).is(Py_True) ? 'f' : 't';
+        bytes += char(meta.dtype), bytes += char(meta.dims.size());
+        for (int axis = 0; axis < meta.dims.size(); ++axis) append(bytes, meta.dims.Get()[axis]);
+        if (with_place_) append(bytes, dense->place().HashValue());
+        return true;
+#endif
         if (!ask(is_initialized_, tensor) || !ask(is_dense_, tensor)) return false;
         bytes += ask(is_contiguous_, tensor) ? 'c' : 's';
         bytes += stop_gradient_.of(tensor).is(Py_True) ? 'f' : 't';
@@ -101,7 +150,14 @@ private:
 
 }  // namespace
 
+#if defined(ND_DIRECT)
+NB_MODULE(_direct, module) {
+    nb::class_<HostAllocator>(module, "HostAllocator")
+        .def(nb::init<nb::type_object, std::uintptr_t>())
+        .def("empty_like", &HostAllocator::empty_like);
+#else
 NB_MODULE(_speedups, module) {
+#endif
     nb::set_leak_warnings(false);  // the one instance lives as long as the process
     nb::class_<Fingerprinter>(module, "Fingerprinter")
         .def(nb::init<nb::type_object, nb::tuple, bool>())

@@ -6,7 +6,9 @@ substitute in public calls. The rest raises an error that names the symbol.
 
 from __future__ import annotations
 
+import ctypes
 import pkgutil
+import re
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -16,6 +18,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 CORE, TENSOR, STORAGE = "paddle.base.core:", "paddle:Tensor.", "paddle.base.core:DenseTensor."
 OPS = CORE + "eager.ops."
+
+# Our compiled modules know how these releases lay out their C++ objects.
+IS_KNOWN_RELEASE = bool(re.match(r"3\.[0-3]\.\d+", paddle.__version__))
 
 # Each symbol that was asked for, as "module:attribute", and whether this release has it.
 FOUND: dict[str, bool] = {}
@@ -38,6 +43,12 @@ def symbol(path: str, otherwise: Any = None) -> Any:
         return otherwise or unavailable
     FOUND[path] = True
     return found
+
+
+def native_address(mangled_name: str) -> int | None:
+    """The address of something that Paddle's libraries export."""
+    found = getattr(ctypes.CDLL(paddle.base.libpaddle.__file__), mangled_name, None)
+    return found and ctypes.cast(found, ctypes.c_void_p).value
 
 
 def needs(*paths: str, otherwise: Callable[..., Any] | None = None) -> Callable[[Function], Function]:

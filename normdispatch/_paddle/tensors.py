@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import importlib
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
@@ -13,7 +15,16 @@ from paddle import Tensor
 from paddle.base import core
 
 from normdispatch._paddle.devices import HAS_ACCELERATOR, host_place, is_gpu, is_on, wait_for
-from normdispatch._paddle.symbols import OPS, STORAGE, TENSOR, missing_symbols, needs, symbol
+from normdispatch._paddle.symbols import (
+    IS_KNOWN_RELEASE,
+    OPS,
+    STORAGE,
+    TENSOR,
+    missing_symbols,
+    native_address,
+    needs,
+    symbol,
+)
 from normdispatch.dtypes import FLOATS, Array, dtype_name, narrow
 from normdispatch.errors import is_out_of_memory
 
@@ -70,14 +81,27 @@ def _tensor_fingerprint(tensor: Any) -> Hashable:
     return tensor_dtype(tensor), place, tensor.is_contiguous(), tensor.stop_gradient, *tensor.shape
 
 
-fingerprint: Callable[[Any], Hashable] = python_fingerprint
-try:
-    from normdispatch._paddle._speedups import Fingerprinter
+def _compiled(name: str) -> Any:
+    """It is None if the install had no compiler, or the module does not fit this Paddle."""
+    with contextlib.suppress(ImportError, TypeError, AttributeError):
+        module = importlib.import_module(f"{__package__}.{name}")
+        fingerprinter = module.Fingerprinter(Tensor, _DTYPES, HAS_ACCELERATOR)
+        return None if missing_symbols() else (module, fingerprinter.fingerprint)
+    return None
 
-    if not missing_symbols():
-        fingerprint = Fingerprinter(Tensor, _DTYPES, HAS_ACCELERATOR).fingerprint
-except (ImportError, TypeError):  # It was installed without a compiler, or does not know this Paddle's Tensor.
-    pass
+
+_direct = _compiled("_direct") if IS_KNOWN_RELEASE else None
+fingerprint: Callable[[Any], Hashable] = (_direct or _compiled("_speedups") or (None, python_fingerprint))[1]
+
+
+@functools.cache
+def host_allocator(dtype: str) -> tuple[Callable[[Tensor, Any, Any], Tensor], Any, Any]:
+    """Return an `empty_like` for the CPU, and the dtype and the place to call it with."""
+    if _direct and (to_python := native_address("_ZN6paddle6pybind10ToPyObjectERKNS_6TensorEb")):
+        return _direct[0].HostAllocator(Tensor, to_python).empty_like, int(getattr(paddle, dtype)), 0
+    place = core.Place()  # Ops convert a generic place faster.
+    place.set_place(_HOST)
+    return core.eager.ops.empty_like, getattr(paddle, dtype), place
 
 
 def from_values(values: Array, dtype: str, place: Any) -> Tensor:

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import functools
 import importlib
 import os
 import threading
 from collections.abc import Collection, Iterator
-from pathlib import Path
 from typing import Any
 
 import paddle
 
+from normdispatch._paddle.symbols import native_address
 from normdispatch.dispatch.contract import HOST
 from normdispatch.dispatch.registry import inventory
 from normdispatch.dispatch.settings import CPU, DEVICE, Settings, listeners
@@ -128,9 +127,8 @@ def _devices_with_private_layouts() -> list[str]:
 
 def _watch_for_captures(native: Any) -> None:
     """Paddle's own note also covers its executors, but only 3.3 exports it."""
-    library = ctypes.CDLL(str(Path(paddle.__file__).parent / "base" / "libpaddle.so"))
-    if hasattr(library, _CAPTURED_GRAPH):
-        native.watch_captured_graph(ctypes.addressof(ctypes.c_void_p.in_dll(library, _CAPTURED_GRAPH)))
+    if address := native_address(_CAPTURED_GRAPH):
+        native.watch_captured_graph(address)
     graph = importlib.import_module("paddle.device.cuda.graphs").CUDAGraph
     begin, end = graph.capture_begin, graph.capture_end
 

@@ -85,8 +85,9 @@ def test_the_process_may_end_while_a_thread_computes():
 def test_where_it_cannot_work_it_changes_no_kernel_and_says_so(change, reason):
     result = run_python(
         f"""
-        import sys, paddle, pytest, normdispatch as nd
+        import sys, paddle, pytest
         {change}
+        import normdispatch as nd
         with nd.enable() as done, pytest.raises(RuntimeError, match="not registered"):
             paddle.ones([2, 2], "float16").matmul(paddle.ones([2, 2], "float16"))
         print(done.reason, nd.rms_norm(paddle.ones([4]), epsilon=0.0).tolist())

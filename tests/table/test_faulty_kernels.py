@@ -25,7 +25,7 @@ FAULTS = (
 )
 pytestmark = [
     own_process(lambda _: device_environment("acme", FAULTS, opaque=True)),
-    pytest.mark.usefixtures("enabled"),
+    pytest.mark.usefixtures("enabled", "without_substitutes"),
 ]
 quietly = pytest.mark.filterwarnings("ignore::normdispatch.DispatchWarning")
 
@@ -209,7 +209,7 @@ def test_strict_mode_raises():
 
 
 def test_a_disabled_kernel_never_runs():
-    nd.configure(disable=" Device:paddle.relu, device:paddle.layer_norm")
+    nd.configure(disable="cpu, Device:paddle.relu, device:paddle.layer_norm")
     assert_right(F.relu(tensor(normal(8))), np.maximum(normal(8), 0))
     on_both_devices(lambda: train_layer_norm(4, 6))
     assert [served(it) for it in ("relu", "layer_norm", "layer_norm_grad")] == [{"host": 1}] * 3
@@ -274,7 +274,7 @@ def test_a_predictor_is_right_and_outlives_undo(tmp_path, enabled):
     expected = values(F.gelu(tensor(np.tanh(normal(4, 6) @ normal(6, 6))).cpu()))
     for _ in range(3):
         assert_right(predictor.run([tensor(normal(4, 6))])[0], expected)
-    assert served("gelu") == {"host": 3}
+    assert served("gelu") == {"host": 4}  # One call is the plain predictor's.
     enabled.undo()
     assert_right(predictor.run([tensor(normal(4, 6))])[0], 1.05 * expected)
 

@@ -73,7 +73,7 @@ def test_the_float16_ops_that_a_cpu_lacks():
     assert values(x * x).tolist() == [[0.25, 2.25], [6.25, 16]]
     assert values(x.cumsum(1)).tolist() == [[0.5, 2], [2.5, 6.5]]
     assert (float(x.prod()), x.prod().dtype) == (7.5, paddle.float16)
-    assert nd.stats().calls["paddle.multiply", "device.float32"] == 1
+    assert nd.stats().calls["paddle.cumsum", "device.float32"] == 1
 
 
 def test_a_bool_is_padded():

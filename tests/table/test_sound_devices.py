@@ -18,7 +18,7 @@ unlike_a_cpu = own_process(
     lambda _: device_environment("acme", SOUND_KERNELS, True) | {"TEST_DEVICE_UNLIKE_A_CPU": "1"}
 )
 without_kernels = own_process(lambda _: device_environment("bare", opaque=True))
-pytestmark = pytest.mark.usefixtures("enabled")
+pytestmark = pytest.mark.usefixtures("enabled", "without_substitutes")
 
 
 def block(rows, width, size, seed, dtype="float32"):

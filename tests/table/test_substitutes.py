@@ -86,6 +86,7 @@ CASES = {
     "a padded pointwise convolution": convolution([1, 8, 5, 5], [6, 8, 1, 1], padding=1),
     "a stem": convolution([2, 3, 45, 75], [8, 3, 7, 7], stride=2, padding=3),
     "patches": convolution([3, 3, 28, 42], [16, 3, 14, 14], stride=14),
+    "one patch for each sample": convolution([9, 3, 4, 5], [16, 3, 4, 5]),
     "a convolution in groups": convolution(
         [2, 6, 10, 9], [12, 3, 2, 3], groups=2, dilation=[2, 1], padding=[1, 0, 2, 3]
     ),
@@ -190,8 +191,9 @@ def test_values_and_gradients(name, dtype):
     [
         (name, index)
         for name, it in CASES.items()
-        if "_grad" in it.kernels and it.shapes[1:] and name != "instance norm"  # Paddle itself cannot freeze its inputs.
-
+        if "_grad" in it.kernels
+        and it.shapes[1:]
+        and name != "instance norm"  # Paddle itself cannot freeze its inputs.
         for index in range(len(it.shapes))
     ],
 )
@@ -284,9 +286,7 @@ def test_adamw():
     assert nd.stats().calls["paddle.adamw", "cpu"] == 3
 
 
-@pytest.mark.parametrize(
-    "name", ["linear", "a 3 x 3 convolution", "instance norm", "batch norm", "silu"]
-)
+@pytest.mark.parametrize("name", ["linear", "a 3 x 3 convolution", "instance norm", "batch norm", "silu"])
 def test_second_order_gradients(name):
     def penalty_gradient(dtype):
         given = [

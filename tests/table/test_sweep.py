@@ -25,7 +25,7 @@ ONLY_ON_CPU = "paddle.linalg.eig(", "paddle.linalg.lstsq("
 
 def sweep(dtypes):
     """Return the names of the kernels that ran."""
-    nd.configure(verify="always")
+    nd.configure(verify="always", disable="cpu")
     for call in [*FLOAT_CALLS, *FULL_PRECISION_CALLS, *RANDOM_CALLS]:
         paddle.set_device("cpu")
         with nd.enable():

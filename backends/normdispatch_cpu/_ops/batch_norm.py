@@ -41,7 +41,9 @@ def prepare_normalise(call: nd.Call) -> Callable[..., Any]:
         x: Tensor, mean: Tensor, variance: Tensor, weight: Tensor | None, bias: Tensor | None, epsilon: float
     ) -> Tensor:
         y = allocate(x, dtype, place)
-        run(*addresses(x, mean, variance, weight, bias), epsilon, y.data_ptr())
+        weight_address = 0 if weight is None else weight.data_ptr()
+        bias_address = 0 if bias is None else bias.data_ptr()
+        run(x.data_ptr(), mean.data_ptr(), variance.data_ptr(), weight_address, bias_address, epsilon, y.data_ptr())
         return y
 
     return normalise

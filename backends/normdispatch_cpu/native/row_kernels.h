@@ -20,6 +20,7 @@ struct RowForwardArgs {
     double epsilon;
     bool stream;
     bool paired;  // total and y are bfloat16, and `scale` and `bias` have been through `pair_lanes`
+    float *means, *variances;  // for each row of a centred norm, if they are wanted
 };
 
 struct RowBackwardArgs {

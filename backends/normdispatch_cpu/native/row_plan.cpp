@@ -33,7 +33,7 @@ Index RowPlan::tile_rows() const {
 Index RowPlan::tile_bytes(Dtype dtype) const { return padded(tile_rows() * width * size_of(dtype)); }
 
 void RowPlan::normalise(const void* x, const void* weight, const void* bias, const void* residual, const void* gate,
-                        void* y, void* total) const {
+                        void* y, void* total, float* means, float* variances) const {
     const KernelTable& kernels = active_kernels();
     const Dtype compute = compute_dtype(x_dtype), h_dtype = total_dtype();
     // Both orders give the same bits. Reordering the parameters pays only over enough rows.
@@ -50,7 +50,7 @@ void RowPlan::normalise(const void* x, const void* weight, const void* bias, con
                         (!residual || can_stream(total, width * size_of(h_dtype)));
     const RowForwardArgs args{x, residual, gate, scale.data(), shift.data(), total, y,
                               x_dtype, residual_dtype.value_or(x_dtype), gate_dtype.value_or(x_dtype), h_dtype, y_dtype,
-                              round_to.value_or(compute), width, tile_rows(), epsilon, stream, paired};
+                              round_to.value_or(compute), width, tile_rows(), epsilon, stream, paired, means, variances};
 
     const int threads = int(std::min<Index>(useful_threads(bytes, max_threads), rows));
     const RowChunks chunks = balanced_chunks(rows, bytes, threads);

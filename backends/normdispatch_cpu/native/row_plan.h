@@ -20,7 +20,7 @@ struct RowPlan {
     const RowPlan& validated() const;
 
     void normalise(const void* x, const void* weight, const void* bias, const void* residual, const void* gate, void* y,
-                   void* total) const;
+                   void* total, float* means = nullptr, float* variances = nullptr) const;
 
     // With a residual, `x` is the total. Null stands for a gradient that is absent or not wanted.
     void differentiate(const void* grad, const void* x, const void* weight, const void* bias, const void* gate,

@@ -10,14 +10,14 @@ import paddle
 from paddle import Tensor
 
 from normdispatch._paddle import devices
-from normdispatch._paddle.devices import call_isolated
+from normdispatch._paddle.devices import call_isolated, is_grad_enabled
 from normdispatch._paddle.tensors import Tensors, tensor_dtype
 from normdispatch._paddle.tracing import hidden_from_tracers, is_traced
 from normdispatch.autograd.copies import off_pinned_memory
 from normdispatch.dispatch.arguments import SYMBOLIC, checked_specs, common_device, is_symbolic
 from normdispatch.dispatch.plan import dispatch, planned
 from normdispatch.dtypes import HALVES, compute_dtype
-from normdispatch.ops.batch_norm.steps import RUNNING
+from normdispatch.ops.batch_norm.steps import NORMALISE, RUNNING
 from normdispatch.ops.batch_norm.sync import Channel, channel_to, check_group
 from normdispatch.ops.batch_norm.training import TRAINING, Statistics, Steps
 from normdispatch.ops.channels import check_channel_specs, is_channels_last
@@ -99,6 +99,7 @@ class _Signature(NamedTuple):
     steps: Steps
     per_channel: int
     is_fusable: bool
+    needs_no_gradient: bool
     suits_paddles_op: bool
     has_plain_statistics: bool  # This says whether the running ones are contiguous blocks of memory.
     has_half_statistics: bool
@@ -113,6 +114,8 @@ def _named(operands: Operands) -> Tensors:
 
 def _with_global_statistics(operands: Operands, signature: _Signature) -> Tensor:
     steps = signature.steps
+    if signature.needs_no_gradient:
+        return dispatch(NORMALISE, operands, (steps.epsilon, steps.channels_last))
     if not signature.suits_paddles_op:
         return steps.with_global_statistics(_named(operands), operands[1:3])
     data_format = "NHWC" if steps.channels_last else "NCHW"
@@ -158,6 +161,8 @@ def _new_signature(
         steps=steps,
         per_channel=steps.per_channel,
         is_fusable=steps.per_channel > 1 and x.size > 0 and not steps.leaves_gradients_to_paddle,
+        needs_no_gradient=device is not SYMBOLIC
+        and (not is_grad_enabled() or all(it.stop_gradient for it in tensors.values())),
         suits_paddles_op=is_traced(operands[0]) and is_float32 and has_like_parameters,
         has_plain_statistics=device is not SYMBOLIC and all(part.is_contiguous() for part in operands[1:3]),
         has_half_statistics=all(specs[name].dtype in HALVES for name in _RUNNING),

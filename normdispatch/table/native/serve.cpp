@@ -239,8 +239,9 @@ bool run_substitute(Entry& entry, const Call& call) {
         Check check;
     };
     std::unique_ptr<Checking> due;
+    int64_t size = 0;
     const auto before = [&] {
-        if (is_check_due(record, call)) due = std::make_unique<Checking>(entry, call);
+        if (is_check_due(record, call)) size = size_of(call), due = std::make_unique<Checking>(entry, call);
     };
     if (!SubstitutedCall(entry, call, settings.max_threads).run(std::cref(before))) return false;
     if (due) {
@@ -251,7 +252,7 @@ bool run_substitute(Entry& entry, const Call& call) {
             add_notice({entry.index, fault->kind, fault->reason, describe(entry, call), true});
             return false;
         }
-        record.add_check(size_of(call), due->check.is_conclusive(), kPatienceWithSubstitutes);
+        record.add_check(size, due->check.is_conclusive(), kPatienceWithSubstitutes);
         record.is_unchecked = !due->check.has_reference();
     }
     entry.count(record.is_unchecked ? kSubstitutedUnchecked : kSubstituted);

@@ -15,8 +15,7 @@ struct Array {
     Type type;
     int item_bytes, rank;
     int64_t size;  // It is negative in an output whose shape Paddle has left open.
-    const int64_t *dims, *strides;
-    bool is_contiguous;
+    const int64_t* dims;
 };
 
 // A bool, a number and a dtype are all numbers.
@@ -27,7 +26,7 @@ struct Value {
     const char* text;
 };
 
-// The tensors of lists stand in line with the others. All are in host memory.
+// The tensors of lists stand in line with the others. All are contiguous, and in host memory.
 struct Request {
     const Array* inputs;
     Array* outputs;
@@ -45,7 +44,6 @@ struct Substitute {
     const char* signature;
     uint32_t types;          // It has a bit for each Type of the kernel's key.
     uint32_t in_place;       // It has a bit for each output that may be the very memory of an input.
-    bool takes_strides;      // Otherwise it gets only contiguous inputs.
     bool (*run)(Request&);   // It returns false to leave the call to Paddle's kernel.
     const Substitute* next;  // All of a backend's form a list.
 };

@@ -38,17 +38,22 @@ char letter_of(AttributeType type) {
 Array array_of(const Tensor* tensor) {
     if (!tensor) return {};
     const phi::DenseTensorMeta& meta = tensor->meta();
-    const int rank = meta.dims.size();
-    Array array{true, nullptr, type_of(meta.dtype), 0, rank, rank < 0 ? -1 : 1, meta.dims.Get(), meta.strides.Get(), true};
+    Array array{true, nullptr, type_of(meta.dtype), 0, meta.dims.size(), meta.dims.size() < 0 ? -1 : 1, meta.dims.Get()};
     array.item_bytes = array.type == Type::other ? 0 : phi::SizeOf(meta.dtype);
-    for (int axis = rank - 1; axis >= 0 && array.size >= 0; --axis) {
-        const int64_t length = array.dims[axis];
-        array.is_contiguous &= length == 1 || meta.strides.size() != rank || array.strides[axis] == array.size;
-        array.size = length < 0 ? -1 : array.size * length;
+    for (int axis = 0; axis < array.rank && array.size >= 0; ++axis) {
+        array.size = array.dims[axis] < 0 ? -1 : array.size * array.dims[axis];
     }
-    array.is_contiguous |= array.size <= 0;
-    if (meta.strides.size() != rank) array.strides = nullptr;
     return array;
+}
+
+bool is_contiguous(const Tensor& tensor, const Array& array) {
+    const phi::DDim& strides = tensor.meta().strides;
+    if (array.size <= 0 || strides.size() != array.rank) return true;
+    int64_t size = 1;
+    for (int axis = array.rank - 1; axis >= 0; size *= array.dims[axis--]) {
+        if (array.dims[axis] != 1 && strides.Get()[axis] != size) return false;
+    }
+    return true;
 }
 
 // Paddle's allocation only points at the memory. Its layout differs between releases, so Paddle must be what makes it.
@@ -89,7 +94,7 @@ bool SubstitutedCall::run(const std::function<void()>& before) {
     for (const Tensor* input : call_.inputs) {
         Array& array = inputs_.emplace_back(array_of(input));
         if (!input) continue;
-        if (!array.is_contiguous && !entry_.substitute->takes_strides) return false;
+        if (!is_contiguous(*input, array)) return false;
         if (array.size <= 0 || !input->initialized()) continue;
         if (!is_cpu(input->place()) && input->place() != call_.context->GetPlace()) return false;
         // Such a tensor is in an order of oneDNN's, or has sequences whose lengths Paddle's kernel hands on.
@@ -105,7 +110,7 @@ bool SubstitutedCall::run(const std::function<void()>& before) {
             const bool is_same = input->numel() == array.size && input->dtype() == output->dtype();
             return !may_overwrite || !is_same || input->meta().offset != output->meta().offset;
         };
-        if (!array.is_contiguous || std::any_of(call_.inputs.begin(), call_.inputs.end(), is_in_the_way)) return false;
+        if (!is_contiguous(*output, array) || std::any_of(call_.inputs.begin(), call_.inputs.end(), is_in_the_way)) return false;
     }
     attributes_.resize_for_overwrite(entry_.signature.attributes.size());
     if (!call_.read_attributes(attributes_.data(), [](DataType it) { return double(type_of(it)); })) return false;

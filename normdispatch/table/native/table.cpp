@@ -85,7 +85,8 @@ Replacement::Replacement(const std::vector<Rule>& rules, const substitute::Offer
     for (const Rule& rule : rules) {
         add(rule);
         Entry& entry = *entries().back();
-        if ((entry.offer = offer) && rule.route != Route::kWidened) entry.substitute = substitute_for(entry, *offer);
+        // A device's gradient kernel might misread what a substitute has saved.
+        if ((entry.offer = offer) && rule.route != Route::kWidened && rule.pair.empty()) entry.substitute = substitute_for(entry, *offer);
     }
 }
 

@@ -12,7 +12,7 @@ from support.devices import BROKEN_MATMUL, device_environment
 from support.own_process import own_process
 from support.tensors import values
 
-FAULTS = f"{BROKEN_MATMUL},rsqrt:always=off,gelu:always=off10,tanh_grad:always=negated,silu:always=wrong,add:never=none"
+FAULTS = f"{BROKEN_MATMUL},rsqrt:always=off,gelu:always=off10,tanh_grad:always=negated,silu:always=zeros,add:never=none"
 
 
 @own_process(lambda _: device_environment(faults=FAULTS))
@@ -20,6 +20,7 @@ FAULTS = f"{BROKEN_MATMUL},rsqrt:always=off,gelu:always=off10,tanh_grad:always=n
 @pytest.mark.parametrize("name", zoo.ZOO)
 def test_an_unpatched_model_is_right_on_a_faulty_device_with_strides_on(name):
     assert paddle.get_flags("FLAGS_use_stride_kernel")["FLAGS_use_stride_kernel"]
+    nd.configure(disable="cpu")  # Its kernels would serve this device in place of the faulty ones.
     assert not zoo_on_device.is_stock_right("custom_cpu:0", name)
     zoo_on_device.assert_unpatched_matches_the_cpu("custom_cpu:0", name)
 

@@ -40,7 +40,7 @@ struct Piece {
 
     Piece rounded(Dtype dtype) {
         if (size_of(dtype) >= Index(sizeof(C))) return *this;
-        C narrowed[most];
+        C narrowed[most] = {};
         write(narrowed, dtype, 0);
         return {narrowed, dtype, 0, count};
     }

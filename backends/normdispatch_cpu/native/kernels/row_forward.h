@@ -208,6 +208,12 @@ void forward_rows(const RowForwardArgs& args, Index first_row, Index end_row, vo
         tile.upcoming = static_cast<const char*>(upcoming) + offset;
         if (!measured) measure(args, tile);
         tile.norm.settle(tile.h, args.total_dtype, tile.rows, args.width, args.epsilon);
+        if constexpr (Norm::centred) {
+            for (Index row = 0; args.means && row < tile.rows; ++row) {
+                args.means[tile.first_row + row] = tile.norm.centre[row] + tile.norm.mean[row];
+                args.variances[tile.first_row + row] = tile.norm.variance(row);
+            }
+        }
         measured = fused && tile.first_row + 2 * tile.rows <= end_row;
         const unsigned extreme = extreme_rows(tile.norm, tile.rows);
         (measured ? fused : normalise)(args, tile);

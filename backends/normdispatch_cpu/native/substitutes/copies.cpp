@@ -106,18 +106,12 @@ bool concat(Request& request) {
     return true;
 }
 
-bool contiguous(Request& request) {
-    const Array& x = request.inputs[0];
-    return x.strides && gather(request, x.rank, [&](int i) { return std::pair(x.dims[i], x.strides[i]); });
-}
-
 const Offered offered[] = {
     {"transpose", "t:l:t", kFloats, transpose<false>},
     {"transpose_grad", "t:l:t", kFloats, transpose<true>},
     {"tile", "t:l:t", kFloats, tile},
     {"expand", "t:l:t", kFloats, tile},
     {"concat", "l:n:t", kFloats, concat},
-    {"contiguous", "t::t", kFloats, contiguous, 0, true},
 };
 
 }  // namespace

@@ -63,12 +63,10 @@ bool layer_norm(Request& request) {
     const Array *inputs = request.inputs, *outputs = request.outputs;
     if (!plan || !fits(inputs[2], plan->width) || !has_size(outputs[1], plan->rows) || !has_size(outputs[2], plan->rows)) return false;
     request.accept();
-    if (outputs[1].data || outputs[2].data) {
-        Floats mean(plan->rows), variance(plan->rows);
-        channel_plan({1, plan->rows, plan->width, plan->x_dtype}, request.max_threads).moments(inputs[0].data, mean.data(), variance.data());
-        deliver(mean, outputs[1]), deliver(variance, outputs[2]);
-    }
-    plan->normalise(inputs[0].data, inputs[1].data, inputs[2].data, nullptr, nullptr, outputs[0].data, nullptr);
+    Floats mean(plan->rows), variance(plan->rows);
+    plan->normalise(inputs[0].data, inputs[1].data, inputs[2].data, nullptr, nullptr, outputs[0].data, nullptr, mean.data(),
+                    variance.data());
+    deliver(mean, outputs[1]), deliver(variance, outputs[2]);
     return true;
 }
 

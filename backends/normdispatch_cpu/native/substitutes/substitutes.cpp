@@ -16,8 +16,8 @@ substitute::Offer& offer() {
     return all;
 }
 
-Offered::Offered(const char* name, const char* signature, std::uint32_t types, bool (*run)(Request&), std::uint32_t in_place, bool takes_strides)
-    : Substitute{name, signature, types, in_place, takes_strides, run, offer().first} {
+Offered::Offered(const char* name, const char* signature, std::uint32_t types, bool (*run)(Request&), std::uint32_t in_place)
+    : Substitute{name, signature, types, in_place, run, offer().first} {
     offer().first = this;
 }
 

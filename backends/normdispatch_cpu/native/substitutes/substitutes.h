@@ -43,7 +43,7 @@ inline bool is(const Value& value, const char* text) { return std::strcmp(value.
 class Offered : substitute::Substitute {
 public:
     Offered(const char* name, const char* signature, std::uint32_t types, bool (*run)(Request&),
-            std::uint32_t in_place = 0, bool takes_strides = false);
+            std::uint32_t in_place = 0);
 };
 
 substitute::Offer& offer();

@@ -94,6 +94,7 @@ const Offered offered[] = {
 }  // namespace
 
 void convert(const void* source, Dtype dtype, Index count, void* target, Dtype target_dtype, int max_threads) {
+    if (dtype == target_dtype && count <= kWidestTile) return void(std::memmove(target, source, count * size_of(dtype)));
     Loop loop;
     loop.add_outer(count, {1, 1, 1});
     run(loop, {Formula::copy, dtype, target_dtype, {source, 0, false}, {source, 0, false}, target, 0, 0, 0, 1, 0}, max_threads);

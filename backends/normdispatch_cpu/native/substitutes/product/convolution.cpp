@@ -111,6 +111,13 @@ bool convolve(Request& request) {
         convert(filters.data, dtype, filters.size, wide.data(), Dtype::float32, 1);
         return slide(x, it->windows, wide.data(), y, request.max_threads), true;
     }
+    // Images that are each one window, as a vision transformer's patches are, are the rows of one product.
+    const Windows& windows = it->windows;
+    const auto is_whole = [&](int i) { return windows.filter[i] == windows.image[i] && windows.dilation[i] == 1 && !windows.padding[i]; };
+    if (it->groups == 1 && it->pixels == 1 && is_whole(0) && is_whole(1)) {
+        return multiply({{x.data, dtype, it->depth, 1}, {filters.data, dtype, 1, it->depth}, y.data, dtype, it->rows,
+                         it->count, it->rows, it->depth, false, {}}, request.max_threads), true;
+    }
     const Product first{{filters.data, dtype, it->depth, 1}, {x.data, dtype, it->pixels, 1}, y.data, dtype, it->pixels,
                         it->rows, it->pixels, it->depth, false, it->is_pointwise() ? Unfolded{} : it->unfolded(0)};
     multiply(first, request.max_threads, it->count, [&](Product& product, Index index) {
