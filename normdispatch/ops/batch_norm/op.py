@@ -162,7 +162,7 @@ def _new_signature(
         per_channel=steps.per_channel,
         is_fusable=steps.per_channel > 1 and x.size > 0 and not steps.leaves_gradients_to_paddle,
         needs_no_gradient=device is not SYMBOLIC
-        and (not is_grad_enabled() or all(it.stop_gradient for it in tensors.values())),
+        and (not is_grad_enabled() or all(it is None or it.stop_gradient for it in operands)),
         suits_paddles_op=is_traced(operands[0]) and is_float32 and has_like_parameters,
         has_plain_statistics=device is not SYMBOLIC and all(part.is_contiguous() for part in operands[1:3]),
         has_half_statistics=all(specs[name].dtype in HALVES for name in _RUNNING),

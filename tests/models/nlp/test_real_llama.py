@@ -12,20 +12,16 @@ def run_example(*arguments, **environment):
     return subprocess.run(command, capture_output=True, text=True, timeout=900, env=os.environ | environment)
 
 
-def test_smollm2_gives_the_stock_tokens_with_every_norm_and_attention_on_the_cpu_kernels():
+def test_smollm2_gives_the_stock_tokens_on_the_cpu_kernels_in_both_dtypes():
     result = run_example("--tokens=7", "--prefill=16", "--prompt=What is the capital of France?")
     assert result.returncode == 0, result.stderr
-    assert "91 layers patched, 0 skipped" in result.stdout
-    stock, patched = re.findall(r"^(?:stock|patched): +'(.*)'$", result.stdout, re.MULTILINE)
-    assert stock == patched == "The capital of France is Paris."
-    assert "prefill of 16 tokens" in result.stdout
-    passes = 7 + 1
-    assert re.search(rf"rms_norm\W+cpu\W+{61 * passes}\b", result.stdout)
-    assert re.search(rf"attention\W+cpu\W+{30 * passes}\b", result.stdout)
+    ways = "float32, stock; float32, enabled; float32, enabled and patched; bfloat16, enabled; bfloat16, enabled and patched"
+    assert f"{ways}:\n'The capital of France is Paris.'" in result.stdout
+    assert re.search(r"bfloat16, stock +raises", result.stdout)
 
 
 def test_the_example_fails_when_an_op_runs_elsewhere():
     result = run_example("--tokens=2", "--prefill=0", "--prompt=Hi", NORMDISPATCH_BACKENDS="composed")
     assert result.returncode == 1
-    assert "0 of 122 rms_norm calls ran on the cpu backend" in result.stderr
-    assert "0 of 60 attention calls ran on the cpu backend" in result.stderr
+    for op in "paddle.matmul", "rms_norm", "attention":
+        assert f"{op} did not run on the cpu backend in float32, enabled and patched" in result.stderr
