@@ -56,12 +56,12 @@ def _script_of(options: argparse.Namespace) -> list[str]:
 
 def _run(options: argparse.Namespace) -> tuple[Printable, int]:
     if options.command == "doctor":
-        return examine(_script_of(options), options.device, options.steps, options.time_limit), 0
+        return examine(_script_of(options), options.device, options.steps, options.time_limit, options.save), 0
     if options.imports:
         sys.path.append(os.getcwd())  # It goes last, so that a checkout does not hide the installed package.
     with open_workers(imports=options.imports, time_limit=options.time_limit) as workers:
         if options.command == "report":
-            return Report(**vars(make_report(workers, options.device, options.op, options.dtype, options.bench))), 0
+            return Report(**vars(make_report(workers, options.device, options.op, options.dtype, options.bench, options.save))), 0
         check = make_check(workers, options.backend, options.device, options.op, options.dtype)
     return Check(**vars(check)), 0 if check.passed else _FAILED
 
@@ -100,7 +100,7 @@ def _parser() -> argparse.ArgumentParser:
         )
     doctor = commands.add_parser(
         "doctor",
-        help="find and cure the faulty kernels in your own script, which runs many times",
+        help="find and cure the faulty kernels in your own script, which runs several times",
         usage="%(prog)s [options] (SCRIPT | -m MODULE) [its arguments ...]",
     )
     runner = commands.add_parser(
@@ -119,6 +119,8 @@ def _parser() -> argparse.ArgumentParser:
         metavar="N",
         help="optimizer steps, or else calls of a model, after which a run ends (default: %(default)d)",
     )
+    for command in (report, doctor):
+        command.add_argument("--save", metavar="FOLDER", help="write a script for each faulty kernel there, for its vendor")
     for command in (report, check, doctor):
         command.add_argument(
             "--time-limit",

@@ -32,6 +32,7 @@ def report(
     *,
     bench: bool = False,
     time_limit: float = DEFAULT_TIME_LIMIT,
+    save: str | os.PathLike[str] | None = None,
 ) -> Report:
     """Test every op on every device, in child processes. Print the result, or use its `to_json` or `to_markdown`.
 
@@ -39,6 +40,7 @@ def report(
         device, op, dtype: One name or several. By default, all; of each type of device, the first.
         bench: Also time the chosen backends beside the composed path.
         time_limit: The seconds after which a kernel counts as hung.
+        save: A folder for a script for each faulty kernel.
     """
     # At the top of the file, these would slow every import of the package.
     from normdispatch.diagnostics.commands import open_workers
@@ -55,7 +57,7 @@ def report(
     modules = {name: module for name, (module, _, path) in origins.items() if module != "__main__" and "<" not in path}
     imports = list(dict.fromkeys(modules.values()))
     with open_workers(environment=_environment(unseen), imports=imports, time_limit=time_limit) as workers:
-        result = make_report(workers, device, op, dtype, bench)
+        result = make_report(workers, device, op, dtype, bench, save)
     notes = [
         f"The kernels that this process registered for {name} are not in this report. Use normdispatch.testing."
         for name in sorted(registered - (unseen & {backend.name for backend in result.machine.backends}))
@@ -74,18 +76,20 @@ def doctor(
     device: str | None = None,
     steps: int = 2,
     time_limit: float = DEFAULT_TIME_LIMIT,
+    save: str | os.PathLike[str] | None = None,
 ) -> Diagnosis:
-    """Find the faulty kernels in a script, which runs many times. Print the result, or read its `faults` and `advice`.
+    """Find the faulty kernels in a script, which runs several times. Print the result, or read its `faults` and `advice`.
 
     Args:
         script, arguments: The words that would follow `python`, such as "train.py", "--lr", 0.1 or "-m", "train".
             They may also come as one list.
         device: The script's default device. By default, Paddle's.
         steps: The optimizer steps, or else the calls of a model, after which each run ends.
-        time_limit: The seconds without progress, beyond the CPU's own, after which a run counts as hung.
+        time_limit: The seconds in one kernel after which a run counts as hung.
+        save: A folder for a script for each faulty kernel.
 
     Raises:
-        ScriptError: The script is missing, fails on the CPU too, is not repeatable or gives nothing to compare, or
+        ScriptError: The script is missing, fails on the CPU too or gives nothing to compare, or
             this system cannot keep it from changing files.
     """
     from normdispatch.diagnostics.commands import Interrupted, examine, heeding_signals
@@ -96,7 +100,7 @@ def doctor(
     words = [*script, *arguments] if isinstance(script, list | tuple) else [script, *arguments]
     try:
         with heeding_signals():
-            return examine(words, device, int(steps), time_limit)
+            return examine(words, device, int(steps), time_limit, save)
     except Interrupted as interrupted:
         print(interrupted.so_far or "", file=sys.stderr, flush=True)
         signal.raise_signal(interrupted.number)

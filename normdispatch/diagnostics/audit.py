@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from normdispatch.diagnostics.cure import Kernels, black_list_variable
 from normdispatch.diagnostics.findings import CPU_FALLBACK, Primitive
-from normdispatch.diagnostics.primitive_table import ROWS
+from normdispatch.diagnostics.primitive_table import ROWS, VARIANTS
+from normdispatch.diagnostics.primitive_table.row import Row
 from normdispatch.diagnostics.workers import CHILD, Job, Outcome, Workers
+from normdispatch.errors import printable
 from normdispatch.testing.findings import HANG, RUNNING
 
 # This maps each primitive to its row, in the order of the report.
-ROW_OF = {name: row for row in ROWS.values() for name in (row.name, row.backward_name)}
+ROW_OF = {name: row for row in (ROWS | VARIANTS).values() for name in (row.name, row.backward_name)}
 
 
-def audit_primitives(workers: Workers, device: str, skipped_ops: Collection[str] = ()) -> tuple[Primitive, ...]:
+def audit_primitives(workers: Workers, device: str, skipped_ops: Collection[str] = (), rows: Mapping[str, Row] = ROWS) -> tuple[Primitive, ...]:
     """Try each primitive, except the backward of a faulty forward and the further forms of an op that hung."""
     variable = black_list_variable(device)
     black_list = workers.value_of(variable).split(",") if variable else []
     by_op: dict[str, list[str]] = {}
-    for row in ROWS.values():
+    for row in rows.values():
         if row.op not in skipped_ops:
             by_op.setdefault(row.op, []).append(row.name)
 
@@ -41,6 +43,11 @@ def audit_primitives(workers: Workers, device: str, skipped_ops: Collection[str]
 def list_kernels(workers: Workers, device: str) -> Kernels:
     (outcome,) = workers.run(f"{device}: kernels", [Job(f"{CHILD}.jobs:device_kernels", [device])])
     return Kernels(device, outcome.value or [])
+
+
+def wrong_signatures(workers: Workers, device: str) -> tuple[str, ...] | None:
+    (outcome,) = workers.run(f"{device}: signatures", [Job(f"{CHILD}.jobs:wrong_signatures", [device])])
+    return None if outcome.value is None else tuple(map(printable, outcome.value))
 
 
 def untried_kernels(kernels: Kernels, primitives: Collection[Primitive]) -> tuple[str, ...]:

@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import signal
+import sys
 import threading
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from normdispatch.diagnostics.doctor import Examination
+from normdispatch.diagnostics.findings import Fault
+from normdispatch.diagnostics.render.doctor import entry_for
+from normdispatch.diagnostics.reproducers import folder_to_save_in
 from normdispatch.diagnostics.render.results import Diagnosis
 from normdispatch.diagnostics.render.terminal import announcing_runs, showing_progress
 from normdispatch.diagnostics.script import Script, checked_words
 from normdispatch.diagnostics.workers import Workers
 from normdispatch.sandbox.sandbox import open_sandbox
 
-_WARNING = "The script will run many times. It cannot change your files, but anything else that it does is repeated."
+_WARNING = "The script will run several times. It cannot change your files, but anything else that it does is repeated."
 _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
@@ -54,11 +60,16 @@ def open_workers(**options: Any) -> Iterator[Workers]:
         yield workers
 
 
-def examine(words: Sequence[object], device: str | None, steps: int, time_limit: float) -> Diagnosis:
+def _announce(fault: Fault) -> None:
+    label, text = entry_for(replace(fault, kernel=fault.registered_name))
+    print(f"Found {label.text} {text}", file=sys.stderr, flush=True)
+
+
+def examine(words: Sequence[object], device: str | None, steps: int, time_limit: float, save: str | os.PathLike[str] | None = None) -> Diagnosis:
     """`words` are what would follow `python`."""
-    texts = checked_words(words)
+    texts, folder = checked_words(words), folder_to_save_in(save)
     with open_sandbox() as sandbox, announcing_runs(_WARNING) as on_run:
-        examination = Examination(Script(sandbox, texts, steps, time_limit, on_run), device)
+        examination = Examination(Script(sandbox, texts, steps, time_limit, on_run), device, folder, _announce)
         try:
             return Diagnosis(**vars(examination.diagnose()))
         except Interrupted as interrupted:

@@ -1,173 +1,217 @@
-"""Finds the faulty kernels that a script meets. docs/doctor.md has the method."""
+"""Finds the faulty kernels that a script meets, by watching each call. docs/doctor.md has the method."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Sequence
+import json
+import math
+import os
+import shlex
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 from normdispatch.diagnostics import notes
-from normdispatch.diagnostics.cure import VIEW_KERNELS, Kernels
-from normdispatch.diagnostics.findings import Advice, DoctorFindings, Fault
-from normdispatch.diagnostics.records import first_difference
+from normdispatch.diagnostics.cure import Kernels, Remedy, variables_for
+from normdispatch.diagnostics.findings import MISSING, Advice, DoctorFindings, Fault, HostKernel, Sighting
+from normdispatch.diagnostics.halving import Halving
+from normdispatch.diagnostics.records import AVOIDED, NO_TWIN, TOO_LARGE, first_difference, first_missing
+from normdispatch.diagnostics.reproducers import studied
 from normdispatch.diagnostics.run import Run
 from normdispatch.diagnostics.script import Script
 from normdispatch.diagnostics.search import Reference, Search
-from normdispatch.errors import CURE_FOR_VIEWS, STRIDE_FLAG, ScriptError, SettingError
+from normdispatch.diagnostics.workers import Workers
+from normdispatch.errors import ScriptError, SettingError, printable
 from normdispatch.table import policy
-from normdispatch.testing.findings import HANG
+from normdispatch.testing.findings import CRASH, HANG
 from normdispatch.testing.machine import choose_devices
 
-_CPU = "cpu"
-# These write in place, but to no tensor that has views.
-_OPTIMIZERS = re.compile("sgd|momentum|ada[mgd]|rmsprop|lamb|rprop|check_finite|update_loss")
+_CPU, _DISABLE = "cpu", "NORMDISPATCH_DISABLE"
 
 
 class Examination:
-    def __init__(self, script: Script, device: str | None) -> None:
-        self._script, self._asked, self._device = script, device, device or "unknown"
-        self._search: Search | None = None  # This is the one that is under way.
-        self._cured: list[Fault] = []
-        self._uncured: list[Fault] = []
-        self._caveats: list[str] = []
+    """`on_fault` is told of each fault as it is found. Reproducers go into `folder`."""
+
+    def __init__(self, script: Script, device: str | None, folder: Path | None, on_fault: Callable[[Fault], None]) -> None:
+        self._script, self._asked, self._folder, self._on_fault = script, device, folder, on_fault
+        self._device = device or "unknown"
+        self._kernels = Kernels(_CPU, [])
+        self._sightings: dict[tuple[str | None, int | None, bool], Sighting] = {}
+        self._fatal_calls: list[str] = []
+        self._halving: Halving | None = None
         self._notes: list[str] = []
 
     def diagnose(self) -> DoctorFindings:
-        kernels = self._kernels = self._survey()
-        if kernels.variable is None:
-            return self._replay(f"Paddle has no black list for {self._device}.")
-        if not (reference := self._make_reference()):
-            return self._replay(notes.HALF_PRECISION)
-        traced = reference.again("checking that it repeats, and listing its kernels", mode="trace")
-        # The profiler may be what failed, for example beside the script's own.
-        reference.require_repeat(None if traced.failure else traced)
-        # The last to run come first. In a static program, ops that follow one on the CPU stay there and seem cured.
-        used = kernels.groups_of(reversed(traced.launches))
-
-        unlisted = [name for name in kernels.movable if not self._script.lists(kernels.entries([name]))]
-        random = [name for name in unlisted if name in (*policy.RANDOM, *reference.run.random)]
-        suspects = [name for name in unlisted if name not in random]
-        search = self._search = Search(self._script, kernels, suspects, random, reference.difference)
-        if search.symptom([]):
-            in_place = [it for it in suspects if traced.launches.get(it) and not _OPTIMIZERS.search(it)]
-            reference, search = self._without_lost_writes(reference, search, in_place, random)
-        cure = self._cure(search, used, reference, self._cured)
-
-        if not reference.run.failure and not search.symptom(cure):
-            drawing = Search(self._script, kernels, random, cure, reference.impossibility)
-            if faulty := self._cure(drawing, used, reference, self._uncured):
-                self._caveats.append(notes.listing_random(kernels.entries(faulty)))
-        self._notes += notes.on_kernels(kernels, traced, random, search.suspects)
-        return self._diagnosis(cure)
+        script = self._script
+        if self._asked is not None:
+            self._choose_device(script.run("finding the device", mode="survey"))
+            script.device = self._device
+        run = self._watch_until_it_survives()
+        if run.unwatched:
+            return self._by_halving(run.unwatched)
+        if run.failure and not run.last_call and not self._is_the_scripts_own(run):
+            return self._by_halving("the script fails where no watched kernel runs")
+        if not run.failure and not self._sightings:
+            touched = script.devices_touched(run, needs_one=self._device != _CPU)
+            if self._asked is None and self._device not in touched:
+                self._device = next((it for it in touched if ":" in it), self._device)
+        self._notes += script.notes_on(run)
+        unseen = [] if run.failure else self._faults_of_unseen_kernels(run)
+        self._notes += self._notes_on_kernels(run)
+        advice = self._advice(run, unseen) if self._sightings or unseen else None
+        with Workers(time_limit=script.time_limit) as workers:
+            faults = [self._named(studied(it, workers, self._folder, run.versions)) for it in self._sightings.values()]
+        return DoctorFindings(
+            self._device, script.runs, (*faults, *unseen), advice, tuple(self._notes), True, _on_cpu(run), run.versions
+        )
 
     def so_far(self) -> DoctorFindings:
         """Return what is known after an interruption."""
-        faults = (*self._cured, *self._uncured, *(self._search.faults_so_far() if self._search else ()))
-        return DoctorFindings(self._device, self._script.runs, faults, None, (notes.INTERRUPTED,), is_complete=False)
+        faults = [self._named(it.fault) for it in self._sightings.values()]
+        faults += self._halving.so_far().faults if self._halving else ()
+        return DoctorFindings(self._device, self._script.runs, tuple(faults), None, (notes.INTERRUPTED,), False)
 
-    def _survey(self) -> Kernels:
-        run = self._script.run("finding the device", mode="survey")
+    def _choose_device(self, run: Run) -> None:
         if run.survey is None:
             self._script.raise_if_failed(run, "the script fails before it has imported Paddle")
             raise self._script.error("the script never touches a device: it does not import Paddle", run)
         devices, default, found = run.survey
-        accelerators = [name for name in choose_devices(devices, self._asked) if name != _CPU]
-        if self._asked is not None and len(accelerators) != 1:
-            raise SettingError("the doctor compares one device with the CPU; name one other than cpu")
-        if not accelerators:
-            raise ScriptError("the script never touches a device: Paddle finds none but the CPU here")
-        self._device = default if self._asked is None and default in devices and default != _CPU else accelerators[0]
-        kernels = Kernels(self._device, found)
-        self._script.device, self._script.variable = self._asked and self._device, kernels.variable
-        return kernels
+        chosen = choose_devices(devices, self._asked)
+        if self._asked is not None and len(chosen) != 1:
+            raise SettingError("the doctor examines one device at a time")
+        usual = default if default in devices and default != _CPU else chosen[-1]
+        self._device = usual if self._asked is None else chosen[0]
+        self._kernels = Kernels(self._device, found)
+        self._script.variable = self._kernels.variable
 
-    def _make_reference(self) -> Reference | None:
-        """Return None if the CPU lacks a half-precision kernel."""
-        script, listed = self._script, self._kernels.entries(self._kernels.movable)
-        run = script.run("every kernel on the CPU", listed)
-        if (failure := run.failure) and failure.status != HANG and not run.lacks_half_kernel:
-            # Strided kernels are chosen before the list is read. With them off in every run, the rest can be compared.
-            named = re.search(f"`({'|'.join(VIEW_KERNELS)})`", failure.detail)
-            if not named and not (run := script.run("checking that it fails again", listed)).failure:
-                Reference(script, listed, run).require_repeat(Run(trouble=failure, has_failed=True))
-            if not named:
-                on_cpu = script.run("on the CPU itself", device=_CPU)
-                if {*on_cpu.devices} <= {_CPU} and not on_cpu.lacks_half_kernel:
-                    script.raise_if_failed(on_cpu, "the script fails on the CPU too")
-            script.flags[STRIDE_FLAG] = "0"
-            run = script.run("the same, without strided kernels", listed)
-            self._uncured.append(Fault(named and named[1], *failure))
-            self._caveats.append(CURE_FOR_VIEWS)
-            self._notes.append(notes.WITHOUT_STRIDES)
-        if run.lacks_half_kernel:
-            script.sandbox.stop_keeping_downloads()
-            return None
-        if script.sandbox.has_downloads and not run.failure:
-            again = script.run("the same, with its downloads in place", listed)
-            # A script may keep its own results in a library's cache, and skip the work when it finds them.
-            if again.records.keys() != run.records.keys() or first_difference(again.records, run.records):
-                script.sandbox.stop_keeping_downloads()
-        self._accept(run, "the script fails with every kernel on the CPU too")
-        script.expect_pace_of(run)
-        return Reference(script, listed, run)
+    def _watch(self, purpose: str, **setup: Any) -> Run:
+        watch = {"fatal_calls": self._fatal_calls, "keeps_inputs": self._folder is not None}
+        return self._script.run(purpose, watch=watch, **{"on_sighting": self._add} | setup)
 
-    def _without_lost_writes(
-        self, reference: Reference, search: Search, in_place: Sequence[str], random: Sequence[str]
-    ) -> tuple[Reference, Search]:
-        """A listed kernel writes to a copy, which the views of a tensor miss. That would make the reference wrong."""
-        rest = [name for name in search.suspects if name not in in_place]
-        if not search.symptom(rest):
-            return reference, search
-        on_cpu, unlisted = self._script.run("on the CPU itself", device=_CPU), search.runs[frozenset(rest)]
-        is_comparable = {*on_cpu.devices} == {_CPU} and on_cpu.records.keys() == reference.run.records.keys()
-        if is_comparable and not reference.difference(on_cpu):
-            return reference, search
+    def _watch_until_it_survives(self) -> Run:
+        """A kernel that ends a run goes to the CPU in the next. One of the CPU's own has nowhere to go."""
+        self._choose_device(run := self._watch("watching every kernel"))
+        while run.last_call and run.trouble:
+            call, spelt = run.last_call.call, run.last_call.spelt_call
+            name = call.pop("name")
+            if any(json.loads(it)["name"] == name for it in self._fatal_calls):
+                break
+            status, rank = HANG if run.trouble.status == HANG else CRASH, run.ranks.get(run.last_call.pid)
+            detail = run.trouble.detail if run.trouble.status == status else "a process of the script died"
+            self._add(Sighting(Fault(None, status, *run.at, detail, name, call or None, rank=rank)))
+            if call.get("device") == _CPU:
+                break
+            self._fatal_calls.append(spelt)
+            run = self._watch(f"the same, with {printable(name)} on the CPU")
+        if run.last_call and run.trouble:
+            run.has_failed = True
+            self._notes.append("All that the script does after a fatal call that the CPU cannot take over.")
+        return run
 
-        self._caveats.append(notes.listing_in_place(self._kernels.entries(in_place)))
-        reference = Reference(self._script, self._kernels.entries([*rest, *random]), unlisted)
-        if symptom := unlisted.failure or (is_comparable and reference.difference(on_cpu)):
-            self._uncured.append(Fault(None, *symptom))
-        narrowed = Search(self._script, self._kernels, [] if unlisted.failure else rest, random, reference.difference)
-        narrowed.runs = search.runs
-        return reference, narrowed
+    def _add(self, sighting: Sighting) -> None:
+        """The run after a crash meets the fatal call again, and knows its line and its inputs."""
+        fault = replace(sighting.fault, call=_without_nan(sighting.fault.call))
+        key = fault.registered_name, fault.rank, fault.status == MISSING
+        known = self._sightings.get(key)
+        if fault.status == AVOIDED and known:
+            self._sightings[key] = Sighting(replace(known.fault, line=fault.line), sighting.inputs)
+        elif fault.status != AVOIDED and not known:
+            self._sightings[key] = sighting._replace(fault=fault)
+            self._on_fault(fault)
 
-    def _cure(self, search: Search, used: Sequence[str], reference: Reference, faults: list[Fault]) -> list[str]:
-        self._search = search
-        if (cure := search.cure(used)) is None:
-            reference.require_repeat()
-            self._uncured += search.unnamed_fault()
-            self._caveats.append("A fault shows only now and then, so no kernel can be named.")
-            cure = []
-        faults += [search.fault(name, cure) for name in sorted(cure)]
-        self._search = None
-        return cure
+    def _named(self, fault: Fault) -> Fault:
+        """A black list knows a kernel by its older name."""
+        listed = (it.listed for group in self._kernels.groups.values() for it in group if it.launched == fault.registered_name)
+        return replace(fault, kernel=next(listed, fault.registered_name))
 
-    def _replay(self, why: str) -> DoctorFindings:
-        run = self._script.run("comparing each layer with the CPU", mode="replay")
-        symptoms = [*run.symptoms.values(), *([run.failure] if run.failure and not run.error and run.at[0] else [])]
-        self._notes += notes.on_layers(run, why)
-        if not symptoms:
-            self._accept(run, "the script fails, and no layer of it does better on the CPU")
-        self._uncured += [Fault(None, *it) for it in symptoms]
-        return self._diagnosis([])
+    def _is_the_scripts_own(self, run: Run) -> bool:
+        """Say whether it fails on the CPU too. That ends the examination, unless faults were found on the way."""
+        on_cpu = run if self._device == _CPU else self._watch("on the CPU itself", device=_CPU, on_sighting=lambda it: None)
+        if not on_cpu.failure or not {*on_cpu.devices} <= {_CPU}:
+            return False
+        if not self._sightings:
+            self._script.raise_if_failed(on_cpu, "the script fails on the CPU too")
+        self._notes.append(f"What the script does later. On the CPU too, {on_cpu.failure.detail}.")
+        return True
 
-    def _accept(self, run: Run, if_failed: str) -> None:
-        """Raise unless this run can be compared with others."""
-        self._script.raise_if_failed(run, if_failed)
-        touched = [name for name in run.devices if name != _CPU]
-        if run.records and not touched:
-            raise ScriptError("the script never touches the device: it ran on the CPU alone")
-        if not run.records:
-            why = "it called no layer, predictor or executor that the CPU can run, and read no tensor"
-            raise self._script.error(f"the script produces nothing to compare: {why}", run)
-        if self._asked is None and self._device not in touched:
-            self._device = next((name for name in touched if ":" in name), self._device)
-        self._notes += self._script.notes_on(run)
+    def _by_halving(self, why: str) -> DoctorFindings:
+        self._halving = Halving(self._script, self._asked, why)
+        found = self._halving.diagnose()
+        seen = [self._named(it.fault) for it in self._sightings.values()]
+        others = (it for it in found.faults if it.kernel not in {it.kernel for it in seen})
+        return replace(found, faults=(*seen, *others))
 
-    def _diagnosis(self, cure: Sequence[str]) -> DoctorFindings:
-        script = self._script
-        variables = script.variables([*script.own_list, *sorted(self._kernels.entries(cure))]) if cure else {}
-        if cure and script.own_list:
-            self._notes.append(notes.own_list(*variables))
-        cured, uncured = (tuple(str(it.kernel or it.layer) for it in some) for some in (self._cured, self._uncured))
-        advice = Advice(variables, cured, uncured, tuple(self._caveats)) if cured or uncured else None
-        return DoctorFindings(self._device, script.runs, (*self._cured, *self._uncured), advice, tuple(self._notes))
+    def _faults_of_unseen_kernels(self, run: Run) -> list[Fault]:
+        """One more run has them on the CPU. Only if that differs are they halved."""
+        kernels, script = self._kernels, self._script
+        unseen = kernels.groups_of(name for name, why in run.unseen.items() if why in (TOO_LARGE, NO_TWIN))
+        if not (suspects := [it for it in unseen if it in kernels.movable and it not in policy.RANDOM]) or run.ranks:
+            return []
+        script.setup = {"watch": {"fatal_calls": self._fatal_calls, "keeps_inputs": False}}
+        try:
+            listed = kernels.entries(suspects)
+            reference = Reference(script, listed, script.run("the kernels that cannot be watched on the CPU", listed))
+            search = Search(script, kernels, suspects, [], reference.difference)
+            search.runs[frozenset()] = run
+            if reference.run.failure:
+                return []
+            if first_difference(run.records, reference.run.records):
+                reference.require_repeat()
+            cure = search.cure(suspects) or []
+            run.unseen = {name: why for name, why in run.unseen.items() if not {*kernels.groups_of([name])} & {*suspects}}
+            return [search.fault(name, cure) for name in cure]
+        except ScriptError:  # The script does not repeat, so the notes name these kernels.
+            return []
+        finally:
+            script.setup = {}
+
+    def _notes_on_kernels(self, run: Run) -> Iterator[str]:
+        for why in dict.fromkeys(run.unseen.values()):
+            yield f"{why}: {', '.join(printable(name) for name, it in run.unseen.items() if it == why)}."
+        yield "Kernels that the CPU lacks, and those that work on strides directly."
+        yield notes.on_custom_ops(run)
+        yield notes.UNUSED
+
+    def _advice(self, run: Run, unseen: list[Fault]) -> Advice:
+        faults = [self._named(it.fault) for it in self._sightings.values()]
+        names = tuple(dict.fromkeys(str(it.kernel) for it in (*faults, *unseen)))
+        if run.failure:
+            return Advice({}, (), names)
+        script, kernels = self._script, self._kernels
+        fatal = tuple(f"device:paddle.{json.loads(it)['name']}" for it in self._fatal_calls)
+        launched = {it.listed: it.launched for group in kernels.groups.values() for it in group}
+        moved = kernels.groups_of(launched.get(str(it.kernel), "") for it in unseen)
+        remedies = [Remedy(_DISABLE, fatal)] * bool(fatal) + [Remedy(str(kernels.variable), tuple(kernels.entries(moved)))] * bool(moved)
+        settings = variables_for(remedies, lambda name: os.environ.get(name, ""))
+        words = [f"{name}={shlex.quote(value)}" for name, value in settings.items()]
+        command = " ".join([*words, "normdispatch run", shlex.join(map(printable, script.words))])
+
+        groups = [kernels.groups_of([launched.get(name, "")]) for name in names]
+        is_listable = all(it and it[0] in kernels.movable and it[0] not in policy.RANDOM for it in groups)
+        if not is_listable or run.ranks or any(it.status == MISSING for it in faults):
+            return Advice({}, (), names, command=command)
+        listed = sorted(kernels.entries(it[0] for it in groups))
+        # A listed kernel can lose a write through a view, so the list must give what the guarded run gave.
+        stock = script.run("confirming the black list, without normdispatch", listed)
+        if stock.failure or (not unseen and (first_difference(stock.records, run.records) or first_missing(stock.records, run.records))):
+            return Advice({}, (), names, (notes.listing_fails(listed),), command)
+        variables = script.variables([*script.own_list, *listed])
+        self._notes += [notes.own_list(*variables)] * bool(script.own_list)
+        return Advice(variables, names, command=command)
+
+
+def _without_nan(value: Any) -> Any:
+    """JSON has no such numbers."""
+    if isinstance(value, dict):
+        return {key: _without_nan(it) for key, it in value.items()}
+    if isinstance(value, list):
+        return [_without_nan(it) for it in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _on_cpu(run: Run) -> tuple[HostKernel, ...]:
+    totals: dict[str, HostKernel] = {}
+    for it in run.host_kernels.values():
+        so_far = totals.get(it.kernel, HostKernel(it.kernel, 0, 0, 0))
+        totals[it.kernel] = HostKernel(it.kernel, so_far.calls + it.calls, so_far.seconds + it.seconds, so_far.bytes_copied + it.bytes_copied)
+    return tuple(sorted(totals.values(), key=lambda it: -it.seconds))

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from normdispatch.testing.findings import OK, Loss
 from normdispatch.testing.machine import Machine
 
 UNTESTED, NATIVE, CPU_FALLBACK, UNALLOCATED, MISSING = "untested", "native", "cpu fallback", "unallocated", "missing"
+REFUSED = "refused"  # The kernel takes other arguments than Paddle gives, or is known to do harm.
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,7 @@ class Advice:
     cured: tuple[str, ...]
     uncured: tuple[str, ...] = ()
     caveats: tuple[str, ...] = ()  # These say why a setting that avoids a fault is not advised.
+    command: str | None = None  # The doctor has seen the script work under this one.
 
 
 @dataclass(frozen=True)
@@ -87,6 +91,9 @@ class DeviceReport:
     timings: tuple[Timing, ...] = ()
     untried_kernels: tuple[str, ...] = ()  # as a black list names them
     product_speed: ProductSpeed | None = None  # None if it was not measured
+    variants: tuple[Primitive, ...] = ()  # These are primitives in a half type, or on 0-d or empty tensors.
+    wrong_signatures: tuple[str, ...] | None = None  # None if they could not be compared
+    reproducers: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -99,10 +106,37 @@ class ReportFindings:
 @dataclass(frozen=True)
 class Fault:
     kernel: str | None  # It is as the black list spells it, or None if no kernel can be named.
-    status: str  # WRONG, UNALLOCATED, RAISES, CRASH or HANG
+    status: str  # WRONG, UNALLOCATED, RAISES, CRASH, HANG, MISSING or REFUSED
     layer: str | None  # It is None outside any layer.
     phase: str  # "forward", "backward" or "optimizer"
     detail: str
+    # The rest is known only of a fault that a watched run has seen.
+    registered_name: str | None = None
+    call: dict[str, Any] | None = None  # It has the `device`, the `dtype`, the `inputs` and the `attributes`.
+    expected: str | None = None  # These two are text, since JSON has no NaN.
+    actual: str | None = None
+    line: str | None = None
+    rank: int | None = None
+    onset: str | None = None  # such as "from 1,001 elements"
+    reproducer: str | None = None
+    has_your_tensors: bool = False  # The reproducer needs a file of the script's own values.
+
+
+class Sighting(NamedTuple):
+    """A fault in a watched run. `inputs` has the bytes of the call's tensors, if they were asked for."""
+
+    fault: Fault
+    inputs: Sequence[bytes] = ()
+
+
+@dataclass(frozen=True)
+class HostKernel:
+    """A kernel that ran on the CPU in the device's place."""
+
+    kernel: str
+    calls: int
+    seconds: float
+    bytes_copied: int
 
 
 @dataclass(frozen=True)
@@ -113,3 +147,5 @@ class DoctorFindings:
     advice: Advice | None  # None if nothing is faulty
     notes: tuple[str, ...] = ()  # These say what was not compared.
     is_complete: bool = True  # It is False if the doctor was interrupted.
+    on_cpu: tuple[HostKernel, ...] = ()  # The slowest comes first.
+    versions: dict[str, str] = field(default_factory=dict)

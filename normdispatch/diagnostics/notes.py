@@ -5,42 +5,37 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from normdispatch.diagnostics.cure import VIEW_KERNELS, Kernels
+from normdispatch.diagnostics.records import RANDOM_VALUES
 from normdispatch.diagnostics.run import Run
 from normdispatch.errors import STRIDE_FLAG
 
 INTERRUPTED = "The doctor was interrupted. There may be more faults, and those above are not confirmed."
 WITHOUT_STRIDES = f"Strided kernels, after their first fault. All other runs had {STRIDE_FLAG}=0."
-HALF_PRECISION = (
-    "The CPU lacks a half-precision kernel that the script needs, so the black list can neither cure it nor give a "
-    "reference. Run the script in float32 to find and cure the kernels that are wrong there too."
-)
+UNUSED = "Kernels, dtypes and shapes that these runs did not use."
+
+
+def halving(why: str) -> str:
+    return f"Single calls: {why}, so whole runs were compared."
+
+
+def on_custom_ops(run: Run) -> str:
+    called = f" The script called {', '.join(run.custom_ops)}." if run.custom_ops else ""
+    return f"Custom ops, which stay on the device in every run.{called}"
 
 
 def on_kernels(kernels: Kernels, traced: Run, random: Sequence[str], compared: Sequence[str]) -> Iterator[str]:
     used = kernels.groups_of(traced.launches or kernels.groups)
     left = [it for it in used if it not in (*random, *compared, *VIEW_KERNELS)]
     groups = {
-        "The values of random kernels, but for NaN": [it for it in used if it in random],
+        RANDOM_VALUES: [it for it in used if it in random],
         "The kernels that views need, which stay on the device in every run": kernels.groups_of(VIEW_KERNELS),
         "Kernels that cannot be moved to the CPU, or that you had listed": left,
     }
     for title, names in groups.items():
         if names:
             yield f"{title}: {', '.join(map(kernels.name, names))}."
-    called = f" The script called {', '.join(traced.custom_ops)}." if traced.custom_ops else ""
-    yield f"Custom ops, which stay on the device in every run.{called}"
-    yield "Kernels, dtypes and shapes that these runs did not use."
-
-
-def on_layers(run: Run, why: str) -> Iterator[str]:
-    yield (
-        f"{why} Each layer was compared with a float32 copy of itself on the CPU instead. That names layers and not "
-        "kernels, and leaves out the optimizer, random layers and what runs outside any layer. To cure a norm or "
-        "attention, use nd.patch(model), or normdispatch's own op or layer where patch leaves yours alone. For any "
-        "other op, use nd.op."
-    )
-    if run.unchecked:
-        yield f"Layers that the CPU could not run: {', '.join(run.unchecked)}."
+    yield on_custom_ops(traced)
+    yield UNUSED
 
 
 def listing_random(entries: Sequence[str]) -> str:
@@ -48,6 +43,10 @@ def listing_random(entries: Sequence[str]) -> str:
         f"Putting {', '.join(entries)} on the black list avoids the fault, but it is no cure: a random kernel on the "
         "CPU draws other numbers under recompute, which makes gradients wrong."
     )
+
+
+def listing_fails(entries: Sequence[str]) -> str:
+    return f"With {', '.join(entries)} on the black list, and without normdispatch, the script gave other results."
 
 
 def listing_in_place(entries: Sequence[str]) -> str:

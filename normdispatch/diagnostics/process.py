@@ -66,6 +66,9 @@ class Process:
                 return Message(HANG)
             time.sleep(pause := min(pause * 1.5, _LONGEST_PAUSE))
 
+    def output(self) -> str:
+        return (self._folder / "output").read_text(errors="replace")
+
     def output_tail(self, count: int = 12) -> str:
         with (self._folder / "output").open("rb") as output:
             output.seek(max(output.seek(0, os.SEEK_END) - 4000, 0))

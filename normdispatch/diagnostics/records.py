@@ -15,7 +15,15 @@ from normdispatch.dtypes import Array
 from normdispatch.testing.findings import WRONG
 from normdispatch.verify.tolerances import tolerance
 
-ONE_RANK = "the doctor follows one rank. Run one rank: give it the script, without paddle.distributed.launch or spawn"
+ONE_RANK = "comparing whole runs follows one rank. Run one rank, without paddle.distributed.launch or spawn"
+
+# These say which kernels a watched run has not checked.
+TOO_LARGE = "Calls that were too large to check one by one"
+NO_TWIN = "Kernels that take other than dense tensors"
+RANDOM_VALUES = "The values of random kernels, but for NaN"
+SCRATCH = "Gradient kernels with a frozen input, which got a scratch output as some need one"
+
+AVOIDED = "avoided"  # This is the status of a call that has ended an earlier run.
 
 OUTPUT, READ, INPUT_GRADIENT, GRADIENT, UPDATE = "output", "value", "input's gradient", "gradient", "update"
 OPTIMIZER = "optimizer"

@@ -4,14 +4,21 @@ from __future__ import annotations
 
 import collections
 import functools
+import os
+from pathlib import Path
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from normdispatch.diagnostics.advice import Adviser
-from normdispatch.diagnostics.audit import audit_primitives, list_kernels, untried_kernels
+from normdispatch.diagnostics.audit import ROW_OF, audit_primitives, list_kernels, untried_kernels, wrong_signatures
 from normdispatch.diagnostics.check import run_groups, survey_machine
-from normdispatch.diagnostics.findings import UNTESTED, Cell, DeviceReport, ProductSpeed, ReportFindings, Timing
+from normdispatch.diagnostics.findings import MISSING, UNTESTED, Cell, DeviceReport, ProductSpeed, ReportFindings, Timing
+from normdispatch.diagnostics.doctor import Examination
+from normdispatch.diagnostics.primitive_table import VARIANTS
+from normdispatch.diagnostics.reproducers import folder_to_save_in
+from normdispatch.diagnostics.script import Script
+from normdispatch.sandbox.sandbox import open_sandbox
 from normdispatch.diagnostics.mkl import compare_products, time_tuned_product
 from normdispatch.diagnostics.workers import CHILD, Job, Workers
 from normdispatch.dispatch.contract import BACKWARD, FORWARD
@@ -22,7 +29,8 @@ from normdispatch.testing.findings import FATAL, OK, Loss, Trial
 from normdispatch.testing.machine import Cases, Names, asks_for_cpu, choose_cases, choose_dtypes
 
 
-def make_report(workers: Workers, device: Names, op: Names, dtype: Names, bench: bool) -> ReportFindings:
+def make_report(workers: Workers, device: Names, op: Names, dtype: Names, bench: bool, save: str | os.PathLike[str] | None = None) -> ReportFindings:
+    folder = folder_to_save_in(save)
     dtypes = choose_dtypes(dtype)  # A misspelt dtype need not wait for a child, whereas a plugin may define any op.
     if isinstance(device, Iterator):
         device = list(device)  # It is read twice.
@@ -35,6 +43,9 @@ def make_report(workers: Workers, device: Names, op: Names, dtype: Names, bench:
     workers = replace(workers, devices=machine.choose_devices(device))
     speeds = {"cpu": compare_products(workers, tuned.result())} if tuned else {}
     devices = [_report_on(workers, name, cases, bench, speeds.get(name)) for name in workers.devices]
+    if folder:
+        workers.__exit__()  # A card in exclusive mode admits one process.
+        devices = [replace(it, reproducers=_reproducers(it, folder, workers.time_limit)) for it in devices]
     return ReportFindings(machine, tuple(devices))
 
 
@@ -44,10 +55,23 @@ def _report_on(workers: Workers, device: str, cases: Cases, bench: bool, speed: 
     cells = _measure(workers, device, cases)
     timings = _time(workers, device, cells) if bench else ()
     primitives = audit_primitives(workers, device)
+    variants = audit_primitives(workers, device, {ROW_OF[it.name].op for it in primitives if it.is_faulty}, VARIANTS)
+    signatures = wrong_signatures(workers, device)
     advice = Adviser(workers, device, kernels, functools.partial(_measure_again, device, cases)).advise(
         cells, primitives
     )
-    return DeviceReport(device, cells, primitives, advice, timings, untried_kernels(kernels, primitives), speed)
+    return DeviceReport(device, cells, primitives, advice, timings, untried_kernels(kernels, primitives), speed, variants, signatures)
+
+
+def _reproducers(report: DeviceReport, folder: Path, time_limit: float) -> tuple[str, ...]:
+    """The doctor watches the faulty primitives, and so finds the calls of their kernels."""
+    faulty = [it.name for it in (*report.primitives, *report.variants) if it.is_faulty and it.status != MISSING]
+    if not faulty:
+        return ()
+    with open_sandbox() as sandbox:
+        script = Script(sandbox, ["-m", f"{CHILD}.primitives", *faulty], len(faulty), time_limit, lambda *run: None)
+        found = Examination(script, report.device, folder, lambda fault: None).diagnose()
+    return tuple(it.reproducer for it in found.faults if it.reproducer)
 
 
 def _measure(workers: Workers, device: str, cases: Cases) -> tuple[Cell, ...]:

@@ -22,6 +22,9 @@ from normdispatch.verify.terms import FORWARD, PREDICTOR
 # A server may be sent bad inputs without end, and each examination builds a predictor.
 _MOST_FRUITLESS_EXAMINATIONS = 8
 
+# The doctor adds one, which gets the model's name and the verdict of each predictor that is cured.
+listeners: list[Callable[[str, Verdict], None]] = []
+
 
 class Guard:
     """`spares` has one of Paddle's predictors for each holder that lacks one under the cure of `verdict`.
@@ -121,6 +124,8 @@ class Guard:
         if self.verdict.cure:
             reason = f"{self.verdict.fault}. {self._advice(self.verdict, 'It now runs')}"
             statistics.count_fallback(f"{PREDICTOR} of {self._name}", DEVICE, FORWARD, "cured", reason)
+            for listener in listeners:
+                listener(self._name, self.verdict)
             warn_once((self._name, self.verdict.cure), f"the predictor of {self._name} {reason}")
 
     def _advice(self, verdict: Verdict, opening: str) -> str:

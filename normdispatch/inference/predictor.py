@@ -16,7 +16,7 @@ from normdispatch.inference.guard import Guard
 from normdispatch.inference.inputs import Input, Inputs
 from normdispatch.inference.model import Model, choosing_kernels, create_stock_predictor
 
-_StockPredictor, _StockPool = core.PaddleInferPredictor, core.PredictorPool
+StockPredictor, _StockPool = core.PaddleInferPredictor, core.PredictorPool
 
 
 class Handle:
@@ -54,7 +54,7 @@ class Handle:
 
 
 class Predictor:
-    __class__ = _StockPredictor
+    __class__ = StockPredictor
 
     def __init__(self, guard: Guard, stock: Any) -> None:
         self._guard, self._stock, self._verdict = guard, stock, guard.verdict
@@ -212,7 +212,7 @@ def _standing_for(stock: type, make: Callable[..., Any]) -> type:
 
 _REPLACEMENTS = [
     (create_stock_predictor, create_predictor),
-    (_StockPredictor, _standing_for(_StockPredictor, create_predictor)),
+    (StockPredictor, _standing_for(StockPredictor, create_predictor)),
     (_StockPool, _standing_for(_StockPool, Pool)),
 ]
 _is_on = False

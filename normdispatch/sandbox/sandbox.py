@@ -50,13 +50,13 @@ for harm, *arguments in (os.truncate, file, 1), (open, file, "w"), (shutil.rmtre
 class Sandbox:
     """Every run starts from the real files. Only what a library has downloaded is handed from one run to the next.
 
-    Of the scratch folder, a command can write only to the files `messages` and `output`.
+    Of the scratch folder, a command can write only to the files `messages`, `output` and `board`.
     """
 
     def __init__(self, scratch: Path, method: str) -> None:
         self.scratch, self.method, self.tree = scratch, method, scratch / "root"
         self.uses_copies = method in (READ_ONLY, LANDLOCK)
-        self._writable = [scratch / "messages", scratch / "output"]
+        self._writable = [scratch / name for name in ("messages", "output", "board")]
         for file in self._writable:
             file.touch()
         self.has_closed_shared_memory = False

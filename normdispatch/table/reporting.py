@@ -6,13 +6,13 @@ import atexit
 import functools
 import os
 from collections import Counter
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 from normdispatch.dispatch.contract import HOST
 from normdispatch.dispatch.settings import CPU, DEVICE
 from normdispatch.errors import printable
-from normdispatch.table.rules import Listed
+from normdispatch.table.rules import Key, Listed
 from normdispatch.verify import statistics
 from normdispatch.verify.notices import warn_once
 from normdispatch.verify.terms import BACKWARD, FORWARD, PREDICTOR
@@ -22,7 +22,24 @@ WIDENED, UNCHECKED = f"{DEVICE}.float32", f"{DEVICE}.unchecked"
 _BACKENDS = DEVICE, HOST, WIDENED, UNCHECKED, CPU, f"{CPU}.unchecked"
 _TOO_LARGE = "too large"
 
+
+class Notice(NamedTuple):
+    """These are the fields of a Notice in native/notices.h."""
+
+    name: str
+    kind: str
+    reason: bytes
+    call: str
+    is_of_substitute: bool
+    expected_and_actual: tuple[float, float] | None
+    spelt_call: str
+    inputs: list[bytes]
+
+
 _host_seconds: Counter[str] = Counter()
+# The doctor takes the notices in place of the warnings, and the calls, nanoseconds and bytes of each entry on the CPU.
+listeners: list[Callable[[Notice], None]] = []
+host_costs: dict[tuple[str, Key], list[int]] = {}
 
 
 def start(native: Any, kernels: Iterable[Listed]) -> None:
@@ -46,8 +63,12 @@ def _phase(name: str) -> str:
 
 
 def _give_notices(native: Any) -> None:
-    for name, kind, reason, call, is_of_substitute in native.take_notices():
-        op, reason = f"paddle.{name}", printable(reason.decode(errors="replace"))
+    for notice in map(Notice._make, native.take_notices()):
+        if listeners:
+            listeners[-1](notice)
+            continue
+        name, kind, words, call, is_of_substitute = notice[:5]
+        op, reason = f"paddle.{name}", printable(words.decode(errors="replace"))
         if kind == _TOO_LARGE:
             message = f"a call of {op} ({call}) is too large to check. nd.stats() counts all such calls as {UNCHECKED}."
             warn_once(_TOO_LARGE, message)
@@ -60,7 +81,9 @@ def _give_notices(native: Any) -> None:
 
 def _collect(native: Any, cpu: int) -> None:
     _give_notices(native)
-    for name, (backend, _, _), (*counts, nanoseconds) in native.take_tallies():
+    for name, key, (*counts, nanoseconds, size) in native.take_tallies():
+        backend, costs = key[0], host_costs.setdefault((name, key), [0, 0, 0])
+        costs[:] = map(sum, zip(costs, (counts[_BACKENDS.index(HOST)], nanoseconds, size), strict=True))
         for served_by, count in zip(_BACKENDS, counts, strict=True):
             # On the CPU, that is the device's own float32 kernel.
             served_by = WIDENED if (served_by, backend) == (HOST, cpu) else served_by

@@ -15,6 +15,7 @@ Key = tuple[int, int, int]  # These are Paddle's numbers for a backend, a layout
 Fields = dict[str, Any]  # These are the fields of a Rule in native/entry.h.
 
 _ANY_LAYOUT = 0
+_OTHER_ARGUMENTS = "was written for another Paddle, and takes other arguments"
 _NOT_DEVICES = frozenset({"CPU", "ONEDNN", "CUSTOM"})  # CUSTOM has Paddle's own kernels for every plug-in.
 _BUILT_IN = frozenset({"GPU", "GPUDNN", "XPU", "KPS"})
 _PRECISE = {"float32": "float64", "float16": "float64", "bfloat16": "float64", "complex64": "complex128"}
@@ -42,7 +43,8 @@ def reason_to_leave(name: str) -> str | None:
 class Rules:
     """`devices` has the number of each device's backend, which a plug-in without kernels has too.
 
-    `substituted` has the names and dtypes of the kernels for which the `cpu` backend has its own.
+    `substituted` has the names and dtypes of the kernels for which the `cpu` backend has its own. With `wraps_all`,
+    the CPU's other kernels get entries too, which only tell the doctor of their calls.
     """
 
     def __init__(
@@ -51,8 +53,10 @@ class Rules:
         devices: Mapping[str, int],
         left_devices: Collection[str] = (),
         substituted: Collection[tuple[str, str]] = (),
+        wraps_all: bool = False,
     ) -> None:
         self._devices, self._left_devices, self._substituted = devices, left_devices, substituted
+        self._wraps_all = wraps_all
         self._kernels: dict[str, list[Listed]] = defaultdict(list)
         self._on_cpu: dict[str, dict[str, Listed]] = defaultdict(dict)
         self.dtypes: dict[str, int] = {}
@@ -71,6 +75,11 @@ class Rules:
             for device, backend in self._devices.items():
                 yield from () if device in self._left_devices else self._missing_on(backend, name)
 
+    def wrong_signatures(self, backend: int) -> list[str]:
+        """Return the device's kernels that take other arguments than Paddle gives them."""
+        own = (it for kernels in self._kernels.values() for it in kernels if it.key[0] == backend and it.signature)
+        return sorted({it.name for it in own if (twin := self.twin(it.name, it.dtype)) and self._objection(it, twin) == _OTHER_ARGUMENTS})
+
     def twin(self, name: str, dtype: str) -> Listed | None:
         """Return the CPU's kernel that serves this dtype."""
         if reason_to_leave(name):
@@ -88,12 +97,14 @@ class Rules:
                 continue
             key = twin.key[0], _ANY_LAYOUT, self.dtypes[dtype]
             if twin is not present and (not present or name in policy.POOR_IN_HALF):
-                yield self.rule(name, key, "HOST", twin, twin)
+                yield self.rule(name, key, "HOST", twin, twin) | {"is_missing": not present}
             elif twin is not present and name not in policy.READ_ONLY_SIZES:
                 yield self.rule(name, key, "CHECKED", present or twin, twin)
             elif (
                 name in policy.SCRATCH or name in policy.SCRATCH_FOR_EMPTY_INPUTS or (name, dtype) in self._substituted
             ):
+                yield self.rule(name, key, "UNCHECKED", twin, twin)
+            elif self._wraps_all and twin is present:
                 yield self.rule(name, key, "UNCHECKED", twin, twin)
 
     def _wrapping(self, own: Listed) -> Fields | None:
@@ -114,7 +125,7 @@ class Rules:
         if own.signature == twin.signature or own.backend in _BUILT_IN:
             return policy.UNSAFE.get((own.backend, own.name), "")
         is_harmless = (own.backend, own.name) in policy.HARMLESS_SIGNATURES
-        return "" if is_harmless else "was written for another Paddle, and takes other arguments"
+        return "" if is_harmless else _OTHER_ARGUMENTS
 
     def _serves(self, backend: int, name: str, dtype: str) -> bool:
         """Return whether the device has a kernel that we let run, in that dtype or through float32."""
@@ -146,10 +157,11 @@ class Rules:
                 continue
             key = backend, _ANY_LAYOUT, self.dtypes[dtype]
             wrapping = wide and dtype in HALVES and twin.dtype == "float32" and self._wrapping(wide)
+            missing = {"is_missing": dtype not in self._on_cpu[name] or name in ("contiguous", "strided_copy")}
             if wide and wrapping and wrapping["route"] == "CHECKED":
-                yield self.rule(name, key, "WIDENED", wide, wide)
+                yield self.rule(name, key, "WIDENED", wide, wide) | missing
             elif needs_our_fallback or wrapping:
-                yield self.rule(name, key, "HOST", twin, twin)
+                yield self.rule(name, key, "HOST", twin, twin) | missing
 
     def rule(self, name: str, key: Key, route: str, declared: Listed, twin: Listed | None) -> Fields:
         assert declared.signature is not None

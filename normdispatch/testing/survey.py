@@ -47,6 +47,17 @@ def device_answers(place: Any = None) -> bool:
         return False
 
 
+def versions() -> dict[str, str]:
+    return {
+        "normdispatch": normdispatch.__version__,
+        "paddle": paddle.__version__,
+        "numpy": np.__version__,
+        "python": platform.python_version(),
+        "system": f"{platform.system()} {platform.machine()}",
+        **_accelerator_versions(),
+    }
+
+
 def survey() -> Machine:
     check_names(settings())
     known = inventory()
@@ -58,20 +69,12 @@ def survey() -> Machine:
         for entry in importlib.metadata.entry_points(group=PROJECT)
         for name in [printable(entry.name).lower()]
     ]
-    versions = {
-        "normdispatch": normdispatch.__version__,
-        "paddle": paddle.__version__,
-        "numpy": np.__version__,
-        "python": platform.python_version(),
-        "system": f"{platform.system()} {platform.machine()}",
-        **_accelerator_versions(),
-    }
     variables = {
         name: printable(value)
         for name, value in sorted(os.environ.items())
         if value and (name.startswith("NORMDISPATCH_") or name in _PADDLE_VARIABLES)
     }
-    return Machine(versions, variables, tuple(places()), tuple(plugins), _backends())
+    return Machine(versions(), variables, tuple(places()), tuple(plugins), _backends())
 
 
 def _accelerator_versions() -> dict[str, str]:

@@ -1,7 +1,13 @@
 """The doctor names the planted faults, and nothing else, on real plug-in devices."""
 
+import json
+from pathlib import Path
+
+import numpy as np
+import paddle
 import pytest
 
+from inference.predicting import with_the_faults
 from support.devices import BROKEN_ACTIVATIONS, BROKEN_MATMUL, run_on_device
 from support.doctor import PROGRAMS, SOUND, UNSTRIDED, VIEWS, black_list, diagnose, faults_in, run_doctor, run_once
 from support.processes import TESTS, run_python
@@ -10,21 +16,107 @@ MODEL = PROGRAMS / "model.py"
 BAD_GELU = "gelu:always=off10,tanh:never=none,matmul:never=none,add:never=none"
 
 
-def test_three_faults_of_which_one_hides_the_others():
-    found = diagnose(BROKEN_ACTIVATIONS, TESTS.parent / "examples/doctor/train.py")
+def test_three_faults_take_three_runs_and_each_gets_a_script_for_the_vendor(tmp_path):
+    (folder := tmp_path / "for the vendor").mkdir()
+    (folder / "gelu_wrong.py").write_text("the user's own")
+    ended = run_doctor(BROKEN_ACTIVATIONS, "--json", "--save", folder, TESTS.parent / "examples/doctor/train.py")
+    found = json.loads(ended.stdout)
     assert faults_in(found) == {
         "gelu": ("wrong", "Net.embed.1", "forward"),
         "relu": ("crash", "Net.mix.3", "forward"),
         "tanh_grad": ("wrong", "Net.mix.1", "backward"),
     }
     assert black_list(found) == "gelu,relu,tanh,tanh_grad"
-    assert (found["schema_version"], found["device"]) == (1, "custom_cpu:0")
-    assert found["runs"] <= 30
+    assert found["advice"]["command"].startswith("NORMDISPATCH_DISABLE=device:paddle.relu normdispatch run ")
+    assert (found["schema_version"], found["device"], found["runs"]) == (1, "custom_cpu:0", 3)
+    assert ended.stderr.index("Found WRONG gelu") < ended.stderr.index("Run 2")
+    assert found["versions"]["paddle"] == paddle.__version__
+
+    gelu, relu, gradient = found["faults"]
+    assert gelu["call"]["inputs"] == [{"shape": [32, 64], "dtype": "float32"}]
+    assert (gelu["call"]["attributes"], float(gelu["actual"]) / float(gelu["expected"])) == ([False], pytest.approx(1.1))
+    assert [it["line"] for it in found["faults"]] == ["train.py:17", "train.py:17", "train.py:26"]
+    assert [it["onset"] for it in found["faults"]] == [None, "from 1,001 elements", None]
+    assert (folder / "gelu_wrong.py").read_text() == "the user's own"
+    for fault in gelu, relu, gradient:
+        script = Path(fault["reproducer"])
+        assert "import normdispatch" not in script.read_text()
+        assert not fault["has_your_tensors"]
+        run_on_device(script, faults=f"{fault['kernel']}:never=none")
+    assert run_on_device(Path(gelu["reproducer"]), faults=BROKEN_ACTIVATIONS, check=False).returncode == 1
+
+
+def test_a_fault_of_one_rank_of_tensor_says_so(script):
+    found = diagnose("matmul:rank4=unallocated", script("import paddle; x = paddle.ones([2, 2, 3, 3]); (x @ x).numpy()"))
+    (fault,) = found["faults"]
+    assert (fault["kernel"], fault["registered_name"], fault["onset"]) == ("matmul_v2", "matmul", "only at rank 4")
+
+
+def test_a_fault_that_made_up_values_do_not_show_gets_the_scripts_own(script, tmp_path):
+    source = "import paddle; paddle.to_tensor([30.0, 1.0]).exp().numpy()"
+    (fault,) = diagnose("exp:past20=off10", "--save", tmp_path / "saved", script(source))["faults"]
+    assert fault["has_your_tensors"]
+    assert np.load(Path(fault["reproducer"]).with_suffix(".npz"))["arr_0"].view("float32").tolist() == [30, 1]
+
+
+def test_half_precision_gets_the_names_of_wrong_and_of_missing_kernels(script):
+    source = "import paddle; x = paddle.randn([4, 8]).astype('float16'); paddle.nn.Softmax()(x).cumsum(1).numpy()"
+    found = diagnose("softmax:always=off10", script(source))
+    assert faults_in(found) == {"softmax": ("wrong", "Softmax", "forward"), "cumsum": ("missing", None, "forward")}
+    assert (found["advice"]["variables"], found["advice"]["command"].split()[:2]) == ({}, ["normdispatch", "run"])
+
+
+def test_each_rank_of_a_launched_job_is_watched(script):
+    source = """
+        import paddle
+        paddle.set_device("custom_cpu")
+        layer = paddle.nn.GELU() if paddle.distributed.get_rank() else paddle.nn.Tanh()
+        layer(paddle.randn([4, 8]))
+    """
+    words = "-m", "paddle.distributed.launch", "--host", "127.0.0.1", "--nproc_per_node", 2, "--devices", "0,1"
+    found = diagnose("gelu:always=off10,tanh:always=zeros", *words, script(source))
+    assert {(it["kernel"], it["rank"]) for it in found["faults"]} == {("tanh", 0), ("gelu", 1)}
+
+
+def on_a_cpu(*words):
+    ended = run_python("from normdispatch.cli import main; exit(main())", arguments=["doctor", "--json", *words])
+    return json.loads(ended.stdout)
+
+
+def test_on_a_cpu_a_missing_kernel_is_named(script, tmp_path):
+    source = "import paddle; x = paddle.ones([2, 2], 'float16'); (x @ x).numpy()"
+    found = on_a_cpu("--save", tmp_path, script(source))
+    assert (found["device"], faults_in(found)) == ("cpu", {"matmul": ("missing", None, "forward")})
+    assert "not registered" in run_python(Path(found["faults"][0]["reproducer"]), check=False).stderr
+
+
+def test_on_a_cpu_a_crash_names_its_kernel(script):
+    source = """
+        import ctypes, mmap, numpy, paddle
+        memory = mmap.mmap(-1, 4096)
+        x = paddle.Tensor(numpy.frombuffer(memory, "float32"), place=paddle.CPUPlace(), zero_copy=True)
+        ctypes.CDLL(None).mprotect(ctypes.c_void_p(x.data_ptr()), 4096, 0)
+        x.sin()
+    """
+    found = on_a_cpu(script(source))
+    assert (faults_in(found), found["advice"]["command"]) == ({"sin": ("crash", None, "forward")}, None)
+
+
+@with_the_faults
+def test_on_a_cpu_a_predictors_faulty_kernel_is_named(script):
+    source = """
+        import paddle
+        from inference.predicting import check, config_of
+        from inference.saved_models import save_all
+        save_all(".", ["pool"])
+        check("pool", paddle.inference.create_predictor(config_of("pool")))
+    """
+    assert faults_in(on_a_cpu(script(source))) == {"pool2d": ("wrong", "the predictor", "forward")}
 
 
 def test_a_wrong_update_keeps_the_users_own_list():
     found = diagnose("sgd:always=off10,gelu:always=wrong", MODEL, "train", CUSTOM_DEVICE_BLACK_LIST="gelu")
-    assert faults_in(found) == {"sgd": ("wrong", "Sequential.0", "optimizer")}
+    assert faults_in(found) == {"sgd": ("wrong", "SGD", "optimizer")}
     assert black_list(found) == "gelu,sgd"
 
 
@@ -95,7 +187,10 @@ def test_a_list_that_the_script_sets_is_kept(tmp_path):
 
 def test_a_sound_device_gets_no_advice():
     found = diagnose(SOUND, PROGRAMS / "noisy.py", **UNSTRIDED)
-    assert (found["faults"], found["advice"]) == ([], None)
+    assert (found["faults"], found["advice"], found["runs"]) == ([], None, 1)
+    moved = {it["kernel"]: it for it in found["on_cpu"]}
+    assert "matmul" not in moved
+    assert min(moved["matmul_grad"][it] for it in ("calls", "seconds", "bytes_copied")) > 0
 
 
 @pytest.mark.large

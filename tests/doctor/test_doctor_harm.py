@@ -159,7 +159,7 @@ def test_a_signal_leaves_no_process_and_no_shared_memory(project, script, number
 
 def test_an_interrupted_doctor_prints_what_it_has_found(project):
     with start(project, GELU, PROGRAMS / "model.py", "infer") as doctor:
-        next(line for line in doctor.stderr if "confirming the cure" in line)
+        next(line for line in doctor.stderr if "confirming the black list" in line)
         doctor.terminate()
         found = json.loads(doctor.stdout.read())
     assert faults_in(found) == {"gelu": ("wrong", "Sequential.3", "forward")}

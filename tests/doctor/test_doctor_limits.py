@@ -6,7 +6,7 @@ import pytest
 
 import normdispatch as nd
 from support.devices import run_on_device
-from support.doctor import PROGRAMS, UNSTRIDED, diagnose, run_doctor
+from support.doctor import PROGRAMS, UNSTRIDED, WITHOUT_THE_MODULE, diagnose, run_doctor
 
 GELU = "gelu:always=off10"
 
@@ -17,7 +17,6 @@ GELU = "gelu:always=off10"
         (["missing.py"], "there is no script missing.py"),
         (["python", "train.py"], "leave out `python`"),
         (["-m"], "name a script"),
-        (["-m", "paddle.distributed.launch", "train.py"], "Run one rank"),
     ],
 )
 def test_words_that_cannot_run(words, message):
@@ -25,9 +24,9 @@ def test_words_that_cannot_run(words, message):
         nd.doctor(words)
 
 
-def test_a_rank_is_told_to_run_alone(monkeypatch):
+def test_a_doctor_that_was_launched_as_a_rank_says_what_to_do(monkeypatch):
     monkeypatch.setenv("PADDLE_TRAINERS_NUM", "2")
-    with pytest.raises(nd.ScriptError, match="Run one rank"):
+    with pytest.raises(nd.ScriptError, match="around the launcher"):
         nd.doctor(PROGRAMS / "model.py", "train")
 
 
@@ -45,11 +44,9 @@ def test_bad_options(option):
         ("import paddle; paddle.nn.Linear(2, 2)(paddle.ones([3]))", "fails on the CPU too"),
         ("import paddle; paddle.set_device('cpu'); paddle.nn.GELU()(paddle.ones([3]))", "never touches the device"),
         ("import paddle; paddle.ones([3])", "nothing to compare"),
-        pytest.param(
-            "import paddle; paddle.distributed.spawn(print, nprocs=2)", "Run one rank", marks=pytest.mark.large
-        ),
         (
-            "import numpy, paddle; paddle.nn.GELU()(paddle.to_tensor(numpy.random.default_rng().random(99, 'f')))",
+            f"{WITHOUT_THE_MODULE}import numpy, paddle\n"
+            "paddle.nn.GELU()(paddle.to_tensor(numpy.random.default_rng().random(99, 'f')))",
             "not repeatable",
         ),
     ],
@@ -57,7 +54,7 @@ def test_bad_options(option):
 def test_scripts_that_cannot_be_examined(script, source, message):
     result = run_doctor(GELU, script(source))
     assert (result.returncode, result.stdout) == (2, "")
-    assert result.stderr.startswith("The script will run many times")
+    assert result.stderr.startswith("The script will run several times")
     assert message in result.stderr
 
 
@@ -82,41 +79,44 @@ def test_a_shared_activation_does_not_end_the_run(script):
     assert [it["kernel"] for it in diagnose(GELU, script(source))["faults"]] == ["gelu"]
 
 
-@pytest.mark.parametrize(("faults", "layers"), [(GELU, ["Sequential.1"]), ("gelu:never=none", [])])
-def test_without_a_black_list_the_first_layer_to_differ_is_named(faults, layers):
+def test_a_device_without_a_black_list_still_gets_a_kernels_name():
     program = """
         import sys, normdispatch as nd
         from normdispatch.diagnostics import cure
         cure.black_list_variable = lambda device: None  # This is so in a CUDA build.
         print(nd.doctor(sys.argv[1]).to_json())
     """
-    found = json.loads(run_on_device(program, faults=faults, arguments=[PROGRAMS / "small.py"]).stdout)
-    assert [(it["kernel"], it["layer"]) for it in found["faults"]] == [(None, it) for it in layers]
-    assert "no black list" in found["notes"][0]
-    assert "nd.op" in found["notes"][0]
+    found = json.loads(run_on_device(program, faults=GELU, arguments=[PROGRAMS / "small.py"]).stdout)
+    assert ([it["kernel"] for it in found["faults"]], found["advice"]["variables"]) == (["gelu"], {})
 
 
-def test_half_precision_is_compared_layer_by_layer():
-    found = diagnose("softmax:always=off10", PROGRAMS / "small.py", "float16")
-    assert [(it["kernel"], it["layer"]) for it in found["faults"]] == [(None, "Sequential.3")]
-    assert "Run the script in float32" in found["notes"][0]
-    assert not found["advice"]["variables"]
+def test_a_script_that_does_not_repeat_is_examined_too(script):
+    source = "import numpy, paddle; paddle.nn.GELU()(paddle.to_tensor(numpy.random.default_rng().random(99, 'f')))"
+    found = diagnose(GELU, script(source))
+    assert ([it["kernel"] for it in found["faults"]], found["advice"]["variables"]) == (["gelu"], {})
 
 
-def test_half_precision_under_to_static_is_compared_layer_by_layer(script):
+def test_half_precision_under_to_static_gets_a_kernels_name(script):
     source = """
         import paddle
 
-        class Net(paddle.nn.Layer):
-            def __init__(self):
-                super().__init__()
-                self.softmax = paddle.nn.Softmax()
+        def softmax(x):
+            return paddle.nn.functional.softmax(x.astype("float16"))
 
-            def forward(self, x):
-                return self.softmax(x.astype("float16"))
-
-        with paddle.no_grad():
-            paddle.jit.to_static(Net(), full_graph=True)(paddle.randn([4, 8]))
+        paddle.jit.to_static(softmax, full_graph=True)(paddle.randn([4, 8]))
     """
-    found = diagnose("softmax:always=off10", script(source))
-    assert [(it["kernel"], it["layer"]) for it in found["faults"]] == [(None, "Net.softmax")]
+    assert [it["kernel"] for it in diagnose("softmax:always=off10", script(source))["faults"]] == ["softmax"]
+
+
+def test_a_folder_that_cannot_be_made_costs_no_run(script):
+    with pytest.raises(nd.SettingError, match="cannot save there"):
+        nd.doctor(path := script(""), save=path / "below a file")
+
+
+def test_a_call_that_is_too_large_to_watch_is_found_by_halving(script):
+    source = """
+        import paddle
+        paddle.nn.LayerNorm(3000)(paddle.ones([3000, 1]) * paddle.randn([3000]))
+    """
+    found = diagnose("layer_norm:always=off10,layer_norm_grad:never=none", script(source))
+    assert [(it["kernel"], it["call"]) for it in found["faults"]] == [("layer_norm", None)]

@@ -1,12 +1,14 @@
 """The doctor blames no sound kernel, says what it did not compare, and advises nothing that does harm."""
 
+import textwrap
+
 import pytest
 
 from normdispatch.diagnostics.cure import DeviceKernel, Kernels
 from normdispatch.diagnostics.records import OUTPUT, READ, Key, Symptom, first_missing
 from normdispatch.diagnostics.run import Run
 from normdispatch.diagnostics.search import Search
-from support.doctor import PROGRAMS, VIEWS, black_list, diagnose, faults_in, run_doctor, run_once
+from support.doctor import PROGRAMS, VIEWS, WITHOUT_THE_MODULE, black_list, diagnose, faults_in, run_doctor, run_once
 
 LAYER_NORM = "layer_norm:never=none,layer_norm_grad:never=none"
 THROUGH_A_VIEW = """
@@ -33,17 +35,14 @@ def test_a_device_that_saves_other_tensors_for_a_gradient_is_not_blamed_for_it(s
 def test_a_sound_random_kernel_is_named_as_not_compared():
     found = diagnose(f"dropout:never=none,{VIEWS}", PROGRAMS / "small.py")
     assert (found["faults"], found["advice"]) == ([], None)
-    assert [note.rpartition(": ")[2] for note in found["notes"][:2]] == [
-        "dropout.",
-        "contiguous, strided_copy, fill_any.",
-    ]
+    assert "The values of random kernels, but for NaN: dropout." in found["notes"]
 
 
 def test_a_random_kernel_that_gives_nan_is_a_fault_that_no_listing_cures():
     found = diagnose("dropout:always=nan", PROGRAMS / "small.py")
     assert faults_in(found) == {"dropout": ("wrong", "Sequential.2", "forward")}
     assert (found["advice"]["variables"], found["advice"]["uncured"]) == ({}, ["dropout"])
-    assert "recompute" in found["advice"]["caveats"][0]
+    assert found["advice"]["command"].startswith("normdispatch run")
 
 
 def test_a_run_tells_of_custom_ops_and_of_an_rnn_with_dropout(script):
@@ -69,15 +68,29 @@ def test_beside_such_a_write_the_faulty_kernel_alone_is_listed(script):
 
 def test_a_faulty_kernel_whose_listing_would_lose_that_write_is_not_listed(script):
     found = diagnose(f"add:always=off10,{VIEWS}", script(THROUGH_A_VIEW))
+    assert (list(faults_in(found)), found["advice"]["variables"]) == (["elementwise_add"], {})
+    assert "gave other results" in found["advice"]["caveats"][0]
+
+
+def test_halving_does_not_list_it_either(script):
+    found = diagnose(f"add:always=off10,{VIEWS}", script(WITHOUT_THE_MODULE + textwrap.dedent(THROUGH_A_VIEW)))
     assert (faults_in(found), found["advice"]["variables"]) == ({None: ("wrong", "GELU", "forward")}, {})
     assert "elementwise_add in place" in found["advice"]["caveats"][0]
 
 
-def test_turning_strides_off_is_no_cure(script):
-    found = diagnose("gelu:never=none", script("import paddle; paddle.nn.GELU()(paddle.randn([2, 3]).T)"))
-    assert faults_in(found) == {"contiguous": ("raises", "GELU", "forward")}
+def test_without_the_compiled_module_halving_finds_the_kernels(script):
+    source = WITHOUT_THE_MODULE + (PROGRAMS / "small.py").read_text()
+    found = diagnose("gelu:always=off10,dropout:always=nan", script(source))
+    assert (list(faults_in(found)), black_list(found)) == (["gelu", "dropout"], "gelu")
+    assert "recompute" in found["advice"]["caveats"][0]
+
+
+@pytest.mark.parametrize(("start", "status"), [("", "missing"), pytest.param(WITHOUT_THE_MODULE, "raises", marks=pytest.mark.large)])
+def test_turning_strides_off_is_no_cure(script, start, status):
+    found = diagnose("gelu:never=none", script(f"{start}import paddle; paddle.nn.GELU()(paddle.randn([2, 3]).T)"))
+    assert faults_in(found) == {"contiguous": (status, "GELU", "forward")}
     assert (found["advice"]["variables"], found["advice"]["uncured"]) == ({}, ["contiguous"])
-    assert "`normdispatch run your_script.py`" in found["advice"]["caveats"][0]
+    assert "normdispatch run" in str(found["advice"])
     assert "FLAGS_use_stride_kernel" not in str(found["advice"])
 
 

@@ -132,8 +132,8 @@ MODELS = {
 }
 
 
-def save_all(folder):
-    for name, model in MODELS.items():
+def save_all(folder, names=MODELS):
+    for name, model in ((it, MODELS[it]) for it in names):
         if name not in ("loop", "ties", "random", "deep") or paddle.framework.use_pir_api():
             layer = Layer(model.forward, str(model.x.dtype))
             layer.eval()

@@ -32,6 +32,10 @@ def diagnose(faults, *words, **environment):
     return json.loads(result.stdout)
 
 
+# A script that starts with this is examined by halving, as in an install without the compiled module.
+WITHOUT_THE_MODULE = "import sys; sys.modules['normdispatch.table._table'] = None\n"
+
+
 def run_once(script, *arguments, methods=METHODS, **setup):
     """Make one of the doctor's runs, on this process's devices."""
     with open_sandbox(methods) as sandbox:

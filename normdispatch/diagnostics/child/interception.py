@@ -10,7 +10,7 @@ import multiprocessing
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
 
 import paddle
@@ -21,7 +21,6 @@ from normdispatch._paddle.kernels import CUSTOM_OP_CALLERS, trace_launches
 from normdispatch.diagnostics.channel import send
 from normdispatch.diagnostics.child.observer import Observer
 from normdispatch.diagnostics.child.recorder import Recorder
-from normdispatch.diagnostics.child.replay import Replayer
 from normdispatch.diagnostics.records import ONE_RANK, has_several_ranks
 from normdispatch.errors import printable
 
@@ -31,17 +30,26 @@ _MOST_CALLS_IN_A_STEP = 200
 _before_ending: list[Callable[[], None]] = []
 
 
-def start(mode: str, device: str | None, steps: int, nudge: int = 0) -> None:
-    """`mode` is "survey", "record", "trace" to record with the launches, or "replay"."""
-    if has_several_ranks():
+def start(mode: str, device: str | None, steps: int, nudge: int = 0, watch: Mapping[str, Any] | None = None) -> None:
+    """`mode` is "survey", "record", or "trace" to record with the launches. `watch` is for `watcher.start`."""
+    if has_several_ranks() and watch is None:
         _end(ONE_RANK)
-    if mode == "survey":
+    if mode == "survey" or watch is not None:
         # These import every op, which other runs need not wait for.
+        from normdispatch.diagnostics.child import watcher
         from normdispatch.diagnostics.child.jobs import device_kernels
-        from normdispatch.testing.survey import places
+        from normdispatch.testing.survey import places, versions
 
         send("survey", (list(places()), paddle.get_device().lower(), device_kernels(*places().keys() - {CPU})))
+        send("versions", versions())
+    if mode == "survey":
         _end("at its import of Paddle")
+    if watch is not None:
+        if reason := watcher.start(**watch):
+            send("unwatched", reason)
+            _end("at its import of Paddle")
+        _before_ending.append(watcher.finish)
+        atexit.register(watcher.finish)
     if device is not None:
         place = paddle.set_device(device)
         if device == CPU:  # The script may choose its device itself.
@@ -51,19 +59,18 @@ def start(mode: str, device: str | None, steps: int, nudge: int = 0) -> None:
         stop = trace_launches()
         _before_ending.append(lambda: send("launches", stop()))
         atexit.register(_before_ending[-1])
-    if mode == "replay":
-        paddle.jit.enable_to_static(False)
-    paddle.distributed.spawn = lambda *arguments, **keywords: _end(ONE_RANK)
-    _Interceptor(Replayer() if mode == "replay" else Recorder(nudge), steps).install()
+    if watch is None:
+        paddle.distributed.spawn = lambda *arguments, **keywords: _end(ONE_RANK)
+    _Interceptor(Recorder(nudge), steps).install()
 
 
 def _end(reason: str) -> NoReturn:
-    """The doctor then ends the script's other processes."""
+    """The doctor then ends the script's other processes. But each rank gets as far by itself."""
     try:
         for action in (*_before_ending, sys.stdout.flush, sys.stderr.flush):
             action()
     finally:
-        send("ending", reason)
+        send("ending_of_ranks" if has_several_ranks() and reason != ONE_RANK else "ending", reason)
         os._exit(0)
 
 
@@ -79,12 +86,13 @@ class _Interceptor:
     def install(self) -> None:
         observer = self._observer
         self._wrap(paddle.nn.Layer, "__call__", self._layer_call)
-        if not isinstance(observer, Replayer):  # A replay runs static functions eagerly.
-            self._wrap(StaticFunction, "__call__", self._static_call)
+        self._wrap(StaticFunction, "__call__", self._static_call)
         self._wrap(paddle.Tensor, "backward", observer.backward)
         self._wrap(paddle.inference.Config, "enable_custom_device", observer.enable_custom_device)
         self._wrap(paddle.inference, "create_predictor", observer.create_predictor)
-        self._wrap(paddle.inference.Predictor, "run", self._counted_call(observer.predictor_run))
+        guarded = sys.modules.get("normdispatch.inference.predictor")
+        for predictor in [guarded.Predictor, guarded.StockPredictor] if guarded else [paddle.inference.Predictor]:
+            self._wrap(predictor, "run", self._predictor_run)
         self._wrap(paddle.static.Executor, "run", self._executor_run)
         for name in ("numpy", "item"):
             self._wrap(paddle.Tensor, name, self._read)
@@ -138,6 +146,12 @@ class _Interceptor:
             return around(call, model, arguments, keywords)
 
         return counted
+
+    def _predictor_run(self, call: Any, predictor: Any, arguments: Any, keywords: Any) -> Any:
+        """A guarded predictor runs several of Paddle's."""
+        if self._observer.is_in_predictor:
+            return call(predictor, *arguments, **keywords)
+        return self._counted_call(self._observer.predictor_run)(call, predictor, arguments, keywords)
 
     def _executor_run(self, call: Any, executor: Any, arguments: Any, keywords: Any) -> Any:
         """A run that fetches nothing sets the parameters up."""

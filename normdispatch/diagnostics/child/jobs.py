@@ -4,6 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import paddle
+
+from normdispatch._paddle.symbols import IS_KNOWN_RELEASE
+from normdispatch.table.entries import table
 from normdispatch._paddle.devices import CPU
 from normdispatch._paddle.kernels import kernels_by_device, launched_name
 from normdispatch.diagnostics.child.worker import note, retire_after_this_job
@@ -27,6 +31,15 @@ def device_kernels(*devices: str) -> list[DeviceKernel]:
     kernels = kernels_by_device()
     names = {name for device in devices for name in kernels.get(device_type(device), ())}
     return [DeviceKernel(name, launched_name(name), name in kernels[CPU]) for name in sorted(names)]
+
+
+def wrong_signatures(device: str) -> list[str] | None:
+    """Only a plug-in is built apart from Paddle. It is None without our module."""
+    if not isinstance(places()[device], paddle.CustomPlace):
+        return []
+    if not IS_KNOWN_RELEASE or isinstance(kernels := table(), str):
+        return None
+    return kernels.rules.wrong_signatures(kernels.devices[places()[device].get_device_type()])
 
 
 def run_cases(device: str, names: Sequence[str], backend: str | None) -> None:

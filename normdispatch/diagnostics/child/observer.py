@@ -69,7 +69,6 @@ class Observer:
     def __init__(self) -> None:
         self._thread = _Thread()
         self._names: dict[int, tuple[weakref.ref[Any], str]] = {}
-        self._model_files: dict[int, tuple[str, str]] = {}
 
     @property
     def is_busy(self) -> bool:
@@ -79,6 +78,10 @@ class Observer:
     @property
     def is_outside_layers(self) -> bool:
         return not self._thread.layers
+
+    @property
+    def is_in_predictor(self) -> bool:
+        return PREDICTOR in self._thread.layers
 
     def layer_call(self, call: Any, layer: Any, arguments: Any, keywords: Any) -> Any:
         with self._running(self._name_of(layer)):
@@ -101,11 +104,8 @@ class Observer:
         config = keywords.pop("config", config)
         if config.use_gpu() or config.use_xpu():
             send("devices", {SOME_DEVICE: None})
-        files = config.prog_file(), config.params_file()  # The predictor takes the config over.
         with self._running(PREDICTOR):
-            predictor = call(config, *arguments, **keywords)
-        self._model_files[id(predictor)] = files
-        return predictor
+            return call(config, *arguments, **keywords)
 
     def predictor_run(self, call: Any, predictor: Any, arguments: Any, keywords: Any) -> Any:
         with self._running(PREDICTOR):

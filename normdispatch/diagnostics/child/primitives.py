@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,9 +14,9 @@ from paddle import Tensor
 from normdispatch._paddle.tensors import is_allocated
 from normdispatch.diagnostics.child import worker
 from normdispatch.diagnostics.findings import CPU_FALLBACK, MISSING, NATIVE, UNALLOCATED, Primitive
-from normdispatch.diagnostics.primitive_table import ROWS
-from normdispatch.diagnostics.primitive_table.row import SIZES, Row
-from normdispatch.dtypes import Array
+from normdispatch.diagnostics.primitive_table import ROWS, VARIANTS
+from normdispatch.diagnostics.primitive_table.row import EMPTY, SIZES, ZERO_D, Row
+from normdispatch.dtypes import HALVES, Array, dtype_name, narrow, widen
 from normdispatch.errors import STRIDE_FLAG, describe_exception
 from normdispatch.testing.findings import RAISES, RUNNING, WRONG
 from normdispatch.testing.survey import device_answers
@@ -41,7 +42,7 @@ def audit(device: str, names: list[str], black_list: list[str]) -> None:
     previous = paddle.get_device()
     paddle.set_device(device)
     try:
-        _audit_rows([ROWS[name] for name in names], black_list)
+        _audit_rows([(ROWS | VARIANTS)[name] for name in names], black_list)
     finally:
         paddle.set_device(previous)  # This child may go on to other jobs.
 
@@ -58,7 +59,7 @@ def _audit_rows(rows: Sequence[Row], black_list: list[str]) -> None:
 
 def _examine(name: str, row: Row, setup: _Setup, is_black_listed: bool) -> Primitive:
     found = Primitive(name, NATIVE)
-    for size in SIZES:
+    for size in ["small"] if row.variant else SIZES:
         where = "on large tensors " if size == "large" else ""
         worker.note(Primitive(name, RUNNING, where))
         try:
@@ -78,8 +79,17 @@ def _examine(name: str, row: Row, setup: _Setup, is_black_listed: bool) -> Primi
 
 def _forward(row: Row, size: str) -> tuple[Callable[[], Sequence[Any]], Sequence[Array]]:
     arrays = _inputs(row, size)
-    tensors = [_tensor(array) for array in arrays]
-    return lambda: _several(row.run(paddle, *tensors)), _several(row.expect(*arrays))
+    if row.variant in HALVES:
+        arrays = [widen(narrow(it, row.variant)) if it.dtype == np.float64 else it for it in arrays]
+    if row.variant == EMPTY:
+        arrays = [it[:0] if it.ndim == max(other.ndim for other in arrays) else it for it in arrays]
+    if row.variant == ZERO_D:  # NumPy has no last axis there, so it gets one of length 1.
+        arrays = [it.ravel()[:1] for it in arrays]
+    expected = _several(row.expect(*arrays))
+    if row.variant == ZERO_D:
+        arrays, expected = [it.reshape(()) for it in arrays], tuple(np.reshape(it, ()) for it in expected)
+    tensors = [_tensor(array, dtype=row.variant if row.variant in HALVES else "float32") for array in arrays]
+    return lambda: _several(row.run(paddle, *tensors)), expected
 
 
 def _several(results: Any) -> tuple[Any, ...]:
@@ -125,26 +135,28 @@ def _narrowed(values: Array) -> Array:
     return values.astype(np.float32) if values.dtype == np.float64 else values
 
 
-def _tensor(values: Array, trainable: bool = False) -> Tensor:
-    return paddle.to_tensor(_narrowed(values), stop_gradient=not trainable)
+def _tensor(values: Array, trainable: bool = False, dtype: str = "float32") -> Tensor:
+    return paddle.to_tensor(narrow(values, dtype) if values.dtype == np.float64 else values, stop_gradient=not trainable)
 
 
 def _compare(row: Row, call: Callable[[], Sequence[Any]], expected: Sequence[Array]) -> None:
     # GPUs may multiply float32 in TF32, which has float16's ten bits.
-    limit = tolerance("float32", "float16" if row.is_product else None).guard
+    limit = tolerance("float32", "float16" if row.is_product else None, row.variant).guard
     for result, wanted in zip(call(), expected, strict=True):
         if result is None or not is_allocated(result):
             raise _FaultError(UNALLOCATED, "returns a tensor without memory")
         got, dtype = result.numpy(), _narrowed(wanted).dtype
+        if row.variant in HALVES and dtype_name(result.dtype) == row.variant:
+            got = widen(got).astype(np.float32)
         if (got.shape, got.dtype) != (wanted.shape, dtype):
             raise _FaultError(WRONG, f"returns {got.dtype} {list(got.shape)}, not {dtype} {list(wanted.shape)}")
-        if dtype != np.float32:
+        if dtype != np.float32 or not got.size:
             if count := np.count_nonzero(got != wanted):
                 raise _FaultError(WRONG, f"gets {count} of {got.size} values wrong")
         elif not np.isfinite(got).all():
             raise _FaultError(WRONG, "returns NaN or infinity")
         # Adding the mean size allows for a value whose terms cancelled.
-        elif (error := (np.abs(got - wanted) / (np.abs(wanted) + np.abs(wanted).mean())).max()) > limit:
+        elif (error := (np.abs(got - wanted) / (np.abs(wanted) + np.abs(wanted).mean() + 1e-30)).max()) > limit:
             raise _FaultError(WRONG, f"is off by {error:.2g} of the values' scale" if got.any() else "returns zeros")
 
 
@@ -178,3 +190,11 @@ def _needs_fallback(call: Callable[[], Sequence[Any]]) -> bool:
 
 def _is_on(flag: str) -> bool:
     return bool(paddle.get_flags(flag)[flag])
+
+
+if __name__ == "__main__":  # The report has the doctor watch these rows, for its reproducers.
+    for name in sys.argv[1:]:
+        row = next(it for it in (ROWS | VARIANTS).values() if name in (it.name, it.backward_name))
+        for size in ["small"] if row.variant else SIZES:
+            for result in (_forward if name == row.name else _backward)(row, size)[0]():
+                result.numpy()

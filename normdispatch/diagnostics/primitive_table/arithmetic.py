@@ -30,11 +30,11 @@ def _smooth(name: str, op: str, inputs: str, expect: Function) -> Row:
 
 
 def _stepped(name: str, op: str, inputs: str, expect: Function) -> Row:
-    return Row(name, op, inputs, lambda p, *tensors: getattr(p, name)(*tensors), expect)
+    return Row(name, op, inputs, lambda p, *tensors: getattr(p, name)(*tensors), expect, takes_any_shape=True)
 
 
 def _reduction(name: str, op: str, gradients: Function | None = None, inputs: str = "bhmn") -> Row:
-    return Row(name, op, inputs, lambda p, x: getattr(x, name)(-1), lambda x: getattr(x, name)(-1), gradients)
+    return Row(name, op, inputs, lambda p, x: getattr(x, name)(-1), lambda x: getattr(x, name)(-1), gradients, takes_any_shape=True)
 
 
 def _to_the_chosen(g: Array, y: Array, x: Array) -> tuple[Array]:

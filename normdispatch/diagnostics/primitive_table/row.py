@@ -18,6 +18,8 @@ SIZES = {
     "large": {"b": 2, "h": 33, "m": 65, "k": 16, "n": 72, "c": 8, "y": 34, "x": 36},
 }
 
+ZERO_D, EMPTY = "0-d", "empty"
+
 _STEP = 1e-6  # A central difference in float64 is then right to about nine digits.
 _IRREGULAR_GRADIENTS = {"reshape": "reshape2_grad", "flatten_contiguous_range": "flatten_grad"}
 
@@ -33,6 +35,8 @@ class Row(NamedTuple):
     gradients: Function | None = None  # (grad, y, *arrays), one for each float input; the last may be left out
     is_product: bool = False
     is_strided: bool = False  # it runs other kernels under FLAGS_use_stride_kernel=0
+    takes_any_shape: bool = False
+    variant: str = ""  # a half type, ZERO_D or EMPTY
 
     @property
     def backward_name(self) -> str:
@@ -84,4 +88,4 @@ def elementwise(name: str, op: str, inputs: str, run: Function, expect: Function
     def gradients(grad: Array, y: Array, *arrays: Array) -> tuple[Array, ...]:
         return tuple(gradient(grad, position, arrays) for position in range(trained or len(arrays)))
 
-    return Row(name, op, inputs, run, expect, gradients)
+    return Row(name, op, inputs, run, expect, gradients, takes_any_shape=True)

@@ -10,6 +10,7 @@ from normdispatch.diagnostics.findings import UNTESTED, Advice, Cell, DeviceRepo
 from normdispatch.diagnostics.render import document as doc
 from normdispatch.diagnostics.render import machine
 from normdispatch.diagnostics.render.document import BAD, GOOD, NOTABLE, QUIET, Block, Heading, Paragraph, Span
+from normdispatch.errors import printable
 from normdispatch.testing.findings import NO_KERNEL
 
 _PHASES = {"forward": "fwd", "backward": "bwd"}
@@ -25,6 +26,7 @@ def lay_out(report: findings.ReportFindings, in_full: bool) -> list[Block]:
         blocks += [
             *_losses(it.cells, in_full),
             *_primitives(it.primitives, in_full),
+            *_variants(it, in_full),
             *_untried(it),
             *_timings(it.timings),
         ]
@@ -127,9 +129,27 @@ def _primitives(primitives: Sequence[Primitive], in_full: bool) -> list[Block]:
     return doc.section("Paddle's own ops", 2, rows)
 
 
+def _variants(report: DeviceReport, in_full: bool) -> Iterator[Block]:
+    rows = []
+    for variant in _distinct(it.name.rpartition(", ")[2] for it in report.variants):
+        tried = [it for it in report.variants if it.name.endswith(f", {variant}")]
+        missing = [it.name.rpartition(", ")[0] for it in tried if it.status == findings.MISSING]
+        text = f"{sum(not it.is_faulty for it in tried)} of {len(tried)} are right"
+        rows.append((Span(variant), text + (f". No kernel: {_names(missing, in_full)}" if missing else "")))
+    faults = (it for it in report.variants if it.is_faulty and it.status != findings.MISSING)
+    rows += [(Span(it.status.upper(), BAD), f"{it.name}: {it.detail}") for it in faults]
+    yield from doc.section("The same in half types, and on 0-d and empty tensors", 2, rows)
+    if report.wrong_signatures:
+        yield Paragraph(f"These take other arguments than this Paddle gives: {_names(report.wrong_signatures, in_full)}.", BAD)
+    if report.wrong_signatures or any(it.is_faulty for it in report.variants):
+        yield Paragraph("normdispatch run SCRIPT supplies missing kernels, and replaces those that are wrong or raise.")
+    if report.reproducers:
+        yield Paragraph(f"These scripts show the faults: {', '.join(map(printable, report.reproducers))}")
+
+
 def _untried(report: DeviceReport) -> Iterator[Block]:
     text = f"This report did not try {len(report.untried_kernels):,} of the device's kernels."
-    if report.device != "cpu":  # The doctor compares a device with the CPU.
+    if report.device != "cpu":
         text += " To test those that your script runs, at its own shapes: normdispatch doctor SCRIPT"
     if report.primitives:
         yield Paragraph(text, QUIET)
@@ -152,11 +172,14 @@ def lay_out_advice(title: str, advice: Advice | None, in_full: bool) -> Iterator
     if advice is None:
         return
     yield Heading(title, 1)
-    if advice.uncured:
+    if advice.command:
+        yield Paragraph("The script worked under this, which moves only the failing calls to the CPU:")
+        yield doc.Code(advice.command)
+    elif advice.uncured:
         yield Paragraph(f"No setting cured {_names(advice.uncured, in_full)}.", BAD)
     yield from (Paragraph(caveat, NOTABLE) for caveat in advice.caveats)
     if advice.variables:
-        yield Paragraph(f"In a new process, this cured {_names(advice.cured, in_full)}:")
+        yield Paragraph(f"{'Without normdispatch' if advice.command else 'In a new process'}, this cured {_names(advice.cured, in_full)}:")
         yield doc.Code(shell_line(advice.variables))
 
 

@@ -1,5 +1,7 @@
 #include "call.h"
 
+#include <cmath>
+#include <cstdio>
 #include <typeindex>
 
 namespace nd::table {
@@ -75,7 +77,57 @@ uint64_t class_of(const T& value) {
     }
 }
 
+// Python reads NaN and Infinity too.
+template <class T>
+std::string json_of(const T& value) {
+    if constexpr (std::is_same_v<T, bool>) {
+        return value ? "true" : "false";
+    } else if constexpr (std::is_integral_v<T>) {
+        return std::to_string(value);
+    } else if constexpr (std::is_floating_point_v<T>) {
+        if (!std::isfinite(value)) return std::isnan(value) ? "NaN" : value > 0 ? "Infinity" : "-Infinity";
+        char text[32];
+        return std::snprintf(text, sizeof text, "%.*e", sizeof(T) == 4 ? 8 : 16, double(value)), text;
+    } else if constexpr (std::is_same_v<T, std::string>) {
+        return json_string(value);
+    } else if constexpr (std::is_same_v<T, DataType>) {
+        return value == DataType::UNDEFINED ? "null" : "{\"dtype\":" + json_string(phi::DataTypeToString(value)) + "}";
+    } else if constexpr (std::is_same_v<T, phi::DataLayout>) {
+        return json_string(common::DataLayoutToString(value));
+    } else if constexpr (std::is_same_v<T, phi::Scalar>) {
+        const bool is_integer = value.dtype() == DataType::INT32 || value.dtype() == DataType::INT64;
+        return is_integer ? json_of(value.template to<int64_t>()) : json_of(value.template to<double>());
+    } else if constexpr (std::is_same_v<T, phi::IntArray>) {
+        return json_of(value.GetData());
+    } else {
+        std::string items;
+        for (const typename T::value_type& item : value) items += (items.empty() ? "" : ",") + json_of(item);
+        return "[" + items + "]";
+    }
+}
+
 }  // namespace
+
+std::string json_string(const std::string& text) {
+    std::string result = "\"";
+    for (const unsigned char it : text) {
+        char escaped[8];
+        std::snprintf(escaped, sizeof escaped, it < ' ' || it > '~' || it == '"' || it == '\\' ? "\\u%04x" : "%c", it);
+        result += escaped;
+    }
+    return result + '"';
+}
+
+std::string Call::attributes_as_json() const {
+    std::string items;
+    for (size_t i = 0; i < attributes_.size(); ++i) {
+        with_type(signature_.attributes[i], [&](auto* tag) {
+            const auto* value = static_cast<const Pointee<decltype(tag)>*>(attributes_[i]);
+            items += (i ? "," : "") + (value ? json_of(*value) : "null");
+        });
+    }
+    return "[" + items + "]";
+}
 
 std::optional<Signature> Signature::of(const Kernel& kernel) {
     if (kernel.GetKernelRegisteredType() != phi::KernelRegisteredType::FUNCTION) return std::nullopt;

@@ -49,6 +49,7 @@ public:
     Arguments arguments() const;
     // Returns false if one is not known yet, or is of a kind that a substitute cannot take.
     bool read_attributes(substitute::Value* values, double (*number_of)(DataType)) const;
+    std::string attributes_as_json() const;
     // Calls that agree in this pass or fail together.
     uint64_t class_hash() const;
 
@@ -59,6 +60,8 @@ private:
     size_t stack_words_ = 0;
     Few<const void*> attributes_;  // One is null if an executor gives it as a tensor.
 };
+
+std::string json_string(const std::string& text);
 
 inline uint64_t mixed(uint64_t hash, uint64_t value) {
     hash = (hash ^ value) * 0x9e3779b97f4a7c15;

@@ -153,6 +153,7 @@ public:
             const bool may_overflow = std::isinf(actual) && std::copysign(1, actual) * expected + allowed > own.largest;
             if (!(std::abs(expected) <= tolerance_.largest) || !std::isfinite(allowed) || may_overflow) continue;
             if (!(std::abs(actual - expected) <= allowed) && !wrong++) first = i;
+            if (!wrong && std::abs(expected) > std::abs(expected_[first])) first = i;
             could_fail |= std::abs(expected) > allowed || !is_float(dtype_);
             // Rounding errors have no direction, so their weighted sum grows only as a random walk does.
             const double weight = allowed > 0 ? expected / allowed : 0;
@@ -160,19 +161,20 @@ public:
                 squares += weight * weight;
         }
         const std::string name = formatted(starts_.empty() ? "output %zu" : "the step of output %zu", output);
+        const std::pair example(expected_[first], actual_[first]);
         if (wrong && std::all_of(actual_.begin(), actual_.end(), [](double it) { return it == 0; })) {
-            return Fault{"values", "returned zeros for " + name};
+            return Fault{"values", "returned zeros for " + name, example};
         }
         const std::string start = "returned wrong values for " + name;
         if (wrong) {
             const char* format = ": %zu of %zu sampled, such as %.6g where %.6g is right";
             return Fault{"values",
-                         start + formatted(format, wrong, expected_.size(), actual_[first], expected_[first])};
+                         start + formatted(format, wrong, expected_.size(), actual_[first], expected_[first]), example};
         }
         if (std::abs(drift) > tolerance_.systematic / tolerance_.guard * total + 0.5 * std::sqrt(squares)) {
             const char* format = ": they are %.1f%% too %s on average";
             return Fault{"values",
-                         start + formatted(format, 100 * std::abs(drift) / squares, drift > 0 ? "large" : "small")};
+                         start + formatted(format, 100 * std::abs(drift) / squares, drift > 0 ? "large" : "small"), example};
         }
         return std::nullopt;
     }

@@ -18,6 +18,7 @@ std::map<DataType, Tolerance>& tolerances();
 
 struct Fault {
     std::string kind, reason;
+    std::optional<std::pair<double, double>> expected_and_actual{};  // This is for one of the wrong values.
 };
 
 // While a call runs through the device's float32 kernel, this is its own dtype, to which its tensors have been rounded.

@@ -42,6 +42,7 @@ struct Rule {
     std::string objection;  // It says why the device's own kernel must not be called.
     std::string last_words;
     bool is_random = false, has_many_answers = false, has_ties = false, is_optimizer = false, is_product = false;
+    bool is_missing = false;  // Stock Paddle raises for want of this kernel.
     bool writes_into_view = false, needs_scratch_only_if_empty = false;
     std::vector<int> uncompared, keeps_float32, scratch;
     int64_t most_values = 0;
@@ -52,7 +53,7 @@ struct Rule {
     std::optional<Saved> saved;
 };
 
-enum Tally { kOnDevice, kOnHost, kWidenedOnDevice, kUnchecked, kSubstituted, kSubstitutedUnchecked, kHostNanoseconds, kTallyCount };
+enum Tally { kOnDevice, kOnHost, kWidenedOnDevice, kUnchecked, kSubstituted, kSubstitutedUnchecked, kHostNanoseconds, kHostBytes, kTallyCount };
 
 // The kernels that serve a call in one precision.
 struct Twins {
@@ -69,7 +70,8 @@ struct Entry : Rule {
     const std::atomic<bool>* is_enabled;
     const substitute::Offer* offer = nullptr;
     const substitute::Substitute* substitute = nullptr;  // It is tried first, and the route serves what it declines.
-    std::atomic<bool> is_disabled{false}, has_objected{false}, uses_substitute{false};
+    std::atomic<bool> is_disabled{false}, has_given_notice{false}, uses_substitute{false};
+    bool is_fatal = false;  // It has ended an earlier run of the doctor's.
     std::array<std::atomic<int64_t>, kTallyCount> tallies{};
 
     DataType dtype() const { return DataType(std::get<2>(key)); }

@@ -3,6 +3,8 @@
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/set.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
@@ -16,6 +18,7 @@
 #include "serve.h"
 #include "substituted_call.h"
 #include "table.h"
+#include "watch.h"
 
 namespace nb = nanobind;
 using namespace nd::table;
@@ -46,8 +49,12 @@ void set_enabled(Replacement& replacement, bool is_enabled, bool has_other_threa
 nb::list taken_notices() {
     nb::list notices;
     for (const Notice& it : take_notices()) {
-        const nb::bytes reason(it.reason.data(), it.reason.size());  // A device's words may be in any encoding.
-        notices.append(nb::make_tuple(entries()[it.entry]->name, it.kind, reason, it.call, it.is_of_substitute));
+        const auto bytes_of = [](const std::string& text) { return nb::bytes(text.data(), text.size()); };
+        nb::list inputs;
+        for (const std::string& input : it.inputs) inputs.append(bytes_of(input));
+        // A device's words may be in any encoding.
+        notices.append(nb::make_tuple(entries()[it.entry]->name, it.fault.kind, bytes_of(it.fault.reason), it.call,
+                                      it.is_of_substitute, it.fault.expected_and_actual, it.spelt_call, inputs));
     }
     return notices;
 }
@@ -124,6 +131,7 @@ NB_MODULE(_table, module) {
         .FIELD(Rule, reference)
         .FIELD(Rule, objection)
         .FIELD(Rule, last_words)
+        .FIELD(Rule, is_missing)
         .FIELD(Rule, is_random)
         .FIELD(Rule, has_many_answers)
         .FIELD(Rule, has_ties)
@@ -173,6 +181,11 @@ NB_MODULE(_table, module) {
         for (Entry* entry : entries()) {
             entry->uses_substitute = entry->substitute && nb::cast<bool>(is_used(entry->name, std::get<0>(entry->key)));
         }
+    });
+    module.def("watch", [](uintptr_t board, size_t slots, size_t slot_bytes, bool keeps_inputs,
+                           const std::set<std::string>& fatal_calls, const std::set<std::string>& fatal_kernels) {
+        watch = {reinterpret_cast<char*>(board), slots, slot_bytes, keeps_inputs, fatal_calls};
+        for (Entry* entry : entries()) entry->is_fatal = fatal_kernels.count(entry->name);
     });
     module.def("set_capturing", [](bool is_capturing) { settings.is_capturing = is_capturing; });
     module.def("watch_captured_graph",

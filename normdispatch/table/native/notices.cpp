@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <sstream>
 
+#include "watch.h"
+
 namespace nd::table {
 namespace {
 
@@ -21,6 +23,7 @@ std::atomic<Node*> latest{nullptr};
 struct sigaction earlier_actions[NSIG];
 
 void on_fatal_signal(int number, siginfo_t* information, void*) {
+    Posting::mark_as_crashed();
     if (const Entry* entry = std::exchange(running, nullptr)) {
         [[maybe_unused]] const auto written = write(STDERR_FILENO, entry->last_words.data(), entry->last_words.size());
     }

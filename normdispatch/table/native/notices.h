@@ -5,14 +5,18 @@
 #include <string>
 #include <vector>
 
-#include "entry.h"
+#include "check.h"
 
 namespace nd::table {
 
 struct Notice {
     size_t entry;
-    std::string kind, reason, call;
+    Fault fault;
+    std::string call;
     bool is_of_substitute = false;
+    // These are for the doctor. An input that is absent, or only a shape, has no bytes.
+    std::string spelt_call{};
+    std::vector<std::string> inputs{};
 };
 
 // It is called, on any thread, after a notice has been added.

@@ -10,16 +10,21 @@
 #include "memory.h"
 #include "notices.h"
 #include "substituted_call.h"
+#include "watch.h"
 
 namespace nd::table {
 namespace {
 
 constexpr size_t kLongestReason = 200;
+constexpr int64_t kMostValuesKept = 1 << 24;
 // A substitute may be a hundred times as fast as its reference, so it is checked so many times less often.
 constexpr int64_t kPatienceWithSubstitutes = 16;
 
 // A check's own casts must not go to the substitutes that it judges.
 thread_local bool is_checking __attribute__((tls_model("initial-exec"))) = false;
+
+// It counts the entries that this thread is inside.
+thread_local int depth __attribute__((tls_model("initial-exec"))) = 0;
 
 template <class T>
 struct Holding {
@@ -41,6 +46,36 @@ struct Failure {
                              ") " + reason);
 }
 
+bool has_private_layout(const Tensors& call) {
+    const auto is_private = [](const Tensor* it) { return it && it->storage_properties_initialized(); };
+    return std::any_of(call.inputs.begin(), call.inputs.end(), is_private) ||
+           std::any_of(call.outputs.begin(), call.outputs.end(), is_private);
+}
+
+// The inputs must be as the kernel got them.
+void give_notice(Entry& entry, const Call& call, const Fault& fault) {
+    Notice notice{entry.index, fault, describe(entry, call)};
+    const bool is_first = !entry.has_given_notice.exchange(true);
+    if (watch.board) notice.spelt_call = spelt_out(entry, call);
+    for (const Tensor* it : call.inputs) {
+        if (!watch.keeps_inputs || !is_first || has_private_layout(call) || size_of(call) > kMostValuesKept) break;
+        std::string& bytes = notice.inputs.emplace_back(has_values(it) ? span_of(*it) * phi::SizeOf(it->dtype()) : 0, 0);
+        if (has_values(it)) read(*it, 0, span_of(*it), bytes.data(), *call.context);
+    }
+    add_notice(std::move(notice));
+}
+
+using Clock = std::chrono::steady_clock;
+
+void count_host_run(Entry& entry, const Tensors& call, Clock::time_point start) {
+    entry.count(kOnHost), entry.count(kHostNanoseconds, (Clock::now() - start) / std::chrono::nanoseconds(1));
+    const auto add_bytes = [&](const Tensor* it) {
+        if (has_values(it)) entry.count(kHostBytes, it->numel() * phi::SizeOf(it->dtype()));
+    };
+    std::for_each(call.inputs.begin(), call.inputs.end(), add_bytes);
+    std::for_each(call.outputs.begin(), call.outputs.end(), add_bytes);
+}
+
 bool is_capturing() {
     void* const* graph = settings.graph_being_captured;
     return settings.is_capturing || (graph && *graph);
@@ -57,12 +92,6 @@ std::string summary_of(std::string text) {
     if (const size_t start = text.find(heading); start != text.npos) text.erase(0, start + heading.size());
     text.erase(0, text.find_first_not_of(" \n"));
     return text.substr(0, std::min({text.find('\n'), text.find(" (at "), kLongestReason}));
-}
-
-bool has_private_layout(const Tensors& call) {
-    const auto is_private = [](const Tensor* it) { return it && it->storage_properties_initialized(); };
-    return std::any_of(call.inputs.begin(), call.inputs.end(), is_private) ||
-           std::any_of(call.outputs.begin(), call.outputs.end(), is_private);
 }
 
 // A forward and its gradient share this record, for inputs of one class of shape.
@@ -98,11 +127,10 @@ public:
 
     void deliver() {
         copy.write_back();
-        entry_.count(kOnHost), entry_.count(kHostNanoseconds, (Clock::now() - start_) / std::chrono::nanoseconds(1));
+        count_host_run(entry_, arguments_, start_);
     }
 
 private:
-    using Clock = std::chrono::steady_clock;
     const Clock::time_point start_ = Clock::now();
     Entry& entry_;
     const Arguments arguments_;
@@ -134,6 +162,7 @@ void run_widened(Entry& entry, const Call& call) {
 std::optional<Failure> attempt(const Entry& entry, const Call& call, uint64_t allocated_outputs) {
     try {
         const Holding inside(running, &entry);
+        const Posting posting(entry, call);
         run_original(entry, call);
     } catch (const std::exception& error) {
         if (is_out_of_memory(error.what())) throw;
@@ -168,7 +197,7 @@ void recover(Entry& entry, const Call& call, Record& record, const Failure& fail
     if (settings.is_strict) refuse(entry, call, failure.fault.reason);
     record.is_quarantined = true;
     if (!entry.pair.empty()) record_of_pair(entry, call).is_quarantined = true;
-    add_notice({entry.index, failure.fault.kind, failure.fault.reason, describe(entry, call)});
+    give_notice(entry, call, failure.fault);
     for (size_t i = 0; i < call.outputs.size() && !is_restored; ++i) {
         if (overwritten_input(call, i) >= 0) {
             refuse(entry, call, failure.fault.reason + ". It works in place, so the CPU cannot take this call over");
@@ -187,6 +216,7 @@ void run_checked(Entry& entry, const Call& call, Record& record) {
     if (!failure && !has_private_layout(call)) {
         try {
             const Holding inside(running, &entry);  // An asynchronous kernel fails only when it is waited for.
+            const Posting posting(entry, call);
             call.context->Wait();
         } catch (const std::exception& error) {
             failure = Failure{{"raised", "raised " + summary_of(error.what())}, std::current_exception()};
@@ -201,7 +231,7 @@ void run_checked(Entry& entry, const Call& call, Record& record) {
     record.allocated_outputs = allocated;
     record.add_check(size, check.is_conclusive());
     const bool was_unchecked = record.is_unchecked.exchange(!check.has_reference());
-    if (check.is_too_large() && !was_unchecked) add_notice({entry.index, "too large", "", describe(entry, call)});
+    if (check.is_too_large() && !was_unchecked) add_notice({entry.index, {"too large", ""}, describe(entry, call)});
     entry.count(check.has_reference() ? kOnDevice : kUnchecked);
 }
 
@@ -249,7 +279,7 @@ bool run_substitute(Entry& entry, const Call& call) {
             due->check.restore();
             if (settings.is_strict) refuse(entry, call, fault->reason, "cpu");
             record.is_quarantined = true;
-            add_notice({entry.index, fault->kind, fault->reason, describe(entry, call), true});
+            add_notice({entry.index, *fault, describe(entry, call), true});
             return false;
         }
         record.add_check(size, due->check.is_conclusive(), kPatienceWithSubstitutes);
@@ -259,22 +289,34 @@ bool run_substitute(Entry& entry, const Call& call) {
     return true;
 }
 
+// The guard mends these without a word, but they are faults of stock Paddle's.
+void tell_the_doctor(Entry& entry, const Call& call) {
+    if (entry.has_given_notice || depth > 1) return;
+    if (entry.is_fatal && watch.fatal_calls.count(spelt_out(entry, call))) give_notice(entry, call, {"fatal", ""});
+    else if (entry.is_missing) give_notice(entry, call, {"missing", "is missing"});
+    else if (needs_scratch(entry, call)) add_notice({entry.index, {"scratch", ""}, ""});
+}
+
 void route(Entry& entry, const Call& call) {
-    if (entry.uses_substitute && *entry.is_enabled && !running && !is_checking && run_substitute(entry, call)) return;
+    const Holding inner(depth, depth + 1);
+    if (watch.board) tell_the_doctor(entry, call);
+    else if (entry.uses_substitute && *entry.is_enabled && !running && !is_checking && run_substitute(entry, call)) return;
     const bool has_original = entry.route == Route::kChecked || entry.route == Route::kUnchecked;
     // An executor that was built before `undo` still comes here.
     if (has_original && !*entry.is_enabled) return call.run(entry.original);
-    if (entry.route == Route::kHost || (entry.is_disabled && entry.route == Route::kChecked)) {
-        if (!entry.objection.empty() && !entry.has_objected.exchange(true)) {
-            add_notice({entry.index, "refused", entry.objection, describe(entry, call)});
-        }
+    if (entry.route == Route::kHost || ((entry.is_disabled || entry.is_fatal) && entry.route == Route::kChecked)) {
+        if (!entry.objection.empty() && !entry.has_given_notice) give_notice(entry, call, {"refused", entry.objection});
         return run_on_host(entry, call);
     }
     if (entry.route == Route::kWidened) return run_widened(entry, call);
     // One kernel may call another, and is then judged as a whole.
     if (entry.route == Route::kChecked && !running) return run_guarded(entry, call);
     const Holding inside(running, &entry);
+    if (!watch.board || depth > 1) return run_original(entry, call);
+    const Posting posting(entry, call);
+    const auto start = Clock::now();
     run_original(entry, call);
+    if (is_cpu(call.context->GetPlace())) count_host_run(entry, call, start);
 }
 
 [[noreturn]] void raise_in_python(const std::exception& error) {

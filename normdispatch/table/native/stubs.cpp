@@ -10,7 +10,7 @@ asm(R"(
     .globl nd_table_stubs
 nd_table_stubs:
     .set .Lindex, 0
-    .rept 16384
+    .rept 32768
     endbr64
     movl $.Lindex, %r11d
     jmp .Lsave_registers
@@ -42,7 +42,7 @@ extern "C" char nd_table_stubs[];
 
 namespace nd::table {
 
-static_assert(kStubCount == 16384 && sizeof(Registers) == 120, "The assembly above has these figures.");
+static_assert(kStubCount == 32768 && sizeof(Registers) == 120, "The assembly above has these figures.");
 
 void* stub_address(size_t index) { return nd_table_stubs + 16 * index; }
 

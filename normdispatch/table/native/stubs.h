@@ -8,7 +8,7 @@
 
 namespace nd::table {
 
-constexpr size_t kStubCount = 16384;
+constexpr size_t kStubCount = 32768;
 constexpr size_t kIntegerRegisters = 6, kFloatRegisters = 8, kMostStackWords = 48;
 
 // A call's arguments, where the System V convention for x86-64 has put them.

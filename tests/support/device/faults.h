@@ -1,6 +1,6 @@
 // Planted faults, read from TEST_DEVICE_FAULTS: a list of kernel:when=fault. The device has only the kernels listed.
 //   when:  always, never, rank2, rank3, rank4 (every input has that rank), large (4,096 results or more),
-//          past1000 (over 1,000 results), later (from its 21st call on)
+//          past1000 (over 1,000 results), later (from its 21st call on), past20 (its first value is over 20)
 //   fault: none, unallocated, zeros, wrong, off (by 5%), off10 (by 10%), negated, nan, raises, crashes, aborts, hangs
 #pragma once
 
@@ -24,6 +24,8 @@ inline std::string planted_fault(const std::string& kernel, std::vector<const ph
     static std::map<std::string, int> calls;
     const bool is_counted = listed_faults().find("," + kernel + ":later") != std::string::npos;
     if (is_counted && ++calls[kernel] > 20) conditions.push_back("later");
+    const bool asks_for_values = listed_faults().find("," + kernel + ":past20") != std::string::npos;
+    if (asks_for_values && *inputs.front()->data<float>() > 20) conditions.push_back("past20");
     if (size >= 4096) conditions.push_back("large");
     if (size > 1000) conditions.push_back("past1000");
     if (inputs.front()->dims().size() == inputs.back()->dims().size()) {
