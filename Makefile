@@ -39,14 +39,14 @@ TESTS_quick-rest = $(addprefix tests/,cpu/test_cpu_cases.py models/core released
 	$(addprefix tests/vendor/test_,on_cpu.py rules.py signatures.py support_table.py) \
 	-k "not paddle_tools and not avx512"
 
-.PHONY: demo dist doctor llama ocr bench bench-models bench-sycl model-families quick test test-all lint test-models test-packaging test-large test-native test-sycl \
+.PHONY: demo docs docs-update dist doctor llama ocr bench bench-models bench-sycl model-families quick test test-all lint test-models test-packaging test-large test-native test-sycl \
 	test-sanitized test-each-isa test-nlp2 test-dist gpu-check clean
 .SECONDARY:
 .DELETE_ON_ERROR:
 .SECONDEXPANSION:
 
 demo: .venv/demo/.ready
-	.venv/demo/bin/python examples/demo.py
+	PYTHONPATH=tests .venv/demo/bin/python examples/demo.py
 
 doctor: .venv/demo/.ready
 	PYTHONPATH=tests .venv/demo/bin/python examples/doctor/on_faulty_device.py
@@ -57,26 +57,43 @@ llama: .venv/nlp/.ready
 ocr: .venv/paddlex/.ready
 	.venv/paddlex/bin/python examples/ocr/demo.py
 
+# A whole run replaces the figures that the manual shows.
+BENCH_whole_models = PYTHONPATH=benchmarks:examples .venv/nlp/bin/python benchmarks/whole_models/run.py \
+	.venv/nlp/bin/python .venv/bench/bin/python
+BENCH_small_calls = .venv/bench/bin/python benchmarks/run.py --only small_calls
+BENCH_products = .venv/nlp/bin/python benchmarks/products.py
+BENCH_patched_models = PYTHONPATH=tests .venv/nlp/bin/python benchmarks/patched_models.py
+BENCH_vision_language = .venv/paddlex/bin/python benchmarks/vision_language.py
+record-%: .venv/bench/.ready .venv/nlp/.ready .venv/paddlex/.ready
+	$(BENCH_$*) > build/$*.txt
+	cp build/$*.txt benchmarks/results/
+	cat build/$*.txt
+
 bench: .venv/bench/.ready .venv/nlp/.ready .venv/paddlex/.ready
 	.venv/bench/bin/python benchmarks/run.py $(ARGS)
-	$(if $(ARGS),,.venv/nlp/bin/python benchmarks/decoder_layers.py)
-	$(if $(ARGS),,PYTHONPATH=tests .venv/nlp/bin/python benchmarks/patched_models.py)
-	$(if $(ARGS),,PYTHONPATH=tests .venv/nlp/bin/python benchmarks/enable.py)
-	$(if $(ARGS),,PYTHONPATH=examples/ocr .venv/paddlex/bin/python benchmarks/predictor.py)
-	$(if $(ARGS),,.venv/paddlex/bin/python benchmarks/vision_language.py)
-	$(if $(ARGS),,.venv/nlp/bin/python benchmarks/products.py)
-	$(if $(ARGS),,$(MAKE) bench-models)
+ifndef ARGS
+	.venv/nlp/bin/python benchmarks/decoder_layers.py
+	PYTHONPATH=tests .venv/nlp/bin/python benchmarks/enable.py
+	PYTHONPATH=examples/ocr .venv/paddlex/bin/python benchmarks/predictor.py
+	$(MAKE) $(addprefix record-,whole_models small_calls products patched_models vision_language) docs-update
+endif
 
 bench-models: .venv/bench/.ready .venv/nlp/.ready
-	PYTHONPATH=benchmarks:examples .venv/nlp/bin/python benchmarks/whole_models/run.py .venv/nlp/bin/python .venv/bench/bin/python $(ARGS)
+	$(BENCH_whole_models) $(ARGS)
+
+docs: .venv/docs/.dependencies
+	.venv/docs/bin/mkdocs build --strict
+
+docs-update: .venv/newest/.ready
+	.venv/newest/bin/python tools/update_docs.py
 
 # The page keeps its text up to the first table, and is replaced only if no family fails.
 model-families: .venv/nlp/.ready .venv/formers/.ready
-	sed '/^## /,$$d' docs/model-families.md > build/model-families.md
+	sed '/^## /,$$d' docs/reference/model-families.md > build/model-families.md
 	.venv/nlp/bin/python tools/model_families.py paddlenlp >> build/model-families.md
 	echo >> build/model-families.md
 	.venv/formers/bin/python tools/model_families.py paddleformers >> build/model-families.md
-	mv build/model-families.md docs/model-families.md
+	mv build/model-families.md docs/reference/model-families.md
 
 quick: .venv/newest/.ready
 	$(MAKE) $(IN_PARALLEL) lint test-part-quick-ops test-part-quick-rest
@@ -85,7 +102,7 @@ quick: .venv/newest/.ready
 test:
 	$(MAKE) $(IN_PARALLEL) test-part-doctor test-part-ops test-part-devices test-library-nlp test-part-reliability \
 		test-part-diagnostics test-part-cuda test-part-table lint test-packaging test-library-formers test-library-paddlex \
-		test-library-diffusers
+		test-library-diffusers docs
 
 test-all: test
 	$(MAKE) $(IN_PARALLEL) test-on-oldest test-on-paddle31 test-on-paddle32 test-nlp2 test-dist

@@ -45,7 +45,7 @@ def _arrays(rows: int, width: int) -> dict[str, Any]:
     return {"x": peers.normal(rows, width), "weight": weight, "bias": bias}
 
 
-def _forward_times(rows: int, width: int, dtype: str) -> dict[str, float]:
+def forward_times(rows: int, width: int, dtype: str) -> dict[str, float]:
     arrays = _arrays(rows, width)
     x, weight, bias = (peers.to_paddle(array, dtype) for array in arrays.values())
     torch_x, torch_weight, torch_bias = (peers.to_torch(array, dtype) for array in arrays.values())
@@ -69,7 +69,7 @@ def forward(board: Scoreboard) -> None:
     for dtype in DTYPES:
         board.section(f"layer_norm forward, {dtype}, {torch.get_num_threads()} thread(s)", COLUMNS)
         for rows, width in ((1, 768), (128, 768), (4096, 1024), (16384, 1024)):
-            times = _forward_times(rows, width, dtype)
+            times = forward_times(rows, width, dtype)
             ratios = [against_paddle(times) if rows == 1 else speed_up(times, 1.5)]
             if rows * width * peers.ITEM_BYTES[dtype] >= 16 * MIB:
                 ratios.append(against_memcpy(times, 1.3))

@@ -15,7 +15,6 @@ import attention_memory
 import batch_norm
 import group_norm
 import guard
-import headline
 import layer_norm
 import masked_mean
 import masks
@@ -24,8 +23,8 @@ import peers
 import rms_norm
 import robustness
 import scaling
+import small_calls
 import syncing
-from plot import plot_speed_ups
 from timing import Scoreboard
 
 PER_THREAD_COUNT = {
@@ -55,15 +54,15 @@ ONCE = {
     "scaling": scaling.ten_times,
     "sync": syncing.two_ranks,
     "merge": syncing.merging,
+    "small_calls": small_calls.measure,
 }
 
 
 def main() -> None:
-    names = [*ONCE, *PER_THREAD_COUNT, "headline"]
+    names = [*ONCE, *PER_THREAD_COUNT]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=[*names, *headline.ROWS], default=names)
+    parser.add_argument("--only", nargs="+", choices=names, default=names)
     parser.add_argument("--threads", nargs="+", type=int, default=sorted({1, os.cpu_count() or 1}))
-    parser.add_argument("--plot", metavar="FILE", help="draw the speed-ups, as in docs/speed.png")
     arguments = parser.parse_args()
 
     print(f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}")
@@ -72,15 +71,11 @@ def main() -> None:
     for name in arguments.only:
         if name in ONCE:
             ONCE[name](board)
-        elif name in PER_THREAD_COUNT:
+        else:
             for threads in arguments.threads:
                 peers.use_threads(threads)
                 PER_THREAD_COUNT[name](board)
-    if rows := [name for name in headline.ROWS if {name, "headline"}.intersection(arguments.only)]:
-        headline.measure(board, rows)
     print(board.summary())
-    if arguments.plot:
-        plot_speed_ups({title: it for title, it in board.speed_ups.items() if "thread" in title}, arguments.plot)
     served = [*nd.stats().calls, *nd.stats().backward_calls]
     if others := {backend for _, backend in served} - {"cpu"}:
         raise SystemExit(f"some calls ran on {', '.join(others)}, so these are not the cpu backend's figures")

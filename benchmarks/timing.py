@@ -100,7 +100,6 @@ class Scoreboard:
     def __init__(self) -> None:
         self.targets = 0
         self.misses: list[str] = []
-        self.speed_ups: dict[str, list[float]] = {}  # by section, over the fastest peer
         self._title = ""
         self._columns: Sequence[str] = ()
 
@@ -108,16 +107,14 @@ class Scoreboard:
         self._title, self._columns = title, columns
         print(f"\n{title}")
         if columns:
-            print(f"{'microseconds':<32}" + "".join(f"{name:>11}" for name in columns))
+            print(f"{'microseconds':<40}" + "".join(f"{name:>11}" for name in columns))
 
     def row(self, label: str, times: Mapping[str, float], ratios: Sequence[Ratio]) -> None:
         cells = "".join(
             f"{times[name]:>11,.{int(times[name] < 1000)}f}" if name in times else f"{'-':>11}"
             for name in self._columns
         )
-        print(f"{label:<32}{cells}  {', '.join(map(str, ratios))}", flush=True)
-        if OURS in times and times.keys() - {OURS, MEMCPY}:
-            self.speed_ups.setdefault(self._title, []).append(speed_up(times, 1).value)
+        print(f"{label:<40}{cells}  {', '.join(map(str, ratios))}", flush=True)
         self.targets += len(ratios)
         self.misses += [f"{self._title}: {label}: {ratio}" for ratio in ratios if ratio.missed]
 

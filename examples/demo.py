@@ -1,53 +1,53 @@
-"""Show the device, the backend that normdispatch chooses there, and its error and speed beside composed Paddle."""
+"""Run a model in bfloat16 and on a faulty device, without normdispatch and with it. `make demo` runs this."""
 
-import functools
-import timeit
+import os
+import subprocess
+import sys
 import warnings
-from collections.abc import Callable
 
 import numpy as np
+from numpy.typing import NDArray
 
-warnings.filterwarnings("ignore", "No ccache found")  # Paddle says this on import; nothing here compiles
+warnings.filterwarnings("ignore", "No ccache found")  # Paddle says this on import.
 
 import paddle  # noqa: E402
 
 import normdispatch as nd  # noqa: E402
-
-EPSILON = 1e-6
-SHAPES = [(1, 4096), (128, 4096), (2048, 4096)]
+from support.devices import device_environment  # noqa: E402
 
 
-def composed_paddle(x: paddle.Tensor, weight: paddle.Tensor, epsilon: float) -> paddle.Tensor:
-    return paddle.rsqrt((x * x).mean(-1, keepdim=True) + epsilon) * x * weight
+def output_of_the_model(device: str, dtype: str) -> NDArray[np.float32]:
+    paddle.set_device("cpu")
+    paddle.seed(0)
+    model = paddle.nn.TransformerEncoderLayer(64, nhead=4, dim_feedforward=256, activation="gelu")
+    model.eval()
+    x = paddle.randn([2, 16, 64])
+    paddle.set_device(device)
+    model.to(device, dtype)
+    return np.asarray(model(x.to(device, dtype)).astype("float32").numpy())
 
 
-def microseconds(function: Callable[[], object]) -> float:
-    function()
-    calls = max(1, int(0.02 / timeit.timeit(function, number=1)))
-    return min(timeit.repeat(function, number=calls, repeat=5)) / calls * 1e6
-
-
-def compare(shape: tuple[int, int]) -> None:
-    x, weight = paddle.randn(shape), paddle.rand(shape[-1:])
-    exact = x.numpy().astype(np.float64)
-    exact = exact / np.sqrt((exact * exact).mean(-1, keepdims=True) + EPSILON) * weight.numpy()
-    calls = [functools.partial(function, x, weight, EPSILON) for function in (nd.rms_norm, composed_paddle)]
-    errors = [np.abs(call().numpy() - exact).max() for call in calls]
-    ours, theirs = map(microseconds, calls)
-    size = f"{shape[0]} x {shape[1]}"
-    print(f"{size:>12}{errors[0]:>10.1e}{errors[1]:>10.1e}{ours:>11,.0f}{theirs:>11,.0f}{theirs / ours:>9.1f}x")
+def compare(device: str, dtype: str) -> None:
+    right = output_of_the_model("cpu", "float32")
+    print("  Stock Paddle:      ", end="")
+    try:
+        print(f"its largest error is {np.abs(output_of_the_model(device, dtype) - right).max():.1g}")
+    except RuntimeError as error:
+        print(f"{str(error).partition('. ')[0]}.")
+    with nd.enable(), warnings.catch_warnings(record=True) as caught:
+        print(f"  Under nd.enable(): its largest error is {np.abs(output_of_the_model(device, dtype) - right).max():.1g}")
+    for it in caught:
+        print(f"  {it.category.__name__}: {it.message}")
 
 
 def main() -> None:
-    x = paddle.ones([1, 4096])
-    print(f"Paddle {paddle.__version__}, device {nd.device_of(x)}\n")
-    print(nd.explain(nd.rms_norm, x, x[0]))
-    print(f"\n{'float32':>12}{'largest error':>20}{'microseconds':>22}")
-    print(f"{'':>12}{'ours':>10}{'Paddle':>10}{'ours':>11}{'Paddle':>11}{'speed-up':>10}")
-    for shape in SHAPES:
-        compare(shape)
-    print(f"\n{nd.stats()}")
+    print("A transformer layer in bfloat16 on the CPU, against float32:")
+    compare("cpu", "bfloat16")
+    print("\nThe same layer in float32, on a test device whose GELU is 10% too large:", flush=True)
+    # Paddle loads its devices on import, so this part needs a new process.
+    device = device_environment("acme", "gelu:always=off10,contiguous:never=none")
+    subprocess.run([sys.executable, __file__, "acme"], env=os.environ | device | {"GLOG_minloglevel": "1"}, check=True)
 
 
 if __name__ == "__main__":
-    main()
+    compare(sys.argv[1], "float32") if sys.argv[1:] else main()

@@ -1,4 +1,4 @@
-"""Generate text with PaddleNLP's Llama on the CPU, stock, enabled and patched, in two dtypes, and compare tokens and speed.
+"""Generate text with PaddleNLP's Llama on the CPU, stock, enabled and patched, and compare tokens and speed.
 
 Usage: python examples/llama.py [--model FOLDER] [--prompt TEXT] [--tokens N] [--repeats N]
                                 [--prefill N] [--prefill-repeats N]

@@ -28,9 +28,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
     if not words or (words[0].startswith("-") and words[0] not in ("-h", "--help", "--version")):
         words.insert(0, "report")
-    options = (parser := _parser()).parse_args(words)
+    options = (grammar := parser()).parse_args(words)
     if options.command == "run":
-        return run(_script_of(options) or parser.error("run needs a script, or -m and a module"))
+        return run(_script_of(options) or grammar.error("run needs a script, or -m and a module"))
     result: Printable | None
     try:
         with heeding_signals():
@@ -61,7 +61,8 @@ def _run(options: argparse.Namespace) -> tuple[Printable, int]:
         sys.path.append(os.getcwd())  # It goes last, so that a checkout does not hide the installed package.
     with open_workers(imports=options.imports, time_limit=options.time_limit) as workers:
         if options.command == "report":
-            return Report(**vars(make_report(workers, options.device, options.op, options.dtype, options.bench, options.save))), 0
+            found = make_report(workers, options.device, options.op, options.dtype, options.bench, options.save)
+            return Report(**vars(found)), 0
         check = make_check(workers, options.backend, options.device, options.op, options.dtype)
     return Check(**vars(check)), 0 if check.passed else _FAILED
 
@@ -76,7 +77,7 @@ def _print(result: Printable, form: str | None) -> None:
     sys.stdout.flush()
 
 
-def _parser() -> argparse.ArgumentParser:
+def parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="normdispatch", description="Find out what a device or a backend really does."
     )
@@ -100,7 +101,7 @@ def _parser() -> argparse.ArgumentParser:
         )
     doctor = commands.add_parser(
         "doctor",
-        help="find and cure the faulty kernels in your own script, which runs several times",
+        help="find and cure the faulty kernels in your own script, which runs a few times",
         usage="%(prog)s [options] (SCRIPT | -m MODULE) [its arguments ...]",
     )
     runner = commands.add_parser(
@@ -120,7 +121,9 @@ def _parser() -> argparse.ArgumentParser:
         help="optimizer steps, or else calls of a model, after which a run ends (default: %(default)d)",
     )
     for command in (report, doctor):
-        command.add_argument("--save", metavar="FOLDER", help="write a script for each faulty kernel there, for its vendor")
+        command.add_argument(
+            "--save", metavar="FOLDER", help="write a script for each faulty kernel there, for its vendor"
+        )
     for command in (report, check, doctor):
         command.add_argument(
             "--time-limit",

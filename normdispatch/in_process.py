@@ -78,7 +78,7 @@ def doctor(
     time_limit: float = DEFAULT_TIME_LIMIT,
     save: str | os.PathLike[str] | None = None,
 ) -> Diagnosis:
-    """Find the faulty kernels in a script, which runs several times. Print the result, or read its `faults` and `advice`.
+    """Find the faulty kernels in a script, which runs a few times. Print the result, or read its `faults` and `advice`.
 
     Args:
         script, arguments: The words that would follow `python`, such as "train.py", "--lr", 0.1 or "-m", "train".

@@ -1,4 +1,4 @@
-"""Patch a tiny model from every folder of an installed model library, and print the table for docs/model-families.md.
+"""Patch a tiny model from every folder of an installed model library, and print its table for the manual.
 
 Usage: model_families.py paddlenlp|paddleformers [folder ...]. It exits with 1 if a patched model differs from its
 stock self. Each folder gets a process of its own, since a config that did not shrink can exhaust memory.

@@ -1,4 +1,4 @@
-"""The support tables of docs/devices.md, from the entries: `python -m normdispatch_vendor.support_table`."""
+"""What each vendor supports, from the entries: `python -m normdispatch_vendor.support_table`."""
 
 from __future__ import annotations
 

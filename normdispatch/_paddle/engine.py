@@ -1,6 +1,6 @@
 """Paddle's backward engine: hooks, saved tensors, nested passes, and the wrappers that our graph nodes need.
 
-Each wrapper passes ordinary calls through unchanged. docs/architecture.md says why no node can do their work.
+Each wrapper passes ordinary calls through unchanged. docs/internals/gradients.md says why no node can do this.
 """
 
 from __future__ import annotations

@@ -16,7 +16,9 @@ from normdispatch.testing.findings import HANG, RUNNING
 ROW_OF = {name: row for row in (ROWS | VARIANTS).values() for name in (row.name, row.backward_name)}
 
 
-def audit_primitives(workers: Workers, device: str, skipped_ops: Collection[str] = (), rows: Mapping[str, Row] = ROWS) -> tuple[Primitive, ...]:
+def audit_primitives(
+    workers: Workers, device: str, skipped_ops: Collection[str] = (), rows: Mapping[str, Row] = ROWS
+) -> tuple[Primitive, ...]:
     """Try each primitive, except the backward of a faulty forward and the further forms of an op that hung."""
     variable = black_list_variable(device)
     black_list = workers.value_of(variable).split(",") if variable else []

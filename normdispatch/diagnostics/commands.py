@@ -14,9 +14,9 @@ from typing import Any
 from normdispatch.diagnostics.doctor import Examination
 from normdispatch.diagnostics.findings import Fault
 from normdispatch.diagnostics.render.doctor import entry_for
-from normdispatch.diagnostics.reproducers import folder_to_save_in
 from normdispatch.diagnostics.render.results import Diagnosis
 from normdispatch.diagnostics.render.terminal import announcing_runs, showing_progress
+from normdispatch.diagnostics.reproducers import folder_to_save_in
 from normdispatch.diagnostics.script import Script, checked_words
 from normdispatch.diagnostics.workers import Workers
 from normdispatch.sandbox.sandbox import open_sandbox
@@ -65,7 +65,13 @@ def _announce(fault: Fault) -> None:
     print(f"Found {label.text} {text}", file=sys.stderr, flush=True)
 
 
-def examine(words: Sequence[object], device: str | None, steps: int, time_limit: float, save: str | os.PathLike[str] | None = None) -> Diagnosis:
+def examine(
+    words: Sequence[object],
+    device: str | None,
+    steps: int,
+    time_limit: float,
+    save: str | os.PathLike[str] | None = None,
+) -> Diagnosis:
     """`words` are what would follow `python`."""
     texts, folder = checked_words(words), folder_to_save_in(save)
     with open_sandbox() as sandbox, announcing_runs(_WARNING) as on_run:

@@ -1,4 +1,4 @@
-"""Finds the faulty kernels that a script meets, by watching each call. docs/doctor.md has the method."""
+"""Finds the faulty kernels that a script meets, by watching each call. docs/reference/commands.md has the method."""
 
 from __future__ import annotations
 
@@ -32,7 +32,9 @@ _CPU, _DISABLE = "cpu", "NORMDISPATCH_DISABLE"
 class Examination:
     """`on_fault` is told of each fault as it is found. Reproducers go into `folder`."""
 
-    def __init__(self, script: Script, device: str | None, folder: Path | None, on_fault: Callable[[Fault], None]) -> None:
+    def __init__(
+        self, script: Script, device: str | None, folder: Path | None, on_fault: Callable[[Fault], None]
+    ) -> None:
         self._script, self._asked, self._folder, self._on_fault = script, device, folder, on_fault
         self._device = device or "unknown"
         self._kernels = Kernels(_CPU, [])
@@ -86,7 +88,8 @@ class Examination:
 
     def _watch(self, purpose: str, **setup: Any) -> Run:
         watch = {"fatal_calls": self._fatal_calls, "keeps_inputs": self._folder is not None}
-        return self._script.run(purpose, watch=watch, **{"on_sighting": self._add} | setup)
+        setup.setdefault("on_sighting", self._add)
+        return self._script.run(purpose, watch=watch, **setup)
 
     def _watch_until_it_survives(self) -> Run:
         """A kernel that ends a run goes to the CPU in the next. One of the CPU's own has nowhere to go."""
@@ -121,12 +124,16 @@ class Examination:
 
     def _named(self, fault: Fault) -> Fault:
         """A black list knows a kernel by its older name."""
-        listed = (it.listed for group in self._kernels.groups.values() for it in group if it.launched == fault.registered_name)
+        listed = (
+            it.listed for group in self._kernels.groups.values() for it in group if it.launched == fault.registered_name
+        )
         return replace(fault, kernel=next(listed, fault.registered_name))
 
     def _is_the_scripts_own(self, run: Run) -> bool:
         """Say whether it fails on the CPU too. That ends the examination, unless faults were found on the way."""
-        on_cpu = run if self._device == _CPU else self._watch("on the CPU itself", device=_CPU, on_sighting=lambda it: None)
+        on_cpu = (
+            run if self._device == _CPU else self._watch("on the CPU itself", device=_CPU, on_sighting=lambda it: None)
+        )
         if not on_cpu.failure or not {*on_cpu.devices} <= {_CPU}:
             return False
         if not self._sightings:
@@ -158,7 +165,9 @@ class Examination:
             if first_difference(run.records, reference.run.records):
                 reference.require_repeat()
             cure = search.cure(suspects) or []
-            run.unseen = {name: why for name, why in run.unseen.items() if not {*kernels.groups_of([name])} & {*suspects}}
+            run.unseen = {
+                name: why for name, why in run.unseen.items() if not {*kernels.groups_of([name])} & {*suspects}
+            }
             return [search.fault(name, cure) for name in cure]
         except ScriptError:  # The script does not repeat, so the notes name these kernels.
             return []
@@ -181,7 +190,9 @@ class Examination:
         fatal = tuple(f"device:paddle.{json.loads(it)['name']}" for it in self._fatal_calls)
         launched = {it.listed: it.launched for group in kernels.groups.values() for it in group}
         moved = kernels.groups_of(launched.get(str(it.kernel), "") for it in unseen)
-        remedies = [Remedy(_DISABLE, fatal)] * bool(fatal) + [Remedy(str(kernels.variable), tuple(kernels.entries(moved)))] * bool(moved)
+        remedies = [Remedy(_DISABLE, fatal)] * bool(fatal) + [
+            Remedy(str(kernels.variable), tuple(kernels.entries(moved)))
+        ] * bool(moved)
         settings = variables_for(remedies, lambda name: os.environ.get(name, ""))
         words = [f"{name}={shlex.quote(value)}" for name, value in settings.items()]
         command = " ".join([*words, "normdispatch run", shlex.join(map(printable, script.words))])
@@ -193,7 +204,9 @@ class Examination:
         listed = sorted(kernels.entries(it[0] for it in groups))
         # A listed kernel can lose a write through a view, so the list must give what the guarded run gave.
         stock = script.run("confirming the black list, without normdispatch", listed)
-        if stock.failure or (not unseen and (first_difference(stock.records, run.records) or first_missing(stock.records, run.records))):
+        if stock.failure or (
+            not unseen and (first_difference(stock.records, run.records) or first_missing(stock.records, run.records))
+        ):
             return Advice({}, (), names, (notes.listing_fails(listed),), command)
         variables = script.variables([*script.own_list, *listed])
         self._notes += [notes.own_list(*variables)] * bool(script.own_list)
@@ -213,5 +226,7 @@ def _on_cpu(run: Run) -> tuple[HostKernel, ...]:
     totals: dict[str, HostKernel] = {}
     for it in run.host_kernels.values():
         so_far = totals.get(it.kernel, HostKernel(it.kernel, 0, 0, 0))
-        totals[it.kernel] = HostKernel(it.kernel, so_far.calls + it.calls, so_far.seconds + it.seconds, so_far.bytes_copied + it.bytes_copied)
+        totals[it.kernel] = HostKernel(
+            it.kernel, so_far.calls + it.calls, so_far.seconds + it.seconds, so_far.bytes_copied + it.bytes_copied
+        )
     return tuple(sorted(totals.values(), key=lambda it: -it.seconds))

@@ -1,4 +1,4 @@
-"""The doctor's slow method, for what a watched run cannot see: move kernels to the CPU by the black list, and compare."""
+"""The doctor's method for what a watched run cannot see: move kernels to the CPU by the black list, and compare."""
 
 from __future__ import annotations
 
@@ -158,4 +158,6 @@ class Halving:
             self._notes.append(notes.own_list(*variables))
         cured, uncured = (tuple(str(it.kernel or it.layer) for it in some) for some in (self._cured, self._uncured))
         advice = Advice(variables, cured, uncured, tuple(self._caveats)) if cured or uncured else None
-        return DoctorFindings(self._device, script.runs, (*self._cured, *self._uncured), advice, (*self._notes, notes.halving(self._why)))
+        return DoctorFindings(
+            self._device, script.runs, (*self._cured, *self._uncured), advice, (*self._notes, notes.halving(self._why))
+        )

@@ -5,31 +5,41 @@ from __future__ import annotations
 import collections
 import functools
 import os
-from pathlib import Path
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 from normdispatch.diagnostics.advice import Adviser
 from normdispatch.diagnostics.audit import ROW_OF, audit_primitives, list_kernels, untried_kernels, wrong_signatures
 from normdispatch.diagnostics.check import run_groups, survey_machine
-from normdispatch.diagnostics.findings import MISSING, UNTESTED, Cell, DeviceReport, ProductSpeed, ReportFindings, Timing
 from normdispatch.diagnostics.doctor import Examination
+from normdispatch.diagnostics.findings import (
+    MISSING,
+    UNTESTED,
+    Cell,
+    DeviceReport,
+    ProductSpeed,
+    ReportFindings,
+    Timing,
+)
+from normdispatch.diagnostics.mkl import compare_products, time_tuned_product
 from normdispatch.diagnostics.primitive_table import VARIANTS
 from normdispatch.diagnostics.reproducers import folder_to_save_in
 from normdispatch.diagnostics.script import Script
-from normdispatch.sandbox.sandbox import open_sandbox
-from normdispatch.diagnostics.mkl import compare_products, time_tuned_product
 from normdispatch.diagnostics.workers import CHILD, Job, Workers
 from normdispatch.dispatch.contract import BACKWARD, FORWARD
 from normdispatch.dtypes import FLOATS
 from normdispatch.errors import SettingError
+from normdispatch.sandbox.sandbox import open_sandbox
 from normdispatch.testing.conformance import Group
 from normdispatch.testing.findings import FATAL, OK, Loss, Trial
 from normdispatch.testing.machine import Cases, Names, asks_for_cpu, choose_cases, choose_dtypes
 
 
-def make_report(workers: Workers, device: Names, op: Names, dtype: Names, bench: bool, save: str | os.PathLike[str] | None = None) -> ReportFindings:
+def make_report(
+    workers: Workers, device: Names, op: Names, dtype: Names, bench: bool, save: str | os.PathLike[str] | None = None
+) -> ReportFindings:
     folder = folder_to_save_in(save)
     dtypes = choose_dtypes(dtype)  # A misspelt dtype need not wait for a child, whereas a plugin may define any op.
     if isinstance(device, Iterator):
@@ -60,7 +70,9 @@ def _report_on(workers: Workers, device: str, cases: Cases, bench: bool, speed: 
     advice = Adviser(workers, device, kernels, functools.partial(_measure_again, device, cases)).advise(
         cells, primitives
     )
-    return DeviceReport(device, cells, primitives, advice, timings, untried_kernels(kernels, primitives), speed, variants, signatures)
+    return DeviceReport(
+        device, cells, primitives, advice, timings, untried_kernels(kernels, primitives), speed, variants, signatures
+    )
 
 
 def _reproducers(report: DeviceReport, folder: Path, time_limit: float) -> tuple[str, ...]:

@@ -32,7 +32,9 @@ def values_for(call: dict[str, Any], index: int, shape: list[int], dtype: str) -
     if dtype not in FLOATS:
         return random.integers(0, 2, shape).astype(stored)
     values = np.asarray(random.normal(size=shape) if call["values"] == "normal" else random.uniform(0.5, 1, shape))
-    return (values.astype("float32").view("uint32") >> 16).astype(stored) if stored == "uint16" else values.astype(stored)
+    return (
+        (values.astype("float32").view("uint32") >> 16).astype(stored) if stored == "uint16" else values.astype(stored)
+    )
 
 
 def widened(values: Any, dtype: str = "float64") -> Any:
@@ -77,8 +79,10 @@ def fault_in(call: dict[str, Any], expected: list[Any]) -> str | None:
     for index, (actual, right) in enumerate(zip(run(call, call["device"]), expected, strict=True)):
         if right is None or index in call["uncompared"]:
             continue
-        if actual is None or actual.shape != right.shape:
-            return f"Output {index} has {'no memory' if actual is None else f'the shape {actual.shape}, not {right.shape}'}."
+        if actual is None:
+            return f"Output {index} has no memory."
+        if actual.shape != right.shape:
+            return f"Output {index} has the shape {actual.shape}, not {right.shape}."
         is_known = np.isfinite(right)
         actual, right = (np.asarray(it[is_known], np.result_type(right, np.float64)) for it in (actual, right))
         if not right.size or (call["is_random"] and np.isfinite(actual).all()):

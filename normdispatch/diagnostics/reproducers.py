@@ -116,7 +116,11 @@ def _onset(call: Call, shows: Callable[[Call], bool | None]) -> str | None:
 
     def of_rank(count: int) -> Call:
         def change(shape: Shape) -> Shape:
-            return [*[2 if size == 1 else 1] * (count - rank), *shape[max(rank - count, 0) :]] if len(shape) == rank else shape
+            return (
+                [*[2 if size == 1 else 1] * (count - rank), *shape[max(rank - count, 0) :]]
+                if len(shape) == rank
+                else shape
+            )
 
         return _reshaped(call, change)
 
@@ -143,13 +147,21 @@ def _script(call: Call, fault: Fault, versions: Mapping[str, str]) -> str:
     """All that came from the device or the script is in literals. The layer and the line are the user's own affair."""
     about = {"status": fault.status, "detail": fault.detail, "onset": fault.onset, "versions": dict(versions)}
     is_made_up = not call["values"].endswith(".npz")
-    values = "The values are made up." if is_made_up else "The values are the user's own tensors, in the file that CALL names."
-    literals = (f"{name} = {pprint.pformat(it, width=110, sort_dicts=False)}" for name, it in (("SEEN", about), ("CALL", call)))
+    values = (
+        "The values are made up."
+        if is_made_up
+        else "The values are the user's own tensors, in the file that CALL names."
+    )
+    literals = (
+        f"{name} = {pprint.pformat(it, width=110, sort_dicts=False)}" for name, it in (("SEEN", about), ("CALL", call))
+    )
     ending = "\n".join([f"\n\n# {values}", *literals, '\nif __name__ == "__main__":\n    main(CALL)\n'])
     return _SOURCE.read_text() + ending.encode("ascii", "backslashreplace").decode()
 
 
 def _fails_on_the_device(script: Path, workers: Workers) -> bool:
-    with contextlib.closing(Process([sys.executable, "-B", str(script)], {**os.environ, **workers.environment})) as process:
+    with contextlib.closing(
+        Process([sys.executable, "-B", str(script)], {**os.environ, **workers.environment})
+    ) as process:
         ended = process.receive(_SECONDS_TO_START + workers.time_limit)
         return ended.content != 0 and _CPU_HAS_RUN in process.output()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import re
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -37,7 +37,9 @@ class Run:
     stopped: dict[str, None] = field(default_factory=dict)  # The sandbox could not divert a write to these paths.
     made: dict[str, None] = field(default_factory=dict)  # The script made these paths in the real shared memory.
     unwatched: str = ""  # This says why the kernels could not be watched.
-    unseen: dict[str, str] = field(default_factory=dict)  # A watched run has not checked these kernels, for that reason.
+    unseen: dict[str, str] = field(
+        default_factory=dict
+    )  # A watched run has not checked these kernels, for that reason.
     host_kernels: dict[tuple[int, str], HostKernel] = field(default_factory=dict)  # The keys have the process.
     last_call: Post | None = None  # The run crashed or hung in this.
     ranks: dict[int, int] = field(default_factory=dict)  # These are by process.
@@ -59,7 +61,9 @@ class Run:
         return any("kernel" in it and "float16" in it and re.search("registered|found", it) for it in lines)
 
 
-def listen(process: Process, board: Board, patience: float, time_limit: float, on_sighting: Callable[[Sighting], None]) -> Run:
+def listen(
+    process: Process, board: Board, patience: float, time_limit: float, on_sighting: Callable[[Sighting], None]
+) -> Run:
     """The script may send nothing for `patience` seconds, and stay in one of a device's kernels for `time_limit`."""
     run, occurrences = Run(), collections.Counter[Key]()
     is_running: dict[int, bool] = {}  # The script's own process comes first.
@@ -84,7 +88,9 @@ def listen(process: Process, board: Board, patience: float, time_limit: float, o
             errors[pid] = Symptom(status, *run.at, f"the script raised {content[0]}"), content[1]
         elif kind == "sighting":
             layer, phase = places.get(pid, (None, FORWARD))
-            on_sighting(content._replace(fault=replace(content.fault, layer=layer, phase=phase, rank=run.ranks.get(pid))))
+            on_sighting(
+                content._replace(fault=replace(content.fault, layer=layer, phase=phase, rank=run.ranks.get(pid)))
+            )
         elif kind == "record":
             run.records[content[0]._replace(occurrence=occurrences[content[0]])] = content[1]
             occurrences[content[0]] += 1
@@ -101,7 +107,11 @@ def listen(process: Process, board: Board, patience: float, time_limit: float, o
 def _receive(process: Process, board: Board, patience: float, time_limit: float) -> Message:
     """A device's kernel that is on the board at two looks has hung, however slow the script may be otherwise."""
     deadline, earlier = time.monotonic() + patience, set[Post]()
-    while (message := process.receive(min(time_limit if earlier else min(time_limit, _FIRST_LOOK), deadline - time.monotonic()))).kind == HANG:
+    while (
+        message := process.receive(
+            min(time_limit if earlier else min(time_limit, _FIRST_LOOK), deadline - time.monotonic())
+        )
+    ).kind == HANG:
         now = set(board.running())
         if time.monotonic() >= deadline or any(it.call.get("device") != "cpu" for it in now & earlier):
             break

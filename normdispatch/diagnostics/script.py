@@ -12,10 +12,10 @@ from typing import Any
 from normdispatch.diagnostics.board import Board
 from normdispatch.diagnostics.child import follow
 from normdispatch.diagnostics.cure import Remedy, variables_for
+from normdispatch.diagnostics.findings import Sighting
 from normdispatch.diagnostics.piped_input import feeding
 from normdispatch.diagnostics.process import Process
 from normdispatch.diagnostics.records import ONE_RANK, has_several_ranks
-from normdispatch.diagnostics.findings import Sighting
 from normdispatch.diagnostics.run import Run, listen
 from normdispatch.errors import ScriptError, printable
 from normdispatch.launch import following
@@ -48,7 +48,11 @@ class Script:
         self.own_list: dict[str, None] = {}  # The script or a library lists these kernels itself.
 
     def run(
-        self, purpose: str, listed: Sequence[str] = (), on_sighting: Callable[[Sighting], None] = lambda it: None, **setup: Any
+        self,
+        purpose: str,
+        listed: Sequence[str] = (),
+        on_sighting: Callable[[Sighting], None] = lambda it: None,
+        **setup: Any,
     ) -> Run:
         """`listed` is added to the black list, and `setup` is for `child.follow`."""
         board = Board(self.sandbox.scratch / "board")
@@ -104,7 +108,9 @@ class Script:
         """Raise unless the run has done something to examine."""
         touched = [name for name in run.devices if name != "cpu"]
         if run.records and needs_one and not touched:
-            raise ScriptError("the script never touches the device: it ran on the CPU alone. To examine that, give --device cpu")
+            raise ScriptError(
+                "the script never touches the device: it ran on the CPU alone. To examine that, give --device cpu"
+            )
         if not run.records:
             why = "it called no layer, predictor or executor that the CPU can run, and read no tensor"
             raise self.error(f"the script produces nothing to compare: {why}", run)
@@ -126,7 +132,9 @@ def checked_words(words: Sequence[object]) -> list[str]:
     if texts in ([], ["-m"]):
         raise ScriptError("name a script, or a module after -m")
     if has_several_ranks():
-        raise ScriptError("start the doctor once, around the launcher: normdispatch doctor -m paddle.distributed.launch ...")
+        raise ScriptError(
+            "start the doctor once, around the launcher: normdispatch doctor -m paddle.distributed.launch ..."
+        )
     if texts[0] != "-m" and not os.path.exists(texts[0]):
         hint = "; leave out `python`" if os.path.basename(texts[0]).startswith("python") else ""
         raise ScriptError(f"there is no script {printable(texts[0])}{hint}")

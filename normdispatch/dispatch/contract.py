@@ -86,7 +86,7 @@ class Unavailable:
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """One backend's implementation of one op. docs/plugins.md gives each op's arguments and features."""
+    """One backend's implementation of one op. docs/reference/contract.md gives each op's arguments and features."""
 
     op: str
     _: KW_ONLY

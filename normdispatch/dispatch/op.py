@@ -24,7 +24,7 @@ class Description(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Backward:
-    """How an op's backward kernels are called. docs/architecture.md explains each field and its default."""
+    """How an op's backward kernels are called. docs/internals/architecture.md explains each field and its default."""
 
     function: Function | None = None
     sample: Callable[..., Iterable[Sample]] | None = None
@@ -77,7 +77,7 @@ class Fallbacks:
 
 @dataclass(frozen=True, eq=False)
 class Op:
-    """docs/architecture.md explains the fields of each group."""
+    """docs/internals/architecture.md explains the fields of each group."""
 
     name: str
     origin: str

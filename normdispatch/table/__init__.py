@@ -1,1 +1,1 @@
-"""`nd.enable`: our entries in Paddle's own table of kernels. docs/architecture.md has the design."""
+"""`nd.enable`: our entries in Paddle's own table of kernels. docs/internals/kernel-table.md has the design."""

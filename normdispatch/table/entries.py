@@ -47,7 +47,9 @@ class Table:
         self.kernels, self.devices = kernels, _devices(native, kernels)
         self._substitutes, devices = inventory().substitutes, self.devices
         offer = self._substitutes.offer if self._substitutes else 0
-        self.rules = Rules(kernels, devices, _devices_with_private_layouts(), set(native.offered(offer)), Table.wraps_all)
+        self.rules = Rules(
+            kernels, devices, _devices_with_private_layouts(), set(native.offered(offer)), Table.wraps_all
+        )
         self._device_names = {number: name for name, number in devices.items()}
         self._names = sorted({f"paddle.{it.name}" for it in kernels})
         on_onednn, on_cpu = ({it.name for it in kernels if it.backend == name} for name in ("ONEDNN", "CPU"))

@@ -78,7 +78,13 @@ class Rules:
     def wrong_signatures(self, backend: int) -> list[str]:
         """Return the device's kernels that take other arguments than Paddle gives them."""
         own = (it for kernels in self._kernels.values() for it in kernels if it.key[0] == backend and it.signature)
-        return sorted({it.name for it in own if (twin := self.twin(it.name, it.dtype)) and self._objection(it, twin) == _OTHER_ARGUMENTS})
+        return sorted(
+            {
+                it.name
+                for it in own
+                if (twin := self.twin(it.name, it.dtype)) and self._objection(it, twin) == _OTHER_ARGUMENTS
+            }
+        )
 
     def twin(self, name: str, dtype: str) -> Listed | None:
         """Return the CPU's kernel that serves this dtype."""
@@ -102,9 +108,7 @@ class Rules:
                 yield self.rule(name, key, "CHECKED", present or twin, twin)
             elif (
                 name in policy.SCRATCH or name in policy.SCRATCH_FOR_EMPTY_INPUTS or (name, dtype) in self._substituted
-            ):
-                yield self.rule(name, key, "UNCHECKED", twin, twin)
-            elif self._wraps_all and twin is present:
+            ) or (self._wraps_all and twin is present):
                 yield self.rule(name, key, "UNCHECKED", twin, twin)
 
     def _wrapping(self, own: Listed) -> Fields | None:

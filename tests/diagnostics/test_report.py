@@ -17,7 +17,7 @@ from normdispatch.diagnostics.render.results import Report
 from normdispatch.testing.findings import Loss
 from normdispatch.testing.machine import Backend, Machine, Plugin
 from support import kernels
-from support.devices import BROKEN_ACTIVATIONS, BROKEN_MATMUL, device_environment
+from support.devices import BROKEN_ACTIVATIONS, BROKEN_MATMUL, device_environment, run_on_device
 from support.processes import TESTS
 
 PROGRAMS = Path(__file__).with_name("programs")
@@ -108,6 +108,20 @@ def test_piped_the_report_is_plain_and_names_a_devices_faults():
         "export",
         "CUSTOM_DEVICE_BLACK_LIST=matmul_v2,relu,gelu,tanh,tanh_grad",
     ]
+
+
+def test_a_crash_at_rank_0_a_missing_half_type_and_an_old_signature_are_reported_with_a_script(tmp_path):
+    faults = "tanh:rank0=crashes,scale:never=none,contiguous:never=none,strided_copy:never=none,fill:never=none"
+    words = "--json", "--device", "custom_cpu", "--op", "masked_mean", "--dtype", "fp32", "--save", tmp_path
+    _, device, _ = cells_of(run(*words, **device_environment(faults=faults)))
+    statuses = {it["name"]: it["status"] for it in (*device["primitives"], *device["variants"])}
+    assert [statuses[it] for it in ("tanh", "tanh, 0-d", "bmm, bfloat16")] == ["native", "crash", "missing"]
+    assert {status for name, status in statuses.items() if name.endswith(", empty")} <= {"native", "cpu fallback"}
+    assert device["wrong_signatures"] == ["scale"]
+    script = tmp_path / "tanh_crash.py"
+    assert str(script) in device["reproducers"]
+    assert run_on_device(script, faults=faults, check=False).returncode
+    run_on_device(script, faults="tanh:never=none")
 
 
 def test_the_function_follows_this_process_and_can_time(register):

@@ -34,7 +34,10 @@ def test_three_faults_take_three_runs_and_each_gets_a_script_for_the_vendor(tmp_
 
     gelu, relu, gradient = found["faults"]
     assert gelu["call"]["inputs"] == [{"shape": [32, 64], "dtype": "float32"}]
-    assert (gelu["call"]["attributes"], float(gelu["actual"]) / float(gelu["expected"])) == ([False], pytest.approx(1.1))
+    assert (gelu["call"]["attributes"], float(gelu["actual"]) / float(gelu["expected"])) == (
+        [False],
+        pytest.approx(1.1),
+    )
     assert [it["line"] for it in found["faults"]] == ["train.py:17", "train.py:17", "train.py:26"]
     assert [it["onset"] for it in found["faults"]] == [None, "from 1,001 elements", None]
     assert (folder / "gelu_wrong.py").read_text() == "the user's own"
@@ -47,7 +50,9 @@ def test_three_faults_take_three_runs_and_each_gets_a_script_for_the_vendor(tmp_
 
 
 def test_a_fault_of_one_rank_of_tensor_says_so(script):
-    found = diagnose("matmul:rank4=unallocated", script("import paddle; x = paddle.ones([2, 2, 3, 3]); (x @ x).numpy()"))
+    found = diagnose(
+        "matmul:rank4=unallocated", script("import paddle; x = paddle.ones([2, 2, 3, 3]); (x @ x).numpy()")
+    )
     (fault,) = found["faults"]
     assert (fault["kernel"], fault["registered_name"], fault["onset"]) == ("matmul_v2", "matmul", "only at rank 4")
 

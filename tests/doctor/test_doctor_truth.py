@@ -85,7 +85,9 @@ def test_without_the_compiled_module_halving_finds_the_kernels(script):
     assert "recompute" in found["advice"]["caveats"][0]
 
 
-@pytest.mark.parametrize(("start", "status"), [("", "missing"), pytest.param(WITHOUT_THE_MODULE, "raises", marks=pytest.mark.large)])
+@pytest.mark.parametrize(
+    ("start", "status"), [("", "missing"), pytest.param(WITHOUT_THE_MODULE, "raises", marks=pytest.mark.large)]
+)
 def test_turning_strides_off_is_no_cure(script, start, status):
     found = diagnose("gelu:never=none", script(f"{start}import paddle; paddle.nn.GELU()(paddle.randn([2, 3]).T)"))
     assert faults_in(found) == {"contiguous": (status, "GELU", "forward")}

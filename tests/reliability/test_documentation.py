@@ -1,4 +1,5 @@
 import re
+import runpy
 
 import paddle
 import pytest
@@ -6,7 +7,7 @@ import pytest
 from support.processes import TESTS
 
 ROOT = TESTS.parent
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("plugins/*/README.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("plugins/*/README.md")])
 
 
 def readers_own():
@@ -49,3 +50,9 @@ def test_every_link_leads_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors_of(target), f"{path}#{anchor}"
+
+
+@pytest.mark.skipif(paddle.__version__ < "3.3", reason="the manual is written with the newest Paddle")
+def test_the_generated_parts_are_current():
+    pages = runpy.run_path(str(ROOT / "tools/update_docs.py"))["current_pages"]()
+    assert [page_id(page) for page, text in pages.items() if page.read_text() != text] == [], "run make docs-update"

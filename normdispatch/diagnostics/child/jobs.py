@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 import paddle
 
-from normdispatch._paddle.symbols import IS_KNOWN_RELEASE
-from normdispatch.table.entries import table
 from normdispatch._paddle.devices import CPU
 from normdispatch._paddle.kernels import kernels_by_device, launched_name
+from normdispatch._paddle.symbols import IS_KNOWN_RELEASE
 from normdispatch.diagnostics.child.worker import note, retire_after_this_job
 from normdispatch.diagnostics.cure import DeviceKernel
+from normdispatch.table.entries import table
 from normdispatch.testing.machine import Machine, device_type
 from normdispatch.testing.suites import Catalogue
 from normdispatch.testing.survey import device_answers, loaded_catalogue, places, survey

@@ -136,7 +136,9 @@ def _narrowed(values: Array) -> Array:
 
 
 def _tensor(values: Array, trainable: bool = False, dtype: str = "float32") -> Tensor:
-    return paddle.to_tensor(narrow(values, dtype) if values.dtype == np.float64 else values, stop_gradient=not trainable)
+    return paddle.to_tensor(
+        narrow(values, dtype) if values.dtype == np.float64 else values, stop_gradient=not trainable
+    )
 
 
 def _compare(row: Row, call: Callable[[], Sequence[Any]], expected: Sequence[Array]) -> None:

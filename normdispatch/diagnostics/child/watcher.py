@@ -26,13 +26,12 @@ from normdispatch.inference.examination import Verdict
 from normdispatch.table import policy, reporting
 from normdispatch.table.entries import Table, table
 from normdispatch.table.rules import reason_to_leave
-from normdispatch.testing.findings import CRASH, RAISES, WRONG
+from normdispatch.testing.findings import RAISES, WRONG
 from normdispatch.verify import statistics
 
 _STATUSES = {"raised": RAISES, "unallocated": UNALLOCATED, "missing": MISSING, "refused": REFUSED, "fatal": AVOIDED}
 _UNSEEN = {"too large": TOO_LARGE, "scratch": SCRATCH}
 _LIBRARIES = *(sysconfig.get_path(it) for it in ("stdlib", "purelib", "platlib")), str(Path(__file__).parents[2]), "<"
-
 
 
 def start(fatal_calls: Sequence[str], keeps_inputs: bool) -> str | None:
@@ -64,7 +63,9 @@ def _line_of_script() -> str | None:
 def _tell_of_kernel(notice: reporting.Notice) -> None:
     if notice.kind in _UNSEEN:
         return channel.send("unseen", {notice.name: _UNSEEN[notice.kind]})
-    expected, actual = (f"{it:.7g}" for it in notice.expected_and_actual) if notice.expected_and_actual else (None, None)
+    expected, actual = (
+        (f"{it:.7g}" for it in notice.expected_and_actual) if notice.expected_and_actual else (None, None)
+    )
     call, status = json.loads(notice.spelt_call), _STATUSES.get(notice.kind, WRONG)
     detail = f"the kernel {printable(notice.reason.decode(errors='replace'))}"
     fault = Fault(None, status, None, FORWARD, detail, call.pop("name"), call, expected, actual, _line_of_script())
@@ -73,7 +74,10 @@ def _tell_of_kernel(notice: reporting.Notice) -> None:
 
 def _tell_of_predictor(model: str, verdict: Verdict) -> None:
     for remedy in verdict.cure:
-        status, detail = RAISES if verdict.fault.startswith("raises") else WRONG, f"with {remedy}, {model} {verdict.fault}"
+        status, detail = (
+            RAISES if verdict.fault.startswith("raises") else WRONG,
+            f"with {remedy}, {model} {verdict.fault}",
+        )
         fault = Fault(remedy.name, status, None, FORWARD, printable(detail), remedy.name, line=_line_of_script())
         channel.send("sighting", Sighting(fault))
 
@@ -85,14 +89,22 @@ def finish() -> None:
     served = [(op.removeprefix("paddle."), backend) for op, backend in (*stats.calls, *stats.backward_calls)]
     own = [it for it in kernels.kernels if it.key[0] in kernels.devices.values() and it.layout != "STRIDED"]
     unwrapped = {it.name for it in own if not it.signature and not reason_to_leave(it.name)}
-    unseen = dict.fromkeys(sorted(unwrapped), NO_TWIN) | {it: TOO_LARGE for it, backend in served if backend == reporting.UNCHECKED}
-    channel.send("unseen", unseen | {it: RANDOM_VALUES for it, backend in served if it in policy.RANDOM and backend == "device"})
+    unseen = dict.fromkeys(sorted(unwrapped), NO_TWIN) | {
+        it: TOO_LARGE for it, backend in served if backend == reporting.UNCHECKED
+    }
+    channel.send(
+        "unseen", unseen | {it: RANDOM_VALUES for it, backend in served if it in policy.RANDOM and backend == "device"}
+    )
 
-    has_own = {(it.name, it.key[2]) for it in kernels.kernels if it.backend == "CUSTOM"} | {(it.name, it.key[2]) for it in own}
+    has_own = {(it.name, it.key[2]) for it in kernels.kernels if it.backend == "CUSTOM"} | {
+        (it.name, it.key[2]) for it in own
+    }
     totals: dict[str, list[int]] = {}
     for (name, key), costs in reporting.host_costs.items():
         is_for_device = key[0] in kernels.devices.values() or (kernels.devices and (name, key[2]) not in has_own)
         if costs[0] and is_for_device and name not in policy.READ_ONLY_SIZES:
             totals[name] = [a + b for a, b in zip(totals.get(name, [0, 0, 0]), costs, strict=True)]
-    rows = {(os.getpid(), name): HostKernel(name, calls, time / 1e9, size) for name, (calls, time, size) in totals.items()}
+    rows = {
+        (os.getpid(), name): HostKernel(name, calls, time / 1e9, size) for name, (calls, time, size) in totals.items()
+    }
     channel.send("host_kernels", rows)

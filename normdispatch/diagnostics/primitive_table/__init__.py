@@ -22,13 +22,10 @@ ROWS = {
     for row in topic.ROWS
 }
 
-# These give their tensors or their arguments a dtype of their own, or round where a half type would decide the result.
-_ONLY_IN_FLOAT32: set[str] = set()
-
 # Only their forward is tried.
 VARIANTS = {
     f"{row.name}, {variant}": row._replace(name=f"{row.name}, {variant}", gradients=None, variant=variant)
     for variant in (*HALVES, ZERO_D, EMPTY)
     for row in ROWS.values()
-    if (row.name not in _ONLY_IN_FLOAT32 if variant in HALVES else row.takes_any_shape)
+    if variant in HALVES or row.takes_any_shape
 }

@@ -24,7 +24,7 @@ def softmax(x: Array) -> Array:
 
 
 def _gelu(x: Array) -> Array:
-    return np.asarray(x / 2 * (1 + np.vectorize(math.erf)(x / math.sqrt(2))))
+    return np.asarray(x / 2 * (1 + np.vectorize(math.erf, otypes=[float])(x / math.sqrt(2))))
 
 
 def _gelu_by_tanh(x: Array) -> Array:

@@ -34,7 +34,15 @@ def _stepped(name: str, op: str, inputs: str, expect: Function) -> Row:
 
 
 def _reduction(name: str, op: str, gradients: Function | None = None, inputs: str = "bhmn") -> Row:
-    return Row(name, op, inputs, lambda p, x: getattr(x, name)(-1), lambda x: getattr(x, name)(-1), gradients, takes_any_shape=True)
+    return Row(
+        name,
+        op,
+        inputs,
+        lambda p, x: getattr(x, name)(-1),
+        lambda x: getattr(x, name)(-1),
+        gradients,
+        takes_any_shape=True,
+    )
 
 
 def _to_the_chosen(g: Array, y: Array, x: Array) -> tuple[Array]:
@@ -104,7 +112,7 @@ _LOGIC = (
     _stepped("bitwise_and", "bitwise_and", "mn:bool n:bool", np.bitwise_and),
     _stepped("logical_not", "logical_not", "mn:bool", np.logical_not),
     moving("where", "where", "mn:bool mn mn", lambda p, keep, a, b: p.where(keep, a, b), np.where),
-    _stepped("tril", "tril", "bmn", np.tril),
+    _stepped("tril", "tril", "bmn", np.tril)._replace(takes_any_shape=False),
 )
 
 ROWS = (*_PRODUCTS, *_ARITHMETIC, *_REDUCTIONS, *_LOGIC)

@@ -108,6 +108,6 @@ ROWS = (
         "mn:fraction",
         lambda p, x: p.nn.functional.label_smooth(x, epsilon=0.25),
         lambda x: 0.75 * x + 0.25 / x.shape[-1],
-    ),
+    )._replace(takes_any_shape=False),
     Row("ctc_loss", "warpctc", "ybn", _run_ctc, lambda x: _ctc(x)[0], lambda g, y, x: (g * _ctc(x)[1],)),
 )

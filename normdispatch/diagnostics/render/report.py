@@ -140,7 +140,9 @@ def _variants(report: DeviceReport, in_full: bool) -> Iterator[Block]:
     rows += [(Span(it.status.upper(), BAD), f"{it.name}: {it.detail}") for it in faults]
     yield from doc.section("The same in half types, and on 0-d and empty tensors", 2, rows)
     if report.wrong_signatures:
-        yield Paragraph(f"These take other arguments than this Paddle gives: {_names(report.wrong_signatures, in_full)}.", BAD)
+        yield Paragraph(
+            f"These take other arguments than this Paddle gives: {_names(report.wrong_signatures, in_full)}.", BAD
+        )
     if report.wrong_signatures or any(it.is_faulty for it in report.variants):
         yield Paragraph("normdispatch run SCRIPT supplies missing kernels, and replaces those that are wrong or raise.")
     if report.reproducers:
@@ -179,7 +181,8 @@ def lay_out_advice(title: str, advice: Advice | None, in_full: bool) -> Iterator
         yield Paragraph(f"No setting cured {_names(advice.uncured, in_full)}.", BAD)
     yield from (Paragraph(caveat, NOTABLE) for caveat in advice.caveats)
     if advice.variables:
-        yield Paragraph(f"{'Without normdispatch' if advice.command else 'In a new process'}, this cured {_names(advice.cured, in_full)}:")
+        where = "Without normdispatch" if advice.command else "In a new process"
+        yield Paragraph(f"{where}, this cured {_names(advice.cured, in_full)}:")
         yield doc.Code(shell_line(advice.variables))
 
 

@@ -15,7 +15,7 @@ from normdispatch.ops.estimates import Estimate, in_range
 from normdispatch.verify.sampling import BLOCK_VALUES, Block, Reader, Readers, Sample, sample_positions, spans
 from normdispatch.verify.tolerances import tolerance
 
-# These define dropout's hash, which every backend shares. docs/plugins.md spells it out.
+# These define dropout's hash, which every backend shares. docs/reference/contract.md spells it out.
 KEY_STEP, MULTIPLIERS = 0x61C88647, (0x21F0AAAD, 0x735A2D97)
 
 _SMALLEST_WEIGHT_OF_NOTE = 1e-12

@@ -82,7 +82,7 @@ def sync_batch_norm(
 
     It makes one collective in each direction, and none with global statistics. The gradients of the weight and the
     bias are this rank's share, for DataParallel to reduce. Ranks that are out of step raise `SyncError`;
-    docs/batch-norm.md has the limits of that.
+    docs/reference/batch-norm.md has the limits of that.
     """
     options = training, momentum, epsilon, data_format, use_global_stats
     operands, signature = _checked((x, running_mean, running_var, weight, bias), options)

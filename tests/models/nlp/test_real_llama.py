@@ -15,7 +15,8 @@ def run_example(*arguments, **environment):
 def test_smollm2_gives_the_stock_tokens_on_the_cpu_kernels_in_both_dtypes():
     result = run_example("--tokens=7", "--prefill=16", "--prompt=What is the capital of France?")
     assert result.returncode == 0, result.stderr
-    ways = "float32, stock; float32, enabled; float32, enabled and patched; bfloat16, enabled; bfloat16, enabled and patched"
+    ways = "float32, stock; float32, enabled; float32, enabled and patched; "
+    ways += "bfloat16, enabled; bfloat16, enabled and patched"
     assert f"{ways}:\n'The capital of France is Paris.'" in result.stdout
     assert re.search(r"bfloat16, stock +raises", result.stdout)
 

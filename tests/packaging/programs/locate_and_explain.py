@@ -10,8 +10,9 @@ import normdispatch_cpu
 from support.rms_norm import X, Y
 from support.tensors import assert_close, tensor
 
+namespace = {}
 with contextlib.redirect_stdout(sys.stderr):
     for example in re.findall(r"```python\n(.*?)```", Path(sys.argv[1]).read_text(), re.DOTALL):
-        exec(example, {})
+        exec(example, namespace)
 assert_close(nd.rms_norm(tensor(X)), Y)
 print(nd.__file__, normdispatch_cpu.__file__, nd.explain(nd.rms_norm, tensor(X)), sep="\n")

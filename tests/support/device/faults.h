@@ -1,5 +1,5 @@
 // Planted faults, read from TEST_DEVICE_FAULTS: a list of kernel:when=fault. The device has only the kernels listed.
-//   when:  always, never, rank2, rank3, rank4 (every input has that rank), large (4,096 results or more),
+//   when:  always, never, rank0 to rank4 (every input has that rank), large (4,096 results or more),
 //          past1000 (over 1,000 results), later (from its 21st call on), past20 (its first value is over 20)
 //   fault: none, unallocated, zeros, wrong, off (by 5%), off10 (by 10%), negated, nan, raises, crashes, aborts, hangs
 #pragma once
