@@ -30,8 +30,8 @@ def median_microseconds(contenders: Contenders) -> dict[str, float]:
     for name, function in contenders.items():
         function()  # compiles, verifies, and faults memory in
         once = _seconds_per_call(function, 1)
-        if once < _SECONDS_PER_TURN:
-            once = _seconds_per_call(function, 20)
+        if once < 4 * _SECONDS_PER_TURN:  # The guard checks several of the first calls, which would shorten the turns.
+            once = min(_seconds_per_call(function, 20) for _ in range(5))
         calls[name] = max(1, round(_SECONDS_PER_TURN / once))
         rounds[name] = max(_FEWEST_ROUNDS, min(_ROUNDS, int(_SECONDS_PER_CONTENDER / (2 * once))))
         if once > _SECONDS_PER_CONTENDER / 2:  # too slow to decide any target, or to repeat

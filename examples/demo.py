@@ -35,7 +35,9 @@ def compare(device: str, dtype: str) -> None:
     except RuntimeError as error:
         print(f"{str(error).partition('. ')[0]}.")
     with nd.enable(), warnings.catch_warnings(record=True) as caught:
-        print(f"  Under nd.enable(): its largest error is {np.abs(output_of_the_model(device, dtype) - right).max():.1g}")
+        print(
+            f"  Under nd.enable(): its largest error is {np.abs(output_of_the_model(device, dtype) - right).max():.1g}"
+        )
     for it in caught:
         print(f"  {it.category.__name__}: {it.message}")
 

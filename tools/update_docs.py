@@ -72,7 +72,9 @@ def _whole_models() -> dict[str, list[Figure]]:
 
 def headline() -> str:
     rows = [(work, _range(figures)) for work, figures in _whole_models().items()]
-    return _table(["Enabled and patched, on one thread and on two", "Speed over transformers on torch in float32"], rows)
+    return _table(
+        ["Enabled and patched, on one thread and on two", "Speed over transformers on torch in float32"], rows
+    )
 
 
 def whole_models() -> str:
@@ -87,7 +89,9 @@ def results(benchmark: str) -> str:
 
 
 def products() -> str:
-    groups = _grouped(figures_of("products"), lambda it: it.section.capitalize().replace("gflops", "GFLOPS").replace("gb/s", "GB/s"))
+    groups = _grouped(
+        figures_of("products"), lambda it: it.section.capitalize().replace("gflops", "GFLOPS").replace("gb/s", "GB/s")
+    )
     return _table(["Work", "Share of the peak"], ((work, _range(it)) for work, it in groups.items()))
 
 
@@ -115,7 +119,9 @@ def commands() -> str:
             if it.option_strings:
                 spelt = f"`{it.option_strings[0]}{f' {it.metavar}' if it.metavar else ''}`"
                 options.setdefault((spelt, str(it.help) % vars(it)), []).append(name)
-    purposes = _table(["Command", "What it does"], ((f"`normdispatch {it.dest}`", it.help) for it in choice._choices_actions))
+    purposes = _table(
+        ["Command", "What it does"], ((f"`normdispatch {it.dest}`", it.help) for it in choice._choices_actions)
+    )
     rows = ((option, ", ".join(names), meaning) for (option, meaning), names in options.items())
     return f"{purposes}\n\n{_table(['Option', 'Commands', 'Meaning'], rows)}"
 
@@ -133,7 +139,8 @@ def picture() -> str:
         ]
     return "\n".join(
         [
-            f'<svg xmlns="http://www.w3.org/2000/svg" width="620" height="{bottom + 6}" font-family="sans-serif" font-size="13">',
+            f'<svg xmlns="http://www.w3.org/2000/svg" width="620" height="{bottom + 6}"',
+            '  font-family="sans-serif" font-size="13">',
             '<rect width="100%" height="100%" fill="white"/>',
             *parts,
             f'<path d="M{left + scale} 22V{bottom}" stroke="black" stroke-dasharray="4"/>',

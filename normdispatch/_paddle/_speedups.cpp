@@ -27,7 +27,8 @@ nb::object checked(PyObject* result) {
 class Field {
 public:
     Field(nb::handle type, const char* name)
-        : type_(type), descriptor_(type.attr(name)),
+        : type_(type),
+          descriptor_(type.attr(name)),
           get_(reinterpret_cast<descrgetfunc>(PyType_GetSlot(Py_TYPE(descriptor_.ptr()), Py_tp_descr_get))) {
         if (!get_) throw nb::type_error("a field of Tensor is not a descriptor");
     }
@@ -44,7 +45,8 @@ private:
 // Null unless the tensor is dense. Paddle's Python object begins with its C++ one.
 const phi::DenseTensor* dense_of(nb::handle tensor) {
     const auto* inner = reinterpret_cast<const paddle::Tensor*>(tensor.ptr() + 1);
-    return inner->defined() && inner->is_dense_tensor() ? static_cast<const phi::DenseTensor*>(inner->impl().get()) : nullptr;
+    return inner->defined() && inner->is_dense_tensor() ? static_cast<const phi::DenseTensor*>(inner->impl().get())
+                                                        : nullptr;
 }
 
 // It is called as Paddle's `empty_like` is, for the CPU, but with a number for the dtype.
@@ -72,9 +74,14 @@ private:
 class Fingerprinter {
 public:
     Fingerprinter(nb::type_object tensor_type, nb::tuple dtypes, bool with_place)
-        : type_(tensor_type), with_place_(with_place), is_initialized_(type_.attr("_is_initialized")),
-          is_dense_(type_.attr("is_dense")), is_contiguous_(type_.attr("is_contiguous")),
-          stop_gradient_(type_, "stop_gradient"), dtype_(type_, "dtype"), shape_(type_, "shape"),
+        : type_(tensor_type),
+          with_place_(with_place),
+          is_initialized_(type_.attr("_is_initialized")),
+          is_dense_(type_.attr("is_dense")),
+          is_contiguous_(type_.attr("is_contiguous")),
+          stop_gradient_(type_, "stop_gradient"),
+          dtype_(type_, "dtype"),
+          shape_(type_, "shape"),
           place_(type_, "_place_str") {
         for (nb::handle dtype : dtypes) dtypes_.push_back(nb::borrow(dtype));
     }
@@ -161,6 +168,7 @@ NB_MODULE(_speedups, module) {
     nb::set_leak_warnings(false);  // the one instance lives as long as the process
     nb::class_<Fingerprinter>(module, "Fingerprinter")
         .def(nb::init<nb::type_object, nb::tuple, bool>())
-        .def("fingerprint", [](const Fingerprinter& self, nb::handle value) { return self.fingerprint(value); },
-             nb::arg().none());
+        .def(
+            "fingerprint", [](const Fingerprinter& self, nb::handle value) { return self.fingerprint(value); },
+            nb::arg().none());
 }

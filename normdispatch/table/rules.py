@@ -121,7 +121,7 @@ class Rules:
             return self.rule(own.name, own.key, "UNCHECKED", own, None) if needs_scratch else None
         if objection := self._objection(own, twin):
             return self.rule(own.name, own.key, "HOST", twin, twin) | {"objection": objection}
-        if self._follows_its_pair(own):
+        if self._follows_its_pair(own) and not self._wraps_all:  # The doctor must see what stock Paddle would run.
             return self.rule(own.name, own.key, "HOST", twin, twin)
         return self.rule(own.name, own.key, "CHECKED", own, twin) if own.signature == twin.signature else None
 

@@ -50,11 +50,9 @@ def test_three_faults_take_three_runs_and_each_gets_a_script_for_the_vendor(tmp_
 
 
 def test_a_fault_of_one_rank_of_tensor_says_so(script):
-    found = diagnose(
-        "matmul:rank4=unallocated", script("import paddle; x = paddle.ones([2, 2, 3, 3]); (x @ x).numpy()")
-    )
-    (fault,) = found["faults"]
-    assert (fault["kernel"], fault["registered_name"], fault["onset"]) == ("matmul_v2", "matmul", "only at rank 4")
+    source = "import paddle; x = paddle.ones([2, 2, 3, 3]); (x + x).numpy()"
+    (fault,) = diagnose("add:rank4=unallocated", script(source))["faults"]
+    assert (fault["kernel"], fault["registered_name"], fault["onset"]) == ("elementwise_add", "add", "only at rank 4")
 
 
 def test_a_fault_that_made_up_values_do_not_show_gets_the_scripts_own(script, tmp_path):

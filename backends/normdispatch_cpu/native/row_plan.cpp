@@ -21,9 +21,7 @@ const RowPlan& RowPlan::validated() const {
     return *this;
 }
 
-Dtype RowPlan::total_dtype() const {
-    return residual_dtype.value_or(x_dtype) == x_dtype ? x_dtype : Dtype::float32;
-}
+Dtype RowPlan::total_dtype() const { return residual_dtype.value_or(x_dtype) == x_dtype ? x_dtype : Dtype::float32; }
 
 Index RowPlan::tile_rows() const {
     constexpr Index bytes = 4096;
@@ -48,9 +46,26 @@ void RowPlan::normalise(const void* x, const void* weight, const void* bias, con
     const Index bytes = rows * width * (size_of(x_dtype) + size_of(y_dtype) + residual_bytes + gate_bytes);
     const bool stream = worth_streaming(bytes, max_threads) && can_stream(y, width * size_of(y_dtype)) &&
                         (!residual || can_stream(total, width * size_of(h_dtype)));
-    const RowForwardArgs args{x, residual, gate, scale.data(), shift.data(), total, y,
-                              x_dtype, residual_dtype.value_or(x_dtype), gate_dtype.value_or(x_dtype), h_dtype, y_dtype,
-                              round_to.value_or(compute), width, tile_rows(), epsilon, stream, paired, means, variances};
+    const RowForwardArgs args{x,
+                              residual,
+                              gate,
+                              scale.data(),
+                              shift.data(),
+                              total,
+                              y,
+                              x_dtype,
+                              residual_dtype.value_or(x_dtype),
+                              gate_dtype.value_or(x_dtype),
+                              h_dtype,
+                              y_dtype,
+                              round_to.value_or(compute),
+                              width,
+                              tile_rows(),
+                              epsilon,
+                              stream,
+                              paired,
+                              means,
+                              variances};
 
     const int threads = int(std::min<Index>(useful_threads(bytes, max_threads), rows));
     const RowChunks chunks = balanced_chunks(rows, bytes, threads);
@@ -74,9 +89,22 @@ void RowPlan::differentiate(const void* grad, const void* x, const void* weight,
                                 gate_row_bytes * (1 + bool(dgate)));
     const bool stream = worth_streaming(bytes, max_threads) && (!dx || can_stream(dx, row_bytes)) &&
                         (!dgate || can_stream(dgate, gate_row_bytes));
-    const RowBackwardArgs args{grad, x, total_grad, gate, scale.data(), shift.data(), dx, dgate,
-                               h_dtype, y_dtype, gate_dtype.value_or(x_dtype), round_to.value_or(compute),
-                               width, tile_rows(), epsilon, stream};
+    const RowBackwardArgs args{grad,
+                               x,
+                               total_grad,
+                               gate,
+                               scale.data(),
+                               shift.data(),
+                               dx,
+                               dgate,
+                               h_dtype,
+                               y_dtype,
+                               gate_dtype.value_or(x_dtype),
+                               round_to.value_or(compute),
+                               width,
+                               tile_rows(),
+                               epsilon,
+                               stream};
 
     const int useful = useful_threads(bytes, max_threads);
     const RowChunks chunks =
@@ -88,8 +116,8 @@ void RowPlan::differentiate(const void* grad, const void* x, const void* weight,
     const Buffer scratch(threads * scratch_bytes);
     const auto kernel = row_kernels(kernels.isa).backward;
     parallel_for(chunks.count(), threads, [&](Index chunk, int slot) {
-        kernel(args, chunks.first(chunk), chunks.end(chunk), weight_sums.part(chunk, slot),
-               bias_sums.part(chunk, slot), scratch.data() + slot * scratch_bytes);
+        kernel(args, chunks.first(chunk), chunks.end(chunk), weight_sums.part(chunk, slot), bias_sums.part(chunk, slot),
+               scratch.data() + slot * scratch_bytes);
     });
     weight_sums.finish(kernels);
     bias_sums.finish(kernels);

@@ -168,13 +168,14 @@ public:
         const std::string start = "returned wrong values for " + name;
         if (wrong) {
             const char* format = ": %zu of %zu sampled, such as %.6g where %.6g is right";
-            return Fault{"values",
-                         start + formatted(format, wrong, expected_.size(), actual_[first], expected_[first]), example};
+            return Fault{"values", start + formatted(format, wrong, expected_.size(), actual_[first], expected_[first]),
+                         example};
         }
         if (std::abs(drift) > tolerance_.systematic / tolerance_.guard * total + 0.5 * std::sqrt(squares)) {
             const char* format = ": they are %.1f%% too %s on average";
             return Fault{"values",
-                         start + formatted(format, 100 * std::abs(drift) / squares, drift > 0 ? "large" : "small"), example};
+                         start + formatted(format, 100 * std::abs(drift) / squares, drift > 0 ? "large" : "small"),
+                         example};
         }
         return std::nullopt;
     }

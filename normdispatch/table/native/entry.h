@@ -53,7 +53,17 @@ struct Rule {
     std::optional<Saved> saved;
 };
 
-enum Tally { kOnDevice, kOnHost, kWidenedOnDevice, kUnchecked, kSubstituted, kSubstitutedUnchecked, kHostNanoseconds, kHostBytes, kTallyCount };
+enum Tally {
+    kOnDevice,
+    kOnHost,
+    kWidenedOnDevice,
+    kUnchecked,
+    kSubstituted,
+    kSubstitutedUnchecked,
+    kHostNanoseconds,
+    kHostBytes,
+    kTallyCount
+};
 
 // The kernels that serve a call in one precision.
 struct Twins {

@@ -49,8 +49,9 @@ void Record::add_check(int64_t size, bool is_conclusive, int64_t patience) {
     if (is_conclusive) has_passed = true;
     const int64_t since_last = std::max<int64_t>(granted_ - credit_, 1), calls = calls_ += since_last;
     undecided_ = is_conclusive ? 0 : undecided_ + (undecided_ ? since_last : 1);
-    credit_ = granted_ =
-        is_conclusive ? patience * (calls - int64_t(uint64_t(calls) * kScramble >> 16) % (calls / 2 + 1)) : undecided_ / 8;
+    credit_ = granted_ = is_conclusive
+                             ? patience * (calls - int64_t(uint64_t(calls) * kScramble >> 16) % (calls / 2 + 1))
+                             : undecided_ / 8;
     small_growths_ += largest_ < size && size <= largest_ * kLargeGrowth;
     largest_ = std::max<int64_t>(largest_, size);
 }

@@ -123,7 +123,9 @@ Tensor Part::gathered(const Tensor& tensor, Axes whole, const Context& context) 
     const std::vector<int64_t> indices = picked(dims[last], cut[last]);
     for (const int64_t row : rows) {
         if (!buffer.empty()) read(tensor, row * row_length, row_length, buffer.data(), context);
-        const char* source = on_host ? on_host + row * dims[last] * item_bytes : buffer.empty() ? nullptr : buffer.data();
+        const char* source = on_host          ? on_host + row * dims[last] * item_bytes
+                             : buffer.empty() ? nullptr
+                                              : buffer.data();
         for (const int64_t index : indices) {
             if (source) std::memcpy(target, source + index * item_bytes, item_bytes);
             else read(tensor, row * row_length + index * item, item, target, context);

@@ -42,8 +42,8 @@ struct Failure {
 
 [[noreturn]] void refuse(const Entry& entry, const Tensors& call, const std::string& reason,
                          const std::string& backend = "device") {
-    throw std::runtime_error("normdispatch: the " + backend + " kernel of paddle." + entry.name + " (" + describe(entry, call) +
-                             ") " + reason);
+    throw std::runtime_error("normdispatch: the " + backend + " kernel of paddle." + entry.name + " (" +
+                             describe(entry, call) + ") " + reason);
 }
 
 bool has_private_layout(const Tensors& call) {
@@ -59,7 +59,8 @@ void give_notice(Entry& entry, const Call& call, const Fault& fault) {
     if (watch.board) notice.spelt_call = spelt_out(entry, call);
     for (const Tensor* it : call.inputs) {
         if (!watch.keeps_inputs || !is_first || has_private_layout(call) || size_of(call) > kMostValuesKept) break;
-        std::string& bytes = notice.inputs.emplace_back(has_values(it) ? span_of(*it) * phi::SizeOf(it->dtype()) : 0, 0);
+        std::string& bytes =
+            notice.inputs.emplace_back(has_values(it) ? span_of(*it) * phi::SizeOf(it->dtype()) : 0, 0);
         if (has_values(it)) read(*it, 0, span_of(*it), bytes.data(), *call.context);
     }
     add_notice(std::move(notice));
@@ -300,7 +301,8 @@ void tell_the_doctor(Entry& entry, const Call& call) {
 void route(Entry& entry, const Call& call) {
     const Holding inner(depth, depth + 1);
     if (watch.board) tell_the_doctor(entry, call);
-    else if (entry.uses_substitute && *entry.is_enabled && !running && !is_checking && run_substitute(entry, call)) return;
+    else if (entry.uses_substitute && *entry.is_enabled && !running && !is_checking && run_substitute(entry, call))
+        return;
     const bool has_original = entry.route == Route::kChecked || entry.route == Route::kUnchecked;
     // An executor that was built before `undo` still comes here.
     if (has_original && !*entry.is_enabled) return call.run(entry.original);

@@ -1,4 +1,5 @@
-// How a backend offers kernels of its own in place of Paddle's. It is plain data, so the backend needs nothing of Paddle.
+// How a backend offers kernels of its own in place of Paddle's. It is plain data, so the backend needs nothing of
+// Paddle.
 #pragma once
 
 #include <cstdint>

@@ -12,11 +12,13 @@ using substitute::Array;
 using substitute::Type;
 
 // These are in the order of Type.
-constexpr DataType kDtypes[] = {DataType::UNDEFINED, DataType::BOOL,    DataType::UINT8,   DataType::INT8,
-                                DataType::INT16,     DataType::INT32,   DataType::INT64,   DataType::FLOAT16,
+constexpr DataType kDtypes[] = {DataType::UNDEFINED, DataType::BOOL,    DataType::UINT8,  DataType::INT8,
+                                DataType::INT16,     DataType::INT32,   DataType::INT64,  DataType::FLOAT16,
                                 DataType::BFLOAT16,  DataType::FLOAT32, DataType::FLOAT64};
 
-Type type_of(DataType dtype) { return Type((std::find(kDtypes, std::end(kDtypes), dtype) - kDtypes) % std::size(kDtypes)); }
+Type type_of(DataType dtype) {
+    return Type((std::find(kDtypes, std::end(kDtypes), dtype) - kDtypes) % std::size(kDtypes));
+}
 
 char letter_of(AttributeType type) {
     switch (type) {
@@ -38,7 +40,8 @@ char letter_of(AttributeType type) {
 Array array_of(const Tensor* tensor) {
     if (!tensor) return {};
     const phi::DenseTensorMeta& meta = tensor->meta();
-    Array array{true, nullptr, type_of(meta.dtype), 0, meta.dims.size(), meta.dims.size() < 0 ? -1 : 1, meta.dims.Get()};
+    Array array{true,           nullptr, type_of(meta.dtype), 0, meta.dims.size(), meta.dims.size() < 0 ? -1 : 1,
+                meta.dims.Get()};
     array.item_bytes = array.type == Type::other ? 0 : phi::SizeOf(meta.dtype);
     for (int axis = 0; axis < array.rank && array.size >= 0; ++axis) {
         array.size = array.dims[axis] < 0 ? -1 : array.size * array.dims[axis];
@@ -81,7 +84,8 @@ const substitute::Substitute* substitute_for(const Entry& entry, const substitut
     letters += ':';
     for (const Parameter it : entry.signature.outputs) letters += char(it);
     for (const substitute::Substitute* it = offer.first; it; it = it->next) {
-        if (entry.name == it->name && letters == it->signature && it->types >> int(type_of(entry.dtype())) & 1) return it;
+        if (entry.name == it->name && letters == it->signature && it->types >> int(type_of(entry.dtype())) & 1)
+            return it;
     }
     return nullptr;
 }
@@ -110,7 +114,8 @@ bool SubstitutedCall::run(const std::function<void()>& before) {
             const bool is_same = input->numel() == array.size && input->dtype() == output->dtype();
             return !may_overwrite || !is_same || input->meta().offset != output->meta().offset;
         };
-        if (!is_contiguous(*output, array) || std::any_of(call_.inputs.begin(), call_.inputs.end(), is_in_the_way)) return false;
+        if (!is_contiguous(*output, array) || std::any_of(call_.inputs.begin(), call_.inputs.end(), is_in_the_way))
+            return false;
     }
     attributes_.resize_for_overwrite(entry_.signature.attributes.size());
     if (!call_.read_attributes(attributes_.data(), [](DataType it) { return double(type_of(it)); })) return false;

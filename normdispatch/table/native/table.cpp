@@ -86,7 +86,8 @@ Replacement::Replacement(const std::vector<Rule>& rules, const substitute::Offer
         add(rule);
         Entry& entry = *entries().back();
         // A device's gradient kernel might misread what a substitute has saved.
-        if ((entry.offer = offer) && rule.route != Route::kWidened && rule.pair.empty()) entry.substitute = substitute_for(entry, *offer);
+        if ((entry.offer = offer) && rule.route != Route::kWidened && rule.pair.empty())
+            entry.substitute = substitute_for(entry, *offer);
     }
 }
 

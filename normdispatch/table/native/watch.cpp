@@ -26,7 +26,8 @@ char* own_slot() {
 std::string spelt_out(const Entry& entry, const Call& call) {
     std::ostringstream text;
     const std::string place = call.context->GetPlace().DebugString();  // This is "Place(npu:0)".
-    text << "{\"name\":" << json_string(entry.name) << ",\"dtype\":" << json_string(phi::DataTypeToString(entry.dtype()))
+    text << "{\"name\":" << json_string(entry.name)
+         << ",\"dtype\":" << json_string(phi::DataTypeToString(entry.dtype()))
          << ",\"device\":" << json_string(place.substr(6, place.size() - 7)) << ",\"inputs\":[";
     for (size_t parameter = 0, i = 0; parameter < call.input_ends.size(); ++parameter) {
         const Parameter kind = entry.signature.inputs[parameter];
@@ -37,7 +38,9 @@ std::string spelt_out(const Entry& entry, const Call& call) {
             const Tensor* it = call.inputs[i];
             text << (i > first ? "," : "");
             if (!it) text << "null";
-            else text << "{\"shape\":[" << it->dims() << "],\"dtype\":" << json_string(phi::DataTypeToString(it->dtype())) << "}";
+            else
+                text << "{\"shape\":[" << it->dims()
+                     << "],\"dtype\":" << json_string(phi::DataTypeToString(it->dtype())) << "}";
         }
         text << (is_list ? "]" : first == end ? "null" : "");
     }
@@ -45,11 +48,13 @@ std::string spelt_out(const Entry& entry, const Call& call) {
     return text.str();
 }
 
-// A slot has a letter for its state, and then the process, a count of its calls, and the call, with spaces between them.
+// A slot has a letter for its state, and then the process, a count of its calls, and the call, with spaces between
+// them.
 Posting::Posting(const Entry& entry, const Call& call) {
     if (!watch.board || posted) return;
     static std::atomic<uint64_t> count{0};
-    const std::string text = " " + std::to_string(getpid()) + " " + std::to_string(++count) + " ", spelt = spelt_out(entry, call);
+    const std::string text = " " + std::to_string(getpid()) + " " + std::to_string(++count) + " ",
+                      spelt = spelt_out(entry, call);
     const bool fits = text.size() + spelt.size() + 2 <= watch.slot_bytes;
     posted = slot_ = own_slot();
     std::strcpy(slot_ + 1, (text + (fits ? spelt : "{\"name\":" + json_string(entry.name) + "}")).c_str());

@@ -11,8 +11,10 @@ namespace {
 std::optional<MaskPlan> plan_of(const Request& request) {
     const Array& x = request.inputs[0];
     const double axis = request.attributes[0].number;
-    if (x.rank < 1 || (axis != -1 && axis != x.rank - 1) || !are_alike(request, request.input_count)) return std::nullopt;
-    if (request.outputs[0].size != x.size || request.inputs[request.input_count - 1].size != x.size) return std::nullopt;
+    if (x.rank < 1 || (axis != -1 && axis != x.rank - 1) || !are_alike(request, request.input_count))
+        return std::nullopt;
+    if (request.outputs[0].size != x.size || request.inputs[request.input_count - 1].size != x.size)
+        return std::nullopt;
     const Index keys = x.dims[x.rank - 1];
     return MaskPlan{{{x.size / keys, keys}, dtype_of(x), false, {}, {}, {}}, 1, request.max_threads};
 }
@@ -21,7 +23,8 @@ std::optional<MaskPlan> plan_of(const Request& request) {
 template <class Bits>
 void mark_empty_rows(Bits* y, Index rows, Index keys) {
     for (Bits* row = y; row < y + rows * keys; row += keys) {
-        if (!row[keys - 1] && std::none_of(row, row + keys, [](Bits it) { return it; })) std::fill_n(row, keys, Bits(-1));
+        if (!row[keys - 1] && std::none_of(row, row + keys, [](Bits it) { return it; }))
+            std::fill_n(row, keys, Bits(-1));
     }
 }
 
@@ -45,7 +48,8 @@ bool softmax_grad(Request& request) {
     return true;
 }
 
-const Offered offered[] = {{"softmax", "t:n:t", kFloats, softmax, kInPlace}, {"softmax_grad", "tt:n:t", kFloats, softmax_grad}};
+const Offered offered[] = {{"softmax", "t:n:t", kFloats, softmax, kInPlace},
+                           {"softmax_grad", "tt:n:t", kFloats, softmax_grad}};
 
 }  // namespace
 }  // namespace nd

@@ -23,7 +23,8 @@ public:
     void add_outer(Index length, Steps steps) {
         if (length == 1) return;
         bool continues = rank > 0;
-        for (int i = 0; continues && i < Tensors; ++i) continues = steps[i] == axes[rank - 1].steps[i] * axes[rank - 1].length;
+        for (int i = 0; continues && i < Tensors; ++i)
+            continues = steps[i] == axes[rank - 1].steps[i] * axes[rank - 1].length;
         if (continues) axes[rank - 1].length *= length;
         else axes[rank++] = {length, steps};
     }

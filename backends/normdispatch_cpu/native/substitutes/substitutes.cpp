@@ -16,7 +16,8 @@ substitute::Offer& offer() {
     return all;
 }
 
-Offered::Offered(const char* name, const char* signature, std::uint32_t types, bool (*run)(Request&), std::uint32_t in_place)
+Offered::Offered(const char* name, const char* signature, std::uint32_t types, bool (*run)(Request&),
+                 std::uint32_t in_place)
     : Substitute{name, signature, types, in_place, run, offer().first} {
     offer().first = this;
 }

@@ -25,7 +25,9 @@ constexpr std::uint32_t kInPlace = ~0u;
 inline bool is_float(const Array& array) { return kFloats & bit(array.type); }
 
 inline Dtype dtype_of(const Array& array) {
-    return array.type == Type::float16 ? Dtype::float16 : array.type == Type::bfloat16 ? Dtype::bfloat16 : Dtype::float32;
+    return array.type == Type::float16    ? Dtype::float16
+           : array.type == Type::bfloat16 ? Dtype::bfloat16
+                                          : Dtype::float32;
 }
 
 // Whether the first `count` inputs have values, and they and all outputs that are wanted have one type.

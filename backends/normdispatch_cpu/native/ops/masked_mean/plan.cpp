@@ -31,8 +31,8 @@ struct alignas(kCacheLine) SameFlags {
 const SameFlags kAllKept(0xff), kNoneKept(0);
 
 // Returns the run's flags, which it writes to `scratch` unless they are all the same.
-const char* flags_of_run(const KernelTable& kernels, const FlatMask& layout, const void* mask, Index first, Index length,
-                         Dtype compute, char* scratch) {
+const char* flags_of_run(const KernelTable& kernels, const FlatMask& layout, const void* mask, Index first,
+                         Index length, Dtype compute, char* scratch) {
     if (layout.rows.width == 1 && first % layout.row_length + length <= layout.row_length) {
         flag_span(kernels, layout, mask, first, 1, compute, scratch);
         return scratch[0] ? kAllKept.bytes : kNoneKept.bytes;

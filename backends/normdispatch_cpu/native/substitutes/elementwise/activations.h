@@ -33,7 +33,8 @@ ND_INLINE Silu<float> gelu(P x) {
 ND_INLINE Silu<float> tanh_gelu(P x) {
     constexpr float first = 1.59576912f, third = first * 0.044715f;
     const P one = broadcast(1.f), z = x * polynomial(x * x, first, third);
-    const P small = exponential(broadcast(0.f) - magnitude(z), -87.f), upper = one / (one + small), lower = small * upper;
+    const P small = exponential(broadcast(0.f) - magnitude(z), -87.f), upper = one / (one + small),
+            lower = small * upper;
     const P sigmoid = choose(less(x, broadcast(0.f)), lower, upper);
     const P change = only(differs(lower, broadcast(0.f)), x * polynomial(x * x, first, 3 * third) * lower * upper);
     return {x * sigmoid, sigmoid + change};

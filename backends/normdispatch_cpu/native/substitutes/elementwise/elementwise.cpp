@@ -41,8 +41,19 @@ bool apply(Request& request, Formula formula, const Array& x, const Array& y, do
         sizes = {sizes[0] * of_x, sizes[1] * of_y, sizes[2] * length};
     }
     request.accept();
-    run(loop, {formula, dtype_of(x), dtype_of(result), {x.data, 0, false}, {y.data, 0, false}, result.data, 0, 0, 0,
-               float(p), float(q)}, request.max_threads);
+    run(loop,
+        {formula,
+         dtype_of(x),
+         dtype_of(result),
+         {x.data, 0, false},
+         {y.data, 0, false},
+         result.data,
+         0,
+         0,
+         0,
+         float(p),
+         float(q)},
+        request.max_threads);
     return true;
 }
 
@@ -94,10 +105,12 @@ const Offered offered[] = {
 }  // namespace
 
 void convert(const void* source, Dtype dtype, Index count, void* target, Dtype target_dtype, int max_threads) {
-    if (dtype == target_dtype && count <= kWidestTile) return void(std::memmove(target, source, count * size_of(dtype)));
+    if (dtype == target_dtype && count <= kWidestTile)
+        return void(std::memmove(target, source, count * size_of(dtype)));
     Loop loop;
     loop.add_outer(count, {1, 1, 1});
-    run(loop, {Formula::copy, dtype, target_dtype, {source, 0, false}, {source, 0, false}, target, 0, 0, 0, 1, 0}, max_threads);
+    run(loop, {Formula::copy, dtype, target_dtype, {source, 0, false}, {source, 0, false}, target, 0, 0, 0, 1, 0},
+        max_threads);
 }
 
 }  // namespace nd

@@ -22,7 +22,8 @@ ND_INLINE void map_rows(const MapArgs& args, Function function) {
             if constexpr (std::is_invocable_v<Function, P>) {
                 store_output(target + i, function(load(x + i, count)), count, false);
             } else {
-                const P a = x_is_constant ? first_x : load(x + i, count), b = y_is_constant ? first_y : load(y + i, count);
+                const P a = x_is_constant ? first_x : load(x + i, count),
+                        b = y_is_constant ? first_y : load(y + i, count);
                 store_output(target + i, function(a, b), count, false);
             }
         });
@@ -41,26 +42,27 @@ void map_of(const MapArgs& args) {
         case Formula::copy:
             return with_type<float>(args.target_dtype, [&](auto element) {
                 // The product makes a NaN quiet, which the encoding needs. `p` is 1.
-                map_rows<T, decltype(element)>(args, [=](P x) ND_INLINE_LAMBDA { return sizeof element == 2 ? x * p : x; });
+                map_rows<T, decltype(element)>(args,
+                                               [=](P x) ND_INLINE_LAMBDA { return sizeof element == 2 ? x * p : x; });
             });
-        ND_BINARY(add, x + y);
-        ND_BINARY(subtract, x - y);
-        ND_BINARY(multiply, x * y);
-        ND_BINARY(divide, x / y);
-        ND_UNARY(scale_then_shift, x * p + q);
-        ND_UNARY(shift_then_scale, (x + q) * p);
-        ND_UNARY(square, x * x);
-        ND_UNARY(cube, x * x * x);
-        ND_UNARY(relu, only(less(zero, x), x));
-        ND_BINARY(relu_grad, y * only(less(zero, x), p));
-        ND_UNARY(gelu, gelu(x).value);
-        ND_BINARY(gelu_grad, gelu(x).slope * y);
-        ND_UNARY(tanh_gelu, tanh_gelu(x).value);
-        ND_BINARY(tanh_gelu_grad, tanh_gelu(x).slope * y);
-        ND_UNARY(silu, silu(x).value);
-        ND_BINARY(silu_grad, silu(x).slope * y);
-        ND_BINARY(swiglu, silu(x).value * y);
-        ND_UNARY(tanh, tanh(x));
+            ND_BINARY(add, x + y);
+            ND_BINARY(subtract, x - y);
+            ND_BINARY(multiply, x * y);
+            ND_BINARY(divide, x / y);
+            ND_UNARY(scale_then_shift, x * p + q);
+            ND_UNARY(shift_then_scale, (x + q) * p);
+            ND_UNARY(square, x * x);
+            ND_UNARY(cube, x * x * x);
+            ND_UNARY(relu, only(less(zero, x), x));
+            ND_BINARY(relu_grad, y * only(less(zero, x), p));
+            ND_UNARY(gelu, gelu(x).value);
+            ND_BINARY(gelu_grad, gelu(x).slope * y);
+            ND_UNARY(tanh_gelu, tanh_gelu(x).value);
+            ND_BINARY(tanh_gelu_grad, tanh_gelu(x).slope * y);
+            ND_UNARY(silu, silu(x).value);
+            ND_BINARY(silu_grad, silu(x).slope * y);
+            ND_BINARY(swiglu, silu(x).value * y);
+            ND_UNARY(tanh, tanh(x));
     }
 }
 

@@ -28,7 +28,8 @@ ND_INLINE void add_terms(const Product& product, Index term, Index gap, Range co
             prefetch<Cache::first_level>(b + i * step + column, kPrefetchBytes / 2 / sizeof(T));
             const Pack<float> values = load(b + i * step + column, count);
             ND_UNROLL
-            for (int row = 0; row < Rows; ++row) totals[row] = multiply_add(broadcast(a[row * depth + i * gap]), values, totals[row]);
+            for (int row = 0; row < Rows; ++row)
+                totals[row] = multiply_add(broadcast(a[row * depth + i * gap]), values, totals[row]);
         }
         ND_UNROLL
         for (int row = 0; row < Rows; ++row) {
@@ -48,8 +49,10 @@ void add_rows(const Product& product, Range terms, Range columns, float* sums, I
             using T = decltype(element);
             // The rows that are read together lie far apart, so that each is part of a long stream.
             const Index gap = (terms.end - terms.first) / together;
-            for (Index i = 0; i < gap; ++i) add_terms<T, rows, together>(product, terms.first + i, gap, columns, sums, stride);
-            for (Index term = terms.first + gap * together; term < terms.end; ++term) add_terms<T, rows, 1>(product, term, 1, columns, sums, stride);
+            for (Index i = 0; i < gap; ++i)
+                add_terms<T, rows, together>(product, terms.first + i, gap, columns, sums, stride);
+            for (Index term = terms.first + gap * together; term < terms.end; ++term)
+                add_terms<T, rows, 1>(product, term, 1, columns, sums, stride);
         });
     });
 }
@@ -62,10 +65,11 @@ void dot_columns(const Product& product, Range columns, float* sums, Index strid
             const T* b = static_cast<const T*>(product.b.data) + column * product.b.column_stride;
             for (Index row = 0; row < product.rows; ++row) {
                 const float* a = static_cast<const float*>(product.a.data) + row * depth;
-                const Short<float> lanes = sum_row<float>(depth, [&](Index i, auto count, Pack<float> sum) ND_INLINE_LAMBDA {
-                    prefetch(b + i, 2 * kPrefetchBytes / sizeof(T));
-                    return multiply_add(load(a + i, count), load(b + i, count), sum);
-                });
+                const Short<float> lanes =
+                    sum_row<float>(depth, [&](Index i, auto count, Pack<float> sum) ND_INLINE_LAMBDA {
+                        prefetch(b + i, 2 * kPrefetchBytes / sizeof(T));
+                        return multiply_add(load(a + i, count), load(b + i, count), sum);
+                    });
                 sums[row * stride + column] = (lanes[0] + lanes[1]) + (lanes[2] + lanes[3]);
             }
         }

@@ -64,9 +64,11 @@ __attribute__((noinline)) void multiply_tile(const float* a, const float* b, Ind
     }
     float spilt[Rows][kPanelWidth];
     ND_UNROLL
-    for (int row = 0; row < Rows; ++row) put(spilt[row], sums[row][0]), put(spilt[row] + kWidth, sums[row][Vectors - 1]);
+    for (int row = 0; row < Rows; ++row)
+        put(spilt[row], sums[row][0]), put(spilt[row] + kWidth, sums[row][Vectors - 1]);
     for (int row = 0; row < Rows; ++row) {
-        for (Index i = 0; i < columns; ++i) c[row * stride + i] = spilt[row][i] + (accumulates ? c[row * stride + i] : 0);
+        for (Index i = 0; i < columns; ++i)
+            c[row * stride + i] = spilt[row][i] + (accumulates ? c[row * stride + i] : 0);
     }
 }
 
@@ -79,12 +81,16 @@ void pack_transposed(const T* source, Index stride, Index rows, Index columns, f
             float* to = target + column * target_stride + row;
             const auto write = [=](int i, Floats lanes) ND_INLINE_LAMBDA { put(to + i * target_stride, lanes); };
             if (row + kWidth <= rows && column + kWidth <= columns) {
-                move_square<float>([=](int i) ND_INLINE_LAMBDA {
-                    __builtin_prefetch(from + i * stride + 4 * kWidth);
-                    return load_vector(from + i * stride); }, write);
+                move_square<float>(
+                    [=](int i) ND_INLINE_LAMBDA {
+                        __builtin_prefetch(from + i * stride + 4 * kWidth);
+                        return load_vector(from + i * stride);
+                    },
+                    write);
             } else {
                 Floats edge[kWidth] = {};
-                for (Index i = 0; i < smaller(kWidth, rows - row); ++i) edge[i] = load_vector(from + i * stride, columns - column);
+                for (Index i = 0; i < smaller(kWidth, rows - row); ++i)
+                    edge[i] = load_vector(from + i * stride, columns - column);
                 move_square<float>([&](int i) ND_INLINE_LAMBDA { return edge[i]; }, write);
             }
         }
@@ -111,7 +117,8 @@ void pack_panels(const Matrix& b, const Taps* taps, Range terms, Range columns, 
         Index channel = terms.first / taps->count, tap = terms.first % taps->count;
         for (Index term = 0; term < depth; ++term) {
             for (Index i = 0; i < taps->vectors; ++i) {
-                put(panels + i / 2 * panel_size + term * kPanelWidth + i % 2 * kWidth, taps->read_at(data, channel, tap, i));
+                put(panels + i / 2 * panel_size + term * kPanelWidth + i % 2 * kWidth,
+                    taps->read_at(data, channel, tap, i));
             }
             if (++tap == taps->count) tap = 0, ++channel;
         }
@@ -121,7 +128,8 @@ void pack_panels(const Matrix& b, const Taps* taps, Range terms, Range columns, 
     for (Index term = 0; term < depth && b.column_stride == 1; ++term) {
         for_each_pack<float>(width, [&](Index i, auto count) ND_INLINE_LAMBDA {
             prefetch(source + term * b.row_stride + i, 4 * b.row_stride);
-            store(panels + i / kPanelWidth * panel_size + term * kPanelWidth, load(source + term * b.row_stride + i, count), Whole{});
+            store(panels + i / kPanelWidth * panel_size + term * kPanelWidth,
+                  load(source + term * b.row_stride + i, count), Whole{});
         });
     }
     for (Index i = 0; i < width && b.column_stride != 1; i += kPanelWidth) {
@@ -156,15 +164,18 @@ void multiply_block(const Product& product, Range rows, Range terms, Index colum
     for (Index first = rows.first; first < rows.end; first += group) {
         const Index count = smaller(group, rows.end - first), next = smaller(group, rows.end - first - count);
         with_type<float>(a.dtype, [&](auto element) { pack_rows<decltype(element)>(a, first, count, terms, packed); });
-        const char* later = static_cast<const char*>(a.data) + ((first + count) * a.row_stride + terms.first * a.column_stride) * bytes;
-        Upcoming upcoming = a.column_stride == 1 ? Upcoming{later, a.row_stride * bytes, depth * bytes, 0, next}
-                                                 : Upcoming{later, a.column_stride * bytes, next * bytes, 0, next ? depth : 0};
+        const char* later =
+            static_cast<const char*>(a.data) + ((first + count) * a.row_stride + terms.first * a.column_stride) * bytes;
+        Upcoming upcoming = a.column_stride == 1
+                                ? Upcoming{later, a.row_stride * bytes, depth * bytes, 0, next}
+                                : Upcoming{later, a.column_stride * bytes, next * bytes, 0, next ? depth : 0};
         for (Index row = 0; row < count; row += kTileRows, c += kTileRows * stride) {
             with_count<kTileRows>(count - row, [&](auto tile_rows) {
                 const float* panel = packed + kRowsSize;
                 for (Index i = 0; i < columns; i += kPanelWidth, panel += panel_size) {
-                    (columns - i > kWidth ? multiply_tile<tile_rows, 2> : multiply_tile<tile_rows, 1>)(
-                        packed + row * kRowStride, panel, depth, c + i, stride, columns - i, accumulates, upcoming);
+                    (columns - i > kWidth ? multiply_tile<tile_rows, 2>
+                                          : multiply_tile<tile_rows, 1>)(packed + row * kRowStride, panel, depth, c + i,
+                                                                         stride, columns - i, accumulates, upcoming);
                 }
             });
         }
@@ -182,7 +193,8 @@ void multiply_with(const Product& product, const Taps* taps, Range rows, Range c
         with_type<float>(product.b.dtype, [&](auto element) {
             pack_panels<decltype(element)>(product.b, taps, terms, columns, scratch + kRowsSize, layout.panel_size);
         });
-        multiply_block(product, rows, terms, width, scratch, layout.panel_size, sums, is_wide ? product.c_stride : layout.width);
+        multiply_block(product, rows, terms, width, scratch, layout.panel_size, sums,
+                       is_wide ? product.c_stride : layout.width);
     }
     with_type<float>(product.c_dtype, [&](auto element) {
         auto* c = static_cast<decltype(element)*>(product.c) + corner;

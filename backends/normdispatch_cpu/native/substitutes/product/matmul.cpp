@@ -82,14 +82,16 @@ bool matmul_grad(Request& request) {
     const auto& [a, b] = *operands;
     const Array &dx = request.outputs[0], &dy = request.outputs[1];
     if (a.count != count_of(a, b) || b.count != a.count) return false;
-    if ((dx.is_present && dx.size != request.inputs[0].size) || (dy.is_present && dy.size != request.inputs[1].size)) return false;
+    if ((dx.is_present && dx.size != request.inputs[0].size) || (dy.is_present && dy.size != request.inputs[1].size))
+        return false;
     Matrices grad = a;
     grad.columns = b.columns, grad.first = {request.inputs[2].data, a.first.dtype, b.columns, 1};
     request.accept();
     const auto differentiate = [&](const Matrices& left, const Matrices& right, int side) {
         const Array& result = request.outputs[side];
         if (!result.is_present) return;
-        if (CanTranspose && request.attributes[side].number) multiply(transposed(right), transposed(left), result, request.max_threads);
+        if (CanTranspose && request.attributes[side].number)
+            multiply(transposed(right), transposed(left), result, request.max_threads);
         else multiply(left, right, result, request.max_threads);
     };
     differentiate(grad, transposed(b), 0), differentiate(transposed(a), grad, 1);

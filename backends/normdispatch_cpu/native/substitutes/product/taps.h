@@ -73,7 +73,8 @@ public:
         } else if (lanes.step == 1) {
             values = load_vector(image + first);
         } else {
-            values = evens(load_vector(image + first), load_vector(image + first + kWidth), std::make_integer_sequence<int, kWidth>{});
+            values = evens(load_vector(image + first), load_vector(image + first + kWidth),
+                           std::make_integer_sequence<int, kWidth>{});
         }
         return (Floats)((Offsets)values & lanes.is_inside);
     }
