@@ -21,7 +21,7 @@ _RATIO = re.compile(r"([a-z][a-z ]*) (\d+\.\d+)x( MISSES)?")
 _WORK = {
     "prefill": "SmolLM2-135M, prefill",
     "generate": "SmolLM2-135M, generate",
-    "generate_bfloat16": "The same in bfloat16",
+    "generate_bfloat16": "The same, ours in bfloat16",
     "bert": "BERT-base, inference",
     "bert_training": "BERT-base, training",
     "resnet": "ResNet-50, inference",

@@ -12,6 +12,9 @@
 #include "paddle/phi/api/include/tensor.h"
 #include "paddle/phi/backends/context_pool.h"
 #include "paddle/phi/core/dense_tensor.h"
+
+// nanobind knows a type by its name, and one process may load both modules.
+#define Fingerprinter DirectFingerprinter
 #endif
 
 namespace nb = nanobind;

@@ -38,7 +38,7 @@ class Examination:
         self._script, self._asked, self._folder, self._on_fault = script, device, folder, on_fault
         self._device = device or "unknown"
         self._kernels = Kernels(_CPU, [])
-        self._sightings: dict[tuple[str | None, int | None, bool], Sighting] = {}
+        self._sightings: dict[tuple[str | None, int | None, str], Sighting] = {}
         self._fatal_calls: list[str] = []
         self._halving: Halving | None = None
         self._notes: list[str] = []
@@ -92,7 +92,7 @@ class Examination:
         return self._script.run(purpose, watch=watch, **setup)
 
     def _watch_until_it_survives(self) -> Run:
-        """A kernel that ends a run goes to the CPU in the next. One of the CPU's own has nowhere to go."""
+        """A kernel that ends a run goes to the CPU in the next. One of the CPU's own can only get scratch outputs."""
         self._choose_device(run := self._watch("watching every kernel"))
         while run.last_call and run.trouble:
             call, spelt = run.last_call.call, run.last_call.spelt_call
@@ -102,10 +102,10 @@ class Examination:
             status, rank = HANG if run.trouble.status == HANG else CRASH, run.ranks.get(run.last_call.pid)
             detail = run.trouble.detail if run.trouble.status == status else "a process of the script died"
             self._add(Sighting(Fault(None, status, *run.at, detail, name, call or None, rank=rank)))
-            if call.get("device") == _CPU:
+            if call.get("device") == _CPU and name not in policy.SCRATCH | policy.SCRATCH_FOR_EMPTY_INPUTS:
                 break
             self._fatal_calls.append(spelt)
-            run = self._watch(f"the same, with {printable(name)} on the CPU")
+            run = self._watch(f"the same, avoiding the fault in {printable(name)}")
         if run.last_call and run.trouble:
             run.has_failed = True
             self._notes.append("All that the script does after a fatal call that the CPU cannot take over.")
@@ -114,7 +114,7 @@ class Examination:
     def _add(self, sighting: Sighting) -> None:
         """The run after a crash meets the fatal call again, and knows its line and its inputs."""
         fault = replace(sighting.fault, call=_without_nan(sighting.fault.call))
-        key = fault.registered_name, fault.rank, fault.status == MISSING
+        key = fault.registered_name, fault.rank, AVOIDED if fault.status in (CRASH, HANG) else fault.status
         known = self._sightings.get(key)
         if fault.status == AVOIDED and known:
             self._sightings[key] = Sighting(replace(known.fault, line=fault.line), sighting.inputs)
@@ -177,6 +177,8 @@ class Examination:
     def _notes_on_kernels(self, run: Run) -> Iterator[str]:
         for why in dict.fromkeys(run.unseen.values()):
             yield f"{why}: {', '.join(printable(name) for name, it in run.unseen.items() if it == why)}."
+        if os.environ.get("NORMDISPATCH_VERIFY", "").strip().lower() != "always":
+            yield "Some repeats of calls with over 262,144 values. NORMDISPATCH_VERIFY=always compares them all."
         yield "Kernels that the CPU lacks, and those that work on strides directly."
         yield notes.on_custom_ops(run)
         yield notes.UNUSED
@@ -187,7 +189,9 @@ class Examination:
         if run.failure:
             return Advice({}, (), names)
         script, kernels = self._script, self._kernels
-        fatal = tuple(f"device:paddle.{json.loads(it)['name']}" for it in self._fatal_calls)
+        fatal = tuple(
+            f"device:paddle.{it['name']}" for it in map(json.loads, self._fatal_calls) if it["device"] != _CPU
+        )
         launched = {it.listed: it.launched for group in kernels.groups.values() for it in group}
         moved = kernels.groups_of(launched.get(str(it.kernel), "") for it in unseen)
         remedies = [Remedy(_DISABLE, fatal)] * bool(fatal) + [

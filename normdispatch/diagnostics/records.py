@@ -21,7 +21,6 @@ ONE_RANK = "comparing whole runs follows one rank. Run one rank, without paddle.
 TOO_LARGE = "Calls that were too large to check one by one"
 NO_TWIN = "Kernels that take other than dense tensors"
 RANDOM_VALUES = "The values of random kernels, but for NaN"
-SCRATCH = "Gradient kernels with a frozen input, which got a scratch output as some need one"
 
 AVOIDED = "avoided"  # This is the status of a call that has ended an earlier run.
 

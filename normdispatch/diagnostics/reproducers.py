@@ -22,7 +22,7 @@ from normdispatch.diagnostics.process import Process
 from normdispatch.diagnostics.workers import CHILD, Job, Workers
 from normdispatch.errors import SettingError, describe_exception
 from normdispatch.table import policy
-from normdispatch.testing.findings import HANG
+from normdispatch.testing.findings import HANG, OK
 from normdispatch.verify.tolerances import tolerance
 
 Call = dict[str, Any]
@@ -54,14 +54,17 @@ def studied(sighting: Sighting, workers: Workers, folder: Path | None, versions:
         return fault
     call = _call_of(fault, workers.time_limit)
 
-    def shows(call: Call) -> bool | None:
+    def status_of(call: Call) -> str | None:
         """It is None if the CPU does not take the call."""
         (outcome,) = workers.run(f"trying {call['name']}", [Job(f"{CHILD}.probes:probe", [call])])
-        return bool(outcome.failure or outcome.value) if outcome.notes else None
+        return str(outcome.failure or outcome.value) if outcome.notes else None
 
-    made_up = next((it for it in (call | {"values": kind} for kind in ("normal", "positive")) if shows(it)), None)
+    tries = ((it, status_of(it)) for it in (call | {"values": kind} for kind in ("normal", "positive")))
+    made_up, status = next((it for it in tries if it[1] not in (None, OK)), (None, None))
     if made_up and fault.status not in (MISSING, HANG):  # Each try of a hang would cost the whole time limit.
-        fault = replace(fault, onset=_onset(made_up, shows))
+        fault = replace(
+            fault, onset=_onset(made_up, lambda it: None if (found := status_of(it)) is None else found == status)
+        )
     if folder is None or not (made_up or sighting.inputs):
         return fault
     path = _new_file(folder, f"{call['name']}_{fault.status}")
@@ -102,17 +105,21 @@ def _reshaped(call: Call, change: Callable[[Shape], Shape]) -> Call:
 
 
 def _onset(call: Call, shows: Callable[[Call], bool | None]) -> str | None:
-    """Inputs that share the largest one's shape change together. Failing that, those that share its first axis do."""
+    """Inputs that share the largest one's shape change together. Failing that, those that share its first long axis do."""
     shapes = [it["shape"] for it in _tensors(call["inputs"])]
     main: Shape = max(shapes, key=math.prod, default=[0])
     size, rank = math.prod(main), len(main)
     is_uniform = all(it == main or math.prod(it) == 1 for it in shapes)
-    length = size if is_uniform else main[0]
+    axis = next((index - rank for index, it in enumerate(main) if it > 1), -1)
+    length = size if is_uniform else main[axis]
 
     def of_length(count: int) -> Call:
         if is_uniform:
             return _reshaped(call, lambda it: [*[1] * (rank - 1), count] if it == main else it)
-        return _reshaped(call, lambda it: [count, *it[1:]] if (len(it), it[:1]) == (rank, main[:1]) else it)
+        return _reshaped(
+            call,
+            lambda it: [count if (index - len(it), old) == (axis, length) else old for index, old in enumerate(it)],
+        )
 
     def of_rank(count: int) -> Call:
         def change(shape: Shape) -> Shape:
@@ -127,6 +134,8 @@ def _onset(call: Call, shows: Callable[[Call], bool | None]) -> str | None:
     if length > 1 and shows(of_length(1)) is False and shows(of_length(length)):
         first = 2 + bisect.bisect_left(range(2, length), True, key=lambda it: bool(shows(of_length(it))))
         return f"from {first * size // length:,} elements"
+    if not shows(_reshaped(call, lambda shape: [min(it, 2) for it in shape])):
+        return None  # A lower rank is also a smaller tensor, so its result would prove nothing.
     results = {it: it == rank or shows(of_rank(it)) for it in _RANKS if size and shapes}
     faulty = [str(it) for it, result in results.items() if result]
     return f"only at rank {', '.join(faulty)}" if False in results.values() else None

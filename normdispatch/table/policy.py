@@ -125,6 +125,8 @@ SCRATCH = {
     "batch_norm_grad": (0, 1, 1),
     "hsigmoid_loss_grad": (0, 1, 5),
 }
+# Without a scale at this place, the CPU's kernel gets the input's gradient wrong. So it is given ones.
+NEEDED_SCALE = {"group_norm_grad": 1}
 SCRATCH_FOR_EMPTY_INPUTS = {"matmul_grad": (0, 1), "atan2_grad": (0, 1)}
 SCRATCH_ON_DEVICES = {
     "rms_norm_grad": (0, 3, 4),

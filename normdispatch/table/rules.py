@@ -191,6 +191,7 @@ class Rules:
             "uncompared": policy.UNCOMPARED.get(name, ()),
             "keeps_float32": policy.KEEPS_FLOAT32.get(name, ()),
             "scratch": policy.SCRATCH_BY_INPUT_COUNT.get((name, input_count), scratch.get(name, ())),
+            "needed_scale": policy.NEEDED_SCALE.get(name, -1),
             "needs_scratch_only_if_empty": name in policy.SCRATCH_FOR_EMPTY_INPUTS,
             "most_values": policy.MOST_VALUES_OF_A_PRODUCT if name in policy.PRODUCTS else policy.MOST_VALUES,
             "reliable_sizes": policy.RELIABLE_SIZES.get(name, (0.0, sys.float_info.max)),

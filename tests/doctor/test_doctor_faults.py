@@ -55,6 +55,24 @@ def test_a_fault_of_one_rank_of_tensor_says_so(script):
     assert (fault["kernel"], fault["registered_name"], fault["onset"]) == ("elementwise_add", "add", "only at rank 4")
 
 
+def test_each_fault_of_a_kernel_is_named_with_its_own_onset_however_late_it_comes(script):
+    source = """
+        import paddle
+        for step in range(40):
+            paddle.to_tensor([30.0 if step == 37 else 1.0]).tanh()
+        paddle.randn([2, 3]).sigmoid()
+        paddle.randn([2, 3, 4]).sigmoid()
+        paddle.randn([1, 40, 64]) + paddle.randn([64])
+    """
+    found = diagnose("tanh:past20=negated,sigmoid:rank2=wrong,sigmoid:rank3=crashes,add:past1000=wrong", script(source))
+    assert [(it["registered_name"], it["status"], it["onset"]) for it in found["faults"]] == [
+        ("tanh", "wrong", None),
+        ("sigmoid", "wrong", "only at rank 2"),
+        ("sigmoid", "crash", "only at rank 3"),
+        ("add", "wrong", "from 1,024 elements"),
+    ]
+
+
 def test_a_fault_that_made_up_values_do_not_show_gets_the_scripts_own(script, tmp_path):
     source = "import paddle; paddle.to_tensor([30.0, 1.0]).exp().numpy()"
     (fault,) = diagnose("exp:past20=off10", "--save", tmp_path / "saved", script(source))["faults"]
@@ -103,6 +121,19 @@ def test_on_a_cpu_a_crash_names_its_kernel(script):
     """
     found = on_a_cpu(script(source))
     assert (faults_in(found), found["advice"]["command"]) == ({"sin": ("crash", None, "forward")}, None)
+
+
+def test_on_a_cpu_gradients_that_cannot_leave_a_frozen_input_out_are_named(script):
+    source = """
+        import paddle
+        x = paddle.randn([2, 4, 3, 3])
+        x.stop_gradient = False
+        (paddle.nn.functional.group_norm(x, 2) * paddle.randn(x.shape)).sum().backward()
+        paddle.linalg.solve(x[0, 0], paddle.ones([3, 2])).sum().backward()
+    """
+    found = on_a_cpu(script(source))
+    assert {it["kernel"]: it["status"] for it in found["faults"]} == {"group_norm_grad": "wrong", "solve_grad": "crash"}
+    assert found["advice"]["command"].startswith("normdispatch run")
 
 
 @with_the_faults

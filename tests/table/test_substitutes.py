@@ -305,6 +305,29 @@ def test_second_order_gradients(name):
     assert CASES[name].kernels.split()[0] in served()
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(("layout", "axes"), [("NCHW", [0, 1, 2, 3]), ("NHWC", [0, 2, 3, 1])])
+def test_a_group_norm_without_a_weight_has_the_right_gradient(layout, axes, dtype):
+    def composed(x):
+        groups = x.reshape([2, 2, -1])
+        centred = groups - groups.mean(-1, True)
+        return (centred / ((centred * centred).mean(-1, True) + 1e-5).sqrt()).reshape(x.shape)
+
+    x, incoming = normal(2, 4, 6, 5), normal(2, 4, 6, 5, seed=1)
+    exact, given = tensor(x, "float64", trainable=True), tensor(x.transpose(axes), dtype, trainable=True)
+    (right,) = paddle.grad(composed(exact), exact, tensor(incoming, "float64"))
+    (actual,) = paddle.grad(F.group_norm(given, 2, data_format=layout), given, tensor(incoming.transpose(axes), dtype))
+    assert np.abs(values(actual) - values(right).transpose(axes)).max() < tolerance("float32").guard
+    assert ("group_norm_grad" in served(), nd.stats().fallbacks) == (dtype == "float32", ())
+
+
+def test_pooling_with_same_padding_and_an_extra_window_is_left_to_paddle():
+    x = normal(2, 4, 6, 6)
+    result = F.max_pool2d(tensor(x), 1, 4, "SAME", ceil_mode=True)
+    assert np.array_equal(result.numpy()[..., :2, :2], x.astype("float32")[..., ::4, ::4])
+    assert not nd.stats().fallbacks
+
+
 def test_an_exported_group_norm_is_right_under_a_large_mean(tmp_path):
     paddle.jit.save(nn.GroupNorm(1, 1), path := str(tmp_path / "norm"), [paddle.static.InputSpec([1, 1, 2, 2])])
     config = paddle.inference.Config(f"{path}.json", f"{path}.pdiparams")

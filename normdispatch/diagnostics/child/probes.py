@@ -8,20 +8,23 @@ import paddle
 
 from normdispatch.diagnostics import reproduce
 from normdispatch.diagnostics.child import worker
+from normdispatch.diagnostics.findings import UNALLOCATED
+from normdispatch.testing.findings import OK, RAISES, WRONG
 from normdispatch.testing.survey import device_answers
 
 
-def probe(call: dict[str, Any]) -> bool:
-    """Return whether the call shows a fault. A failure before the note is the call's own, and says nothing."""
+def probe(call: dict[str, Any]) -> str:
+    """Return the status that the call shows. A failure before the note is the call's own, and says nothing."""
     previous = paddle.get_device()
     try:
         expected = reproduce.reference(call)
         worker.note(reproduce.CPU_HAS_RUN)
         try:
-            return reproduce.fault_in(call, expected) is not None
+            fault = reproduce.fault_in(call, expected)
+            return OK if fault is None else UNALLOCATED if fault.endswith("no memory.") else WRONG
         except Exception:
             if not device_answers():
                 worker.retire_after_this_job()
-            return True
+            return RAISES
     finally:
         paddle.set_device(previous)

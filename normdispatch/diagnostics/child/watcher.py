@@ -16,7 +16,7 @@ from pathlib import Path
 from normdispatch._paddle.symbols import IS_KNOWN_RELEASE
 from normdispatch.diagnostics import board, channel
 from normdispatch.diagnostics.findings import MISSING, REFUSED, UNALLOCATED, Fault, HostKernel, Sighting
-from normdispatch.diagnostics.records import AVOIDED, NO_TWIN, RANDOM_VALUES, SCRATCH, TOO_LARGE, has_several_ranks
+from normdispatch.diagnostics.records import AVOIDED, NO_TWIN, RANDOM_VALUES, TOO_LARGE, has_several_ranks
 from normdispatch.dispatch.contract import FORWARD
 from normdispatch.dispatch.settings import configure, settings
 from normdispatch.enabling import enable
@@ -30,7 +30,6 @@ from normdispatch.testing.findings import RAISES, WRONG
 from normdispatch.verify import statistics
 
 _STATUSES = {"raised": RAISES, "unallocated": UNALLOCATED, "missing": MISSING, "refused": REFUSED, "fatal": AVOIDED}
-_UNSEEN = {"too large": TOO_LARGE, "scratch": SCRATCH}
 _LIBRARIES = *(sysconfig.get_path(it) for it in ("stdlib", "purelib", "platlib")), str(Path(__file__).parents[2]), "<"
 
 
@@ -61,8 +60,8 @@ def _line_of_script() -> str | None:
 
 
 def _tell_of_kernel(notice: reporting.Notice) -> None:
-    if notice.kind in _UNSEEN:
-        return channel.send("unseen", {notice.name: _UNSEEN[notice.kind]})
+    if notice.kind == "too large":
+        return channel.send("unseen", {notice.name: TOO_LARGE})
     expected, actual = (
         (f"{it:.7g}" for it in notice.expected_and_actual) if notice.expected_and_actual else (None, None)
     )

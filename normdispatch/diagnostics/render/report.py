@@ -144,7 +144,9 @@ def _variants(report: DeviceReport, in_full: bool) -> Iterator[Block]:
             f"These take other arguments than this Paddle gives: {_names(report.wrong_signatures, in_full)}.", BAD
         )
     if report.wrong_signatures or any(it.is_faulty for it in report.variants):
-        yield Paragraph("normdispatch run SCRIPT supplies missing kernels, and replaces those that are wrong or raise.")
+        yield Paragraph(
+            "normdispatch run SCRIPT supplies the missing kernels, and replaces faulty ones if the CPU's are sound."
+        )
     if report.reproducers:
         yield Paragraph(f"These scripts show the faults: {', '.join(map(printable, report.reproducers))}")
 
@@ -175,7 +177,7 @@ def lay_out_advice(title: str, advice: Advice | None, in_full: bool) -> Iterator
         return
     yield Heading(title, 1)
     if advice.command:
-        yield Paragraph("The script worked under this, which moves only the failing calls to the CPU:")
+        yield Paragraph("The script worked under our guard, which moves only the failing calls. For that:")
         yield doc.Code(advice.command)
     elif advice.uncured:
         yield Paragraph(f"No setting cured {_names(advice.uncured, in_full)}.", BAD)

@@ -30,6 +30,16 @@ void deliver(const Tensor& result, Tensor* output, const Context& owner, const C
     }
 }
 
+// The call's first input is an image, and its last attribute names the layout.
+Tensor ones_for_each_channel(const Arguments& call) {
+    const phi::DDim& dims = call.inputs[0]->dims();
+    const bool has_channels_first = paddle::get<std::string>(call.attributes.back()).rfind("NC", 0) == 0;
+    Tensor ones;
+    ones.Resize(phi::DDim{dims[has_channels_first ? 1 : dims.size() - 1]});
+    std::fill_n(static_cast<float*>(host().Alloc(&ones, DataType::FLOAT32)), ones.numel(), 1.0f);
+    return converted(ones, call.inputs[0]->dtype(), host());
+}
+
 }  // namespace
 
 Tensor view_written_by(const Arguments& call) {
@@ -56,6 +66,9 @@ bool needs_scratch(const Entry& entry, const Tensors& call) {
 
 void run_with_scratch(const Entry& entry, const Kernel& kernel, Arguments call) {
     std::deque<Tensor> scratch;
+    if (entry.needed_scale >= 0 && !call.inputs[entry.needed_scale] && is_cpu(call.context->GetPlace())) {
+        call.inputs[entry.needed_scale] = &scratch.emplace_back(ones_for_each_channel(call));
+    }
     const size_t count = needs_scratch(entry, call) ? std::min(entry.scratch.size(), call.outputs.size()) : 0;
     for (size_t i = 0; i < count; ++i) {
         const Tensor* like = size_t(entry.scratch[i]) < call.inputs.size() ? call.inputs[entry.scratch[i]] : nullptr;

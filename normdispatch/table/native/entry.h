@@ -45,6 +45,7 @@ struct Rule {
     bool is_missing = false;  // Stock Paddle raises for want of this kernel.
     bool writes_into_view = false, needs_scratch_only_if_empty = false;
     std::vector<int> uncompared, keeps_float32, scratch;
+    int needed_scale = -1;
     int64_t most_values = 0;
     std::array<double, 2> reliable_sizes;  // The CPU's results say nothing where they are smaller or larger.
     Cut cut = Cut::kNone;

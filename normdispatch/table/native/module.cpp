@@ -141,6 +141,7 @@ NB_MODULE(_table, module) {
         .FIELD(Rule, needs_scratch_only_if_empty)
         .FIELD(Rule, uncompared)
         .FIELD(Rule, scratch)
+        .FIELD(Rule, needed_scale)
         .FIELD(Rule, most_values)
         .FIELD(Rule, cut)
         .FIELD(Rule, pair)

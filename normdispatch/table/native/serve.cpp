@@ -17,6 +17,7 @@ namespace {
 
 constexpr size_t kLongestReason = 200;
 constexpr int64_t kMostValuesKept = 1 << 24;
+constexpr int64_t kMostValuesAlwaysWatched = 1 << 18;
 // A substitute may be a hundred times as fast as its reference, so it is checked so many times less often.
 constexpr int64_t kPatienceWithSubstitutes = 16;
 
@@ -111,8 +112,14 @@ bool can_use_host(const Entry& entry, const Tensors& call) {
     });
 }
 
+// The doctor must learn whether the kernel needs its scratch outputs, so it goes without them until it has failed.
+bool is_tried_without_scratch(const Entry& entry, const Call& call) {
+    return watch.board && !entry.is_fatal && needs_scratch(entry, call);
+}
+
 void run_original(const Entry& entry, const Call& call) {
-    needs_scratch(entry, call) ? run_with_scratch(entry, entry.original, call.arguments()) : call.run(entry.original);
+    const bool has_scratch = needs_scratch(entry, call) && !is_tried_without_scratch(entry, call);
+    has_scratch ? run_with_scratch(entry, entry.original, call.arguments()) : call.run(entry.original);
 }
 
 // It is timed, so that the user can learn what falling back has cost.
@@ -237,7 +244,8 @@ void run_checked(Entry& entry, const Call& call, Record& record) {
 }
 
 bool is_check_due(Record& record, const Call& call) {
-    const Verify verify = settings.verify;
+    const Verify verify =
+        watch.board && size_of(call) <= kMostValuesAlwaysWatched ? Verify::kAlways : settings.verify.load();
     const bool is_watched = verify != Verify::kOff && !(verify == Verify::kFirst && record.has_passed);
     return is_watched && (record.is_check_due(size_of(call)) || verify == Verify::kAlways);
 }
@@ -295,7 +303,6 @@ void tell_the_doctor(Entry& entry, const Call& call) {
     if (entry.has_given_notice || depth > 1) return;
     if (entry.is_fatal && watch.fatal_calls.count(spelt_out(entry, call))) give_notice(entry, call, {"fatal", ""});
     else if (entry.is_missing) give_notice(entry, call, {"missing", "is missing"});
-    else if (needs_scratch(entry, call)) add_notice({entry.index, {"scratch", ""}, ""});
 }
 
 void route(Entry& entry, const Call& call) {
@@ -312,7 +319,8 @@ void route(Entry& entry, const Call& call) {
     }
     if (entry.route == Route::kWidened) return run_widened(entry, call);
     // One kernel may call another, and is then judged as a whole.
-    if (entry.route == Route::kChecked && !running) return run_guarded(entry, call);
+    const bool is_checked = entry.route == Route::kChecked || (entry.fallback && is_tried_without_scratch(entry, call));
+    if (is_checked && !running) return run_guarded(entry, call);
     const Holding inside(running, &entry);
     if (!watch.board || depth > 1) return run_original(entry, call);
     const Posting posting(entry, call);

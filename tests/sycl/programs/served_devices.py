@@ -31,7 +31,8 @@ def served_with_a_wait():
     served()
     device = ctypes.CDLL(os.path.join(os.environ["CUSTOM_DEVICE_ROOT"], "device.so"))
     source, x, copy = tensor(X), tensor([[1, 0]]), tensor([[0, 0]])
-    nd.rms_norm(x)  # The guard waits for the device, but only on a first call.
+    nd.configure(verify="off")  # A check would wait for the device, and hide a kernel that does not.
+    nd.rms_norm(x)
     queue = paddle.device.current_stream().stream_base.raw_stream
     device.copy_when_released(*map(ctypes.c_void_p, (queue, x.data_ptr(), source.data_ptr(), 8)))
     threading.Timer(0.5, device.release).start()

@@ -34,6 +34,8 @@ std::optional<Windows> windows_of(const Array& x, const Index* filter, const Arr
         if (is(spacing.algorithm, "SAME"))
             dilation = 1, padding = std::max<Index>((result - 1) * stride + filter[i] - image, 0) / 2;
         if (stride < 1 || dilation < 1 || padding < 0 || filter[i] < 1 || result < 1) return std::nullopt;
+        // `ceil_mode` can add a window that the padding was not made for.
+        if (is(spacing.algorithm, "SAME") && result != (image + stride - 1) / stride) return std::nullopt;
         windows.image[i] = image, windows.filter[i] = filter[i], windows.stride[i] = stride;
         windows.padding[i] = padding, windows.dilation[i] = dilation, windows.result[i] = result;
         reach *= image + padding + double(result + kMaxPackSize) * stride + double(filter[i]) * dilation;
