@@ -105,7 +105,7 @@ def _reshaped(call: Call, change: Callable[[Shape], Shape]) -> Call:
 
 
 def _onset(call: Call, shows: Callable[[Call], bool | None]) -> str | None:
-    """Inputs that share the largest one's shape change together. Failing that, those that share its first long axis do."""
+    """Inputs of the largest one's shape change together. Failing that, those that share its first long axis do."""
     shapes = [it["shape"] for it in _tensors(call["inputs"])]
     main: Shape = max(shapes, key=math.prod, default=[0])
     size, rank = math.prod(main), len(main)
