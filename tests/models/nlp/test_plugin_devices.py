@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from support.devices import BROKEN_MATMUL, run_on_device
+from support.doctor import VIEWS
 from support.processes import run_python
 
 STOCK_THEN_PATCHED = Path(__file__).with_name("programs") / "stock_then_patched.py"
@@ -11,14 +12,15 @@ SUCCESS = "patched: the CPU's tokens and losses"
 
 
 def test_a_broken_matmul_stops_stock_llama_but_not_patched_llama():
-    output = run_on_device(STOCK_THEN_PATCHED, faults=BROKEN_MATMUL).stdout
+    output = run_on_device(STOCK_THEN_PATCHED, faults=f"{BROKEN_MATMUL},{VIEWS}").stdout
     assert "holds no memory" in output.partition("stock:")[2]
     assert SUCCESS in output
 
 
-def test_a_device_without_kernels_runs_llama_once_the_advised_flag_is_set():
+def test_a_device_without_kernels_runs_llama_once_it_is_enabled_as_advised():
     output = run_on_device(STOCK_THEN_PATCHED, name="sycl").stdout
-    assert "contiguous" in output.partition("without the flag:")[2].partition("stock:")[0]
+    assert "contiguous" in output.partition("stock:")[2]
+    assert "its views need nd.enable" in output
     assert SUCCESS in output
 
 
