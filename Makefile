@@ -132,8 +132,9 @@ test-nlp2: .venv/nlp2/.ready
 test-packaging: .venv/newest/.ready
 	.venv/newest/bin/pytest -q tests/packaging $(ARGS)
 
-test-dist: dist .venv/newest/.ready
+test-dist: dist .venv/newest/.ready .venv/oldest/.ready
 	.venv/newest/bin/pytest -q -m large tests/packaging
+	.venv/oldest/bin/pytest -q -m large tests/packaging
 
 test-large: .venv/newest/.ready .venv/nlp/.ready
 	.venv/newest/bin/pytest -q -m large $(CORE_TESTS)

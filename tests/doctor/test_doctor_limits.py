@@ -113,6 +113,7 @@ def test_a_folder_that_cannot_be_made_costs_no_run(script):
         nd.doctor(path := script(""), save=path / "below a file")
 
 
+@pytest.mark.large
 def test_a_call_that_is_too_large_to_watch_is_found_by_halving(script):
     source = """
         import paddle

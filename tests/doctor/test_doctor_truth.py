@@ -72,6 +72,7 @@ def test_a_faulty_kernel_whose_listing_would_lose_that_write_is_not_listed(scrip
     assert "gave other results" in found["advice"]["caveats"][0]
 
 
+@pytest.mark.large
 def test_halving_does_not_list_it_either(script):
     found = diagnose(f"add:always=off10,{VIEWS}", script(WITHOUT_THE_MODULE + textwrap.dedent(THROUGH_A_VIEW)))
     assert (faults_in(found), found["advice"]["variables"]) == ({None: ("wrong", "GELU", "forward")}, {})

@@ -16,10 +16,10 @@ CHECKOUT = TESTS.parent
 LICENCE = (CHECKOUT / "LICENSE").read_text()
 
 
-def install_and_run(source, target, **environment):
+def install_and_run(source, target, pages=(), **environment):
     command = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", target, source]
     subprocess.run(command, env={**os.environ, **environment}, cwd=target, check=True, timeout=900)
-    result = run_python(PROGRAM, path=[target], arguments=[CHECKOUT / "README.md"])
+    result = run_python(PROGRAM, path=[target], arguments=pages)
     core, backend, *explanation = result.stdout.splitlines()
     assert Path(core).is_relative_to(target)
     assert Path(backend).is_relative_to(target)
@@ -31,7 +31,8 @@ def install_and_run(source, target, **environment):
 def test_each_kind_of_install_has_the_cpu_kernels(source, tmp_path):
     """`make test-dist` builds the files first."""
     (found,) = [f"git+{CHECKOUT.as_uri()}"] if source == "git" else (CHECKOUT / "dist").glob(source)
-    explanation, _ = install_and_run(found, tmp_path)
+    without_compiler = {"CXX": str(tmp_path / "no-compiler")} if source.endswith(".whl") else {}
+    explanation, _ = install_and_run(found, tmp_path, [CHECKOUT / "README.md"], **without_compiler)
     assert explanation.startswith("rms_norm on cpu: cpu")
     assert (tmp_path / "normdispatch" / "py.typed").exists()
     assert [it.read_text() for it in tmp_path.glob("*.dist-info/licenses/*")] == [LICENCE]

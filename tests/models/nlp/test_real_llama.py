@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 EXAMPLE = Path(__file__).parents[3] / "examples" / "llama.py"
 
 
@@ -21,6 +23,7 @@ def test_smollm2_gives_the_stock_tokens_on_the_cpu_kernels_in_both_dtypes():
     assert re.search(r"bfloat16, stock +raises", result.stdout)
 
 
+@pytest.mark.large
 def test_the_example_fails_when_an_op_runs_elsewhere():
     result = run_example("--tokens=2", "--prefill=0", "--prompt=Hi", NORMDISPATCH_BACKENDS="composed")
     assert result.returncode == 1

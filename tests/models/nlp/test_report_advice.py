@@ -1,5 +1,7 @@
 from pathlib import Path
 
+import pytest
+
 from normdispatch.diagnostics.advice import Adviser
 from normdispatch.diagnostics.audit import audit_primitives, list_kernels
 from normdispatch.diagnostics.workers import Workers
@@ -10,6 +12,7 @@ DEVICE = "custom_cpu:0"
 STOCK_LLAMA = Path(__file__).with_name("programs") / "stock_llama.py"
 
 
+@pytest.mark.large
 def test_the_advice_makes_an_unpatched_llama_generate_and_train_on_a_broken_matmul():
     # The device has no `contiguous`, and a Llama writes through no view.
     device = device_environment(faults=BROKEN_MATMUL) | {"FLAGS_use_stride_kernel": "0"}

@@ -1,4 +1,4 @@
-"""Run a page's examples and make a call. Print where the packages are, and which backend served it."""
+"""Run the pages' examples and make a call. Print where the packages are, and which backend served it."""
 
 import contextlib
 import re
@@ -12,7 +12,7 @@ from support.tensors import assert_close, tensor
 
 namespace = {}
 with contextlib.redirect_stdout(sys.stderr):
-    for example in re.findall(r"```python\n(.*?)```", Path(sys.argv[1]).read_text(), re.DOTALL):
+    for example in re.findall(r"```python\n(.*?)```", "".join(Path(it).read_text() for it in sys.argv[1:]), re.DOTALL):
         exec(example, namespace)
 assert_close(nd.rms_norm(tensor(X)), Y)
 print(nd.__file__, normdispatch_cpu.__file__, nd.explain(nd.rms_norm, tensor(X)), sep="\n")
