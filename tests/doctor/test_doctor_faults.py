@@ -95,7 +95,7 @@ def test_each_rank_of_a_launched_job_is_watched(script):
         layer(paddle.randn([4, 8]))
     """
     words = "-m", "paddle.distributed.launch", "--host", "127.0.0.1", "--nproc_per_node", 2, "--devices", "0,1"
-    found = diagnose("gelu:always=off10,tanh:always=zeros", *words, script(source))
+    found = diagnose("gelu:always=off10,tanh:always=zeros", *words, script(source), PADDLE_XCCL_BACKEND="custom_cpu")
     assert {(it["kernel"], it["rank"]) for it in found["faults"]} == {("tanh", 0), ("gelu", 1)}
 
 

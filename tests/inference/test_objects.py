@@ -45,7 +45,8 @@ def test_they_pass_for_paddles(config):
     assert isinstance(predictor, inference.Predictor)
     assert isinstance(predictor.get_input_handle("x"), inference.Tensor)
     assert isinstance(inference.PredictorPool(config, 1), inference.PredictorPool)
-    predictor.clear_intermediate_tensor(), predictor.try_shrink_memory()
+    if paddle.__version__ >= "3.3":  # Paddle 3.0 refuses these under its new IR.
+        predictor.clear_intermediate_tensor(), predictor.try_shrink_memory()
     check(NAME, predictor)
 
 
