@@ -10,15 +10,10 @@ import numpy as np
 import paddle
 
 import normdispatch as nd
-from timing import Ratio, Scoreboard
+from timing import Ratio, Scoreboard, megabytes
 
 _TOKENS, _HEADS, _DIM = 4096, 8, 64
 _LIMIT_MB = 150
-
-
-def _status_megabytes(field: str) -> float:
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(f"{field}:")) * 1024 / 1e6
 
 
 def _train(tokens: int) -> None:
@@ -32,10 +27,10 @@ def _train(tokens: int) -> None:
 def _own_peak_megabytes(tokens: int) -> float:
     """This counts the inputs, the results, the scratch memory and the guard's check of a first call."""
     _train(8)  # The first call of any size loads libraries.
-    before = _status_megabytes("VmRSS")
+    before = megabytes("VmRSS")
     Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
     _train(tokens)
-    return _status_megabytes("VmHWM") - before
+    return megabytes("VmHWM") - before
 
 
 def _peak_megabytes(tokens: int) -> float:

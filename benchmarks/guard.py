@@ -14,7 +14,7 @@ import paddle
 
 import normdispatch as nd
 from normdispatch.verify import health
-from timing import Ratio, Scoreboard
+from timing import Ratio, Scoreboard, megabytes
 
 Call = Callable[[], paddle.Tensor]
 
@@ -64,19 +64,14 @@ def _step(call: Call) -> None:
     result.backward(paddle.empty(result.shape).uniform_())
 
 
-def _megabytes(field: str) -> float:
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(f"{field}:")) * 1024 / 1e6
-
-
 def _own_peak(name: str, times: int, verify: str) -> float:
     _step(functools.partial(nd.rms_norm, _data(2, 8)))  # The first call of any size loads libraries.
     nd.configure(verify=verify)
     call = _calls(times)[name]()
-    before = _megabytes("VmRSS")
+    before = megabytes("VmRSS")
     Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
     _step(call)
-    return _megabytes("VmHWM") - before
+    return megabytes("VmHWM") - before
 
 
 def memory(board: Scoreboard) -> None:

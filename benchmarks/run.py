@@ -61,7 +61,8 @@ ONCE = {
 def main() -> None:
     names = [*ONCE, *PER_THREAD_COUNT]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=names, default=names)
+    # `make bench` gives the small calls a run of their own, whose output it records.
+    parser.add_argument("--only", nargs="+", choices=names, default=[it for it in names if it != "small_calls"])
     parser.add_argument("--threads", nargs="+", type=int, default=sorted({1, os.cpu_count() or 1}))
     arguments = parser.parse_args()
 

@@ -19,7 +19,7 @@ import numpy as np
 
 from normdispatch.diagnostics.findings import MISSING, Fault, Sighting
 from normdispatch.diagnostics.process import Process
-from normdispatch.diagnostics.workers import CHILD, Job, Workers
+from normdispatch.diagnostics.workers import CHILD, SECONDS_TO_START, Job, Workers
 from normdispatch.errors import SettingError, describe_exception
 from normdispatch.table import policy
 from normdispatch.testing.findings import HANG, OK
@@ -31,7 +31,6 @@ Shape = list[int]
 _SOURCE = Path(__file__).with_name("reproduce.py")
 _CPU_HAS_RUN = "The CPU has run the call."  # reproduce.py prints this, and importing it here would start Paddle.
 _RANKS = range(6)
-_SECONDS_TO_START = 180
 
 
 def folder_to_save_in(name: str | os.PathLike[str] | None) -> Path | None:
@@ -172,5 +171,5 @@ def _fails_on_the_device(script: Path, workers: Workers) -> bool:
     with contextlib.closing(
         Process([sys.executable, "-B", str(script)], {**os.environ, **workers.environment})
     ) as process:
-        ended = process.receive(_SECONDS_TO_START + workers.time_limit)
+        ended = process.receive(SECONDS_TO_START + workers.time_limit)
         return ended.content != 0 and _CPU_HAS_RUN in process.output()

@@ -40,7 +40,9 @@ class Run:
     unseen: dict[str, str] = field(
         default_factory=dict
     )  # A watched run has not checked these kernels, for that reason.
-    host_kernels: dict[tuple[int, str], HostKernel] = field(default_factory=dict)  # The keys have the process.
+    host_kernels: dict[tuple[int, str, tuple[int, ...]], HostKernel] = field(
+        default_factory=dict
+    )  # The keys have the process.
     last_call: Post | None = None  # The run crashed or hung in this.
     ranks: dict[int, int] = field(default_factory=dict)  # These are by process.
     ending_of_ranks: str = ""

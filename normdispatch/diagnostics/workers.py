@@ -23,7 +23,7 @@ from normdispatch.launch import python_calling
 from normdispatch.testing.findings import CRASH, HANG, RAISES
 
 CHILD = "normdispatch.diagnostics.child"
-_SECONDS_TO_START = 180.0  # A vendor's runtime can take a minute.
+SECONDS_TO_START = 180.0  # A vendor's runtime can take a minute.
 
 
 class StartError(RuntimeError):
@@ -136,7 +136,7 @@ class _Worker(Process):
         if self.is_sound:
             return {}
         stage = Message("note", "starting Python")
-        while (message := self._receive(max(_SECONDS_TO_START, self._time_limit))).kind in ("note", "plugin"):
+        while (message := self._receive(max(SECONDS_TO_START, self._time_limit))).kind in ("note", "plugin"):
             stage = message
         if message.kind == RAISES:
             raise StartError(message.content)

@@ -20,7 +20,7 @@ from normdispatch.verify.terms import BACKWARD, FORWARD, PREDICTOR
 WIDENED, UNCHECKED = f"{DEVICE}.float32", f"{DEVICE}.unchecked"
 # This is the order of the tallies in native/entry.h.
 _BACKENDS = DEVICE, HOST, WIDENED, UNCHECKED, CPU, f"{CPU}.unchecked"
-_TOO_LARGE = "too large"
+TOO_LARGE = "too large"
 
 
 class Notice(NamedTuple):
@@ -69,9 +69,9 @@ def _give_notices(native: Any) -> None:
             continue
         name, kind, words, call, is_of_substitute = notice[:5]
         op, reason = f"paddle.{name}", printable(words.decode(errors="replace"))
-        if kind == _TOO_LARGE:
+        if kind == TOO_LARGE:
             message = f"a call of {op} ({call}) is too large to check. nd.stats() counts all such calls as {UNCHECKED}."
-            warn_once(_TOO_LARGE, message)
+            warn_once(TOO_LARGE, message)
             continue
         backend, successor = (CPU, "Paddle's own") if is_of_substitute else (DEVICE, "the CPU")
         statistics.count_fallback(op, backend, _phase(name), kind, reason)

@@ -18,7 +18,7 @@ from normdispatch.diagnostics import board, channel
 from normdispatch.diagnostics.findings import MISSING, REFUSED, UNALLOCATED, Fault, HostKernel, Sighting
 from normdispatch.diagnostics.records import AVOIDED, NO_TWIN, RANDOM_VALUES, TOO_LARGE, has_several_ranks
 from normdispatch.dispatch.contract import FORWARD
-from normdispatch.dispatch.settings import configure, settings
+from normdispatch.dispatch.settings import DEVICE, configure, settings
 from normdispatch.enabling import enable
 from normdispatch.errors import DispatchWarning, printable
 from normdispatch.inference import guard
@@ -60,7 +60,7 @@ def _line_of_script() -> str | None:
 
 
 def _tell_of_kernel(notice: reporting.Notice) -> None:
-    if notice.kind == "too large":
+    if notice.kind == reporting.TOO_LARGE:
         return channel.send("unseen", {notice.name: TOO_LARGE})
     expected, actual = (
         (f"{it:.7g}" for it in notice.expected_and_actual) if notice.expected_and_actual else (None, None)
@@ -92,18 +92,15 @@ def finish() -> None:
         it: TOO_LARGE for it, backend in served if backend == reporting.UNCHECKED
     }
     channel.send(
-        "unseen", unseen | {it: RANDOM_VALUES for it, backend in served if it in policy.RANDOM and backend == "device"}
+        "unseen", unseen | {it: RANDOM_VALUES for it, backend in served if it in policy.RANDOM and backend == DEVICE}
     )
 
     has_own = {(it.name, it.key[2]) for it in kernels.kernels if it.backend == "CUSTOM"} | {
         (it.name, it.key[2]) for it in own
     }
-    totals: dict[str, list[int]] = {}
-    for (name, key), costs in reporting.host_costs.items():
+    rows = {}
+    for (name, key), (calls, nanoseconds, size) in reporting.host_costs.items():
         is_for_device = key[0] in kernels.devices.values() or (kernels.devices and (name, key[2]) not in has_own)
-        if costs[0] and is_for_device and name not in policy.READ_ONLY_SIZES:
-            totals[name] = [a + b for a, b in zip(totals.get(name, [0, 0, 0]), costs, strict=True)]
-    rows = {
-        (os.getpid(), name): HostKernel(name, calls, time / 1e9, size) for name, (calls, time, size) in totals.items()
-    }
+        if calls and is_for_device and name not in policy.READ_ONLY_SIZES:
+            rows[os.getpid(), name, key] = HostKernel(name, calls, nanoseconds / 1e9, size)
     channel.send("host_kernels", rows)
