@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 
 from normdispatch.cure_search import find_cure
 from normdispatch.diagnostics.audit import ROW_OF, audit_primitives, in_order
-from normdispatch.diagnostics.cure import Kernels, Remedy, variables_for
+from normdispatch.diagnostics.cure import DISABLE, Kernels, Remedy, variables_for
 from normdispatch.diagnostics.findings import Advice, Cell, Primitive
 from normdispatch.diagnostics.workers import Workers
 from normdispatch.dispatch.contract import COMPOSED, family
@@ -15,8 +15,6 @@ from normdispatch.testing.findings import FATAL, OK
 
 # It measures cells again in other workers.
 Rerun = Callable[[Workers, Sequence[Cell]], Sequence[Cell]]
-
-_DISABLE = "NORMDISPATCH_DISABLE"
 
 
 class Adviser:
@@ -75,7 +73,7 @@ class Adviser:
             if cell.is_faulty and cell.backend and cell.faulty_op:
                 is_composed = family(cell.backend) == COMPOSED
                 entry = f"{COMPOSED if is_composed else cell.backend}:{cell.faulty_op}"
-                proposals += [] if is_composed and may_fix_paddle else [(name, Remedy(_DISABLE, (entry,)))]
+                proposals += [] if is_composed and may_fix_paddle else [(name, Remedy(DISABLE, (entry,)))]
         for name, remedy in proposals:
             if remedy not in tried:
                 self._targets.setdefault(remedy, set()).add(name)
@@ -86,9 +84,9 @@ class Adviser:
         before, now, self._applied = set(self._applied), set(remedies), remedies
         workers = self._workers.with_environment(variables_for(remedies, self._workers.value_of))
         targeted = {name for remedy in now - before for name in self._targets[remedy]}
-        if any(it.variable != _DISABLE for it in now ^ before):
+        if any(it.variable != DISABLE for it in now ^ before):
             self._audit_again(workers, targeted)
-        has_new_listing = any(it.variable != _DISABLE for it in now - before)
+        has_new_listing = any(it.variable != DISABLE for it in now - before)
         fatal = (it for it in self._cells.values() if it.status in FATAL and it.name not in targeted)
         skipped = set() if has_new_listing else {(it.op, it.dtype) for it in fatal}
         cells = [it for it in self._cells.values() if it.status == OK or (it.op, it.dtype) not in skipped]

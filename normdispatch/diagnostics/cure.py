@@ -11,6 +11,7 @@ from normdispatch.testing.machine import device_type
 # Paddle never sends these to the CPU for a view, and raises if they are listed.
 VIEW_KERNELS = "contiguous", "strided_copy", "fill"
 
+DISABLE = "NORMDISPATCH_DISABLE"
 _BLACK_LISTS = {"cpu": None, "gpu": None, "dcu": None, "ipu": None, "xpu": "XPU_BLACK_LIST"}
 
 
@@ -56,6 +57,14 @@ class Kernels:
     def name(self, group: str, gradient: bool = False) -> str:
         """Return the listed name of the group's forward or gradient, or of the other if the device has only that."""
         return min(self.groups[group], key=lambda it: (it.launched != group) != gradient).listed
+
+    def launched(self, listed: str | None) -> str:
+        """Return the other name of a kernel that a black list names, or nothing if the device has no such kernel."""
+        return next((it.launched for group in self.groups.values() for it in group if it.listed == listed), "")
+
+    def listed(self, launched: str | None) -> str | None:
+        """A black list knows a kernel by its older name."""
+        return next((it.listed for group in self.groups.values() for it in group if it.launched == launched), launched)
 
     def groups_of(self, launched: Iterable[str]) -> list[str]:
         return [name for name in dict.fromkeys(map(_group_of, launched)) if name in self.groups]

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from normdispatch.diagnostics import notes
-from normdispatch.diagnostics.cure import Kernels, Remedy, variables_for
+from normdispatch.diagnostics.cure import DISABLE, Kernels, Remedy, variables_for
 from normdispatch.diagnostics.findings import MISSING, Advice, DoctorFindings, Fault, HostKernel, Sighting
 from normdispatch.diagnostics.halving import Halving
 from normdispatch.diagnostics.records import AVOIDED, NO_TWIN, TOO_LARGE, first_difference, first_missing
@@ -26,7 +26,7 @@ from normdispatch.table import policy
 from normdispatch.testing.findings import CRASH, HANG
 from normdispatch.testing.machine import choose_devices
 
-_CPU, _DISABLE = "cpu", "NORMDISPATCH_DISABLE"
+_CPU = "cpu"
 
 
 class Examination:
@@ -123,11 +123,7 @@ class Examination:
             self._on_fault(fault)
 
     def _named(self, fault: Fault) -> Fault:
-        """A black list knows a kernel by its older name."""
-        listed = (
-            it.listed for group in self._kernels.groups.values() for it in group if it.launched == fault.registered_name
-        )
-        return replace(fault, kernel=next(listed, fault.registered_name))
+        return replace(fault, kernel=self._kernels.listed(fault.registered_name))
 
     def _is_the_scripts_own(self, run: Run) -> bool:
         """Say whether it fails on the CPU too. That ends the examination, unless faults were found on the way."""
@@ -178,30 +174,28 @@ class Examination:
         for why in dict.fromkeys(run.unseen.values()):
             yield f"{why}: {', '.join(printable(name) for name, it in run.unseen.items() if it == why)}."
         if os.environ.get("NORMDISPATCH_VERIFY", "").strip().lower() != "always":
-            yield "Some repeats of calls with over 262,144 values. NORMDISPATCH_VERIFY=always compares them all."
+            yield notes.LARGE_REPEATS
         yield "Kernels that the CPU lacks, and those that work on strides directly."
         yield notes.on_custom_ops(run)
         yield notes.UNUSED
+
+    def _command(self, unseen: list[Fault]) -> str:
+        """Return the line that runs the script under the guard, with the settings for what that cannot catch."""
+        kernels, calls = self._kernels, map(json.loads, self._fatal_calls)
+        fatal = tuple(f"device:paddle.{it['name']}" for it in calls if it["device"] != _CPU)
+        moved = tuple(kernels.entries(kernels.groups_of(kernels.launched(it.kernel) for it in unseen)))
+        remedies = [it for it in (Remedy(DISABLE, fatal), Remedy(str(kernels.variable), moved)) if it.entries]
+        settings = variables_for(remedies, lambda name: os.environ.get(name, ""))
+        words = [f"{name}={shlex.quote(value)}" for name, value in settings.items()]
+        return " ".join([*words, "normdispatch run", shlex.join(map(printable, self._script.words))])
 
     def _advice(self, run: Run, unseen: list[Fault]) -> Advice:
         faults = [self._named(it.fault) for it in self._sightings.values()]
         names = tuple(dict.fromkeys(str(it.kernel) for it in (*faults, *unseen)))
         if run.failure:
             return Advice({}, (), names)
-        script, kernels = self._script, self._kernels
-        fatal = tuple(
-            f"device:paddle.{it['name']}" for it in map(json.loads, self._fatal_calls) if it["device"] != _CPU
-        )
-        launched = {it.listed: it.launched for group in kernels.groups.values() for it in group}
-        moved = kernels.groups_of(launched.get(str(it.kernel), "") for it in unseen)
-        remedies = [Remedy(_DISABLE, fatal)] * bool(fatal) + [
-            Remedy(str(kernels.variable), tuple(kernels.entries(moved)))
-        ] * bool(moved)
-        settings = variables_for(remedies, lambda name: os.environ.get(name, ""))
-        words = [f"{name}={shlex.quote(value)}" for name, value in settings.items()]
-        command = " ".join([*words, "normdispatch run", shlex.join(map(printable, script.words))])
-
-        groups = [kernels.groups_of([launched.get(name, "")]) for name in names]
+        script, kernels, command = self._script, self._kernels, self._command(unseen)
+        groups = [kernels.groups_of([kernels.launched(name)]) for name in names]
         is_listable = all(it and it[0] in kernels.movable and it[0] not in policy.RANDOM for it in groups)
         if not is_listable or run.ranks or any(it.status == MISSING for it in faults):
             return Advice({}, (), names, command=command)

@@ -8,9 +8,14 @@ from normdispatch.diagnostics.cure import VIEW_KERNELS, Kernels
 from normdispatch.diagnostics.records import RANDOM_VALUES
 from normdispatch.diagnostics.run import Run
 from normdispatch.errors import STRIDE_FLAG
+from normdispatch.table.policy import MOST_VALUES_ALWAYS_WATCHED
 
 INTERRUPTED = "The doctor was interrupted. There may be more faults, and those above are not confirmed."
 WITHOUT_STRIDES = f"Strided kernels, after their first fault. All other runs had {STRIDE_FLAG}=0."
+LARGE_REPEATS = (
+    f"Some repeats of calls with over {MOST_VALUES_ALWAYS_WATCHED:,} values. "
+    "NORMDISPATCH_VERIFY=always compares them all."
+)
 UNUSED = "Kernels, dtypes and shapes that these runs did not use."
 
 

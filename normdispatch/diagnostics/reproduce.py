@@ -14,6 +14,7 @@ import numpy as np
 import paddle
 
 CPU_HAS_RUN = "The CPU has run the call."
+NO_MEMORY = "has no memory."
 FLOATS = "float16", "bfloat16", "float32", "float64"
 # These kernels have no op of their own name.
 OTHER_OPS = {
@@ -80,7 +81,7 @@ def fault_in(call: dict[str, Any], expected: list[Any]) -> str | None:
         if right is None or index in call["uncompared"]:
             continue
         if actual is None:
-            return f"Output {index} has no memory."
+            return f"Output {index} {NO_MEMORY}"
         if actual.shape != right.shape:
             return f"Output {index} has the shape {actual.shape}, not {right.shape}."
         is_known = np.isfinite(right)

@@ -75,7 +75,7 @@ def _grouped(verb: str, names_and_outcomes: Iterable[tuple[str, str]]) -> Iterat
         names_by_outcome[outcome].append(name)
     for outcome, names in names_by_outcome.items():
         yield f"  {verb} {len(names)} x {outcome}"
-        yield f"    {_abbreviate(names)}"
+        yield f"    at {_abbreviate(names)}"
 
 
 def _abbreviate(names: list[str]) -> str:

@@ -162,6 +162,8 @@ CUTS = {
 }
 # A call, or its part, of more values in its inputs and outputs is too large to check.
 MOST_VALUES, MOST_VALUES_OF_A_PRODUCT = 1 << 24, 1 << 22
+# The doctor checks every call of up to this many values, and larger ones at growing intervals.
+MOST_VALUES_ALWAYS_WATCHED = 1 << 18
 
 # float32 would give these another meaning, or Paddle has no complex type to go with a half one.
 NEVER_WIDENED = _names("nextafter cast contiguous strided_copy fft_* stft* eig eig_grad eigvals complex* as_complex")

@@ -21,7 +21,7 @@ def probe(call: dict[str, Any]) -> str:
         worker.note(reproduce.CPU_HAS_RUN)
         try:
             fault = reproduce.fault_in(call, expected)
-            return OK if fault is None else UNALLOCATED if fault.endswith("no memory.") else WRONG
+            return OK if fault is None else UNALLOCATED if fault.endswith(reproduce.NO_MEMORY) else WRONG
         except Exception:
             if not device_answers():
                 worker.retire_after_this_job()

@@ -42,7 +42,8 @@ def start(fatal_calls: Sequence[str], keeps_inputs: bool) -> str | None:
         shared = (ctypes.c_char * (board.SLOTS * board.SLOT_BYTES)).from_buffer(mmap.mmap(file.fileno(), 0))
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(shared))  # A kernel may still run while Python ends.
     names = {json.loads(it)["name"] for it in fatal_calls}
-    kernels.native.watch(ctypes.addressof(shared), board.SLOTS, board.SLOT_BYTES, keeps_inputs, set(fatal_calls), names)
+    place = ctypes.addressof(shared), board.SLOTS, board.SLOT_BYTES
+    kernels.native.watch(*place, policy.MOST_VALUES_ALWAYS_WATCHED, keeps_inputs, set(fatal_calls), names)
     configure(strict=False, verify="always" if settings().verify == "always" else "periodic")
     warnings.simplefilter("ignore", DispatchWarning)
     reporting.listeners.append(_tell_of_kernel)

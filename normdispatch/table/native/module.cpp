@@ -183,9 +183,9 @@ NB_MODULE(_table, module) {
             entry->uses_substitute = entry->substitute && nb::cast<bool>(is_used(entry->name, std::get<0>(entry->key)));
         }
     });
-    module.def("watch", [](uintptr_t board, size_t slots, size_t slot_bytes, bool keeps_inputs,
+    module.def("watch", [](uintptr_t board, size_t slots, size_t slot_bytes, int64_t most_values, bool keeps_inputs,
                            const std::set<std::string>& fatal_calls, const std::set<std::string>& fatal_kernels) {
-        watch = {reinterpret_cast<char*>(board), slots, slot_bytes, keeps_inputs, fatal_calls};
+        watch = {reinterpret_cast<char*>(board), slots, slot_bytes, most_values, keeps_inputs, fatal_calls};
         for (Entry* entry : entries()) entry->is_fatal = fatal_kernels.count(entry->name);
     });
     module.def("set_capturing", [](bool is_capturing) { settings.is_capturing = is_capturing; });

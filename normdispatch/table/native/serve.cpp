@@ -17,7 +17,6 @@ namespace {
 
 constexpr size_t kLongestReason = 200;
 constexpr int64_t kMostValuesKept = 1 << 24;
-constexpr int64_t kMostValuesAlwaysWatched = 1 << 18;
 // A substitute may be a hundred times as fast as its reference, so it is checked so many times less often.
 constexpr int64_t kPatienceWithSubstitutes = 16;
 
@@ -245,7 +244,7 @@ void run_checked(Entry& entry, const Call& call, Record& record) {
 
 bool is_check_due(Record& record, const Call& call) {
     const Verify verify =
-        watch.board && size_of(call) <= kMostValuesAlwaysWatched ? Verify::kAlways : settings.verify.load();
+        watch.board && size_of(call) <= watch.most_values_always_checked ? Verify::kAlways : settings.verify.load();
     const bool is_watched = verify != Verify::kOff && !(verify == Verify::kFirst && record.has_passed);
     return is_watched && (record.is_check_due(size_of(call)) || verify == Verify::kAlways);
 }

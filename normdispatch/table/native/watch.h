@@ -12,6 +12,7 @@ namespace nd::table {
 struct Watch {
     char* board = nullptr;  // This is a file that all of a script's processes share. diagnostics/board.py reads it.
     size_t slots = 0, slot_bytes = 0;
+    int64_t most_values_always_checked = 0;
     bool keeps_inputs = false;
     std::set<std::string> fatal_calls;  // These have ended earlier runs.
 };

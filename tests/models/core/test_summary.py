@@ -28,12 +28,12 @@ def test_the_summary_groups_alike_layers():
     assert str(nd.patch(model)).splitlines() == [
         "Model: 4 layers patched, 1 skipped",
         "  patched 3 x Norm -> nd.rms_norm",
-        "    blocks.*.*",
+        "    at blocks.*.*",
         "  patched 1 x NormPipe -> nd.rms_norm",
-        "    last",
+        "    at last",
         "  skipped 1 x MysteryRMSNorm: unknown class; if it is an RMSNorm, describe it with "
         "nd.register_rms_norm(MysteryRMSNorm, ...)",
-        "    extra",
+        "    at extra",
         "Other ops are guarded only under nd.enable(), or `normdispatch run your_script.py`.",
     ]
 
@@ -41,7 +41,7 @@ def test_the_summary_groups_alike_layers():
 def test_the_summary_stays_short_when_names_differ():
     model = paddle.nn.LayerDict({name: Norm() for name in "abcdefg"})
     patch = nd.patch(model)
-    assert str(patch).splitlines()[-2] == "    a, b, c, d and 3 more"
+    assert str(patch).splitlines()[-2] == "    at a, b, c, d and 3 more"
     assert [layer.name for layer in patch.patched] == list("abcdefg")
 
 
