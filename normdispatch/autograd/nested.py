@@ -9,7 +9,7 @@ from paddle import Tensor
 
 from normdispatch._paddle.devices import call_isolated, is_grad_enabled
 from normdispatch._paddle.engine import add_grad_hook, run_nested_backward
-from normdispatch._paddle.tensors import Tensors, contiguous, tensor_dtype, zeros
+from normdispatch._paddle.tensors import Tensors, contiguous, tensor_dtype, view, zeros
 from normdispatch.autograd.attach import attach
 from normdispatch.autograd.copies import distinct_copy
 
@@ -35,9 +35,12 @@ class Graph:
     ) -> list[Tensor | None]:
         """Those of the leaves that are wanted, in their order. A leaf that the outputs do not use gets zeros."""
         pairs = [(output, grad) for output, grad in zip(outputs, grads, strict=True) if not output.stop_gradient]
+        starts = [output for output, _ in pairs]
+        if len(starts) > 1:  # Paddle 3.0 and 3.1 raise if one start of a pass is computed from another.
+            starts = call_isolated(None, True, list, map(view, starts))
         try:
             if pairs:
-                run_nested_backward([output for output, _ in pairs], [grad for _, grad in pairs], create_graph)
+                run_nested_backward(starts, [grad for _, grad in pairs], create_graph)
             found = [self._found.get(index) for index in range(len(wanted))]
         finally:
             self._found.clear()

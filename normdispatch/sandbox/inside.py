@@ -64,12 +64,14 @@ def assist(layout: Layout, on_stopped: Callable[[str], None], on_made: Callable[
 
     sys.addaudithook(on_event)
     os.rename, os.replace = _Move(os.rename), _Move(os.replace)
+    if sys.version_info < (3, 11):  # Its pathlib took the originals when it was imported.
+        Path._accessor.rename, Path._accessor.replace = os.rename, os.replace  # type: ignore[attr-defined]
 
 
 class _Move:
     """An overlay renames no folder that it found there, and no file into another overlay.
 
-    This is no function, since Python 3.10's pathlib would make a method of one.
+    This is no function, since a class that holds `os.rename` would make a method of one.
     """
 
     def __init__(self, rename: Callable[..., None]) -> None:

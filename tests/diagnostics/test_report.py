@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import paddle
 import pytest
 
 import normdispatch as nd
@@ -116,7 +117,8 @@ def test_a_crash_at_rank_0_a_missing_half_type_and_an_old_signature_are_reported
     _, device, _ = cells_of(run(*words, **device_environment(faults=faults)))
     statuses = {it["name"]: it["status"] for it in (*device["primitives"], *device["variants"])}
     assert [statuses[it] for it in ("tanh", "tanh, 0-d", "bmm, bfloat16")] == ["native", "crash", "missing"]
-    assert {status for name, status in statuses.items() if name.endswith(", empty")} <= {"native", "cpu fallback"}
+    if paddle.__version__ >= "3.1":  # Several of Paddle 3.0's own kernels raise for an empty tensor.
+        assert {status for name, status in statuses.items() if name.endswith(", empty")} <= {"native", "cpu fallback"}
     assert device["wrong_signatures"] == ["scale"]
     script = tmp_path / "tanh_crash.py"
     assert str(script) in device["reproducers"]

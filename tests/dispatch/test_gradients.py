@@ -302,10 +302,11 @@ def test_an_unused_norm_does_not_spoil_the_gradient_of_the_sum():
 
 def test_an_optimizer_leaves_the_weight_of_an_unused_norm_alone():
     layer, x = nd.nn.RMSNorm(2), tensor([[3, 1]], trainable=True)
-    optimizer = paddle.optimizer.AdamW(0.1, parameters=layer.parameters(), weight_decay=0.5)
-    nd.add_rms_norm(x, x, layer.weight)[1].sum().backward()
+    used = nd.nn.RMSNorm(2)
+    optimizer = paddle.optimizer.AdamW(0.1, parameters=[layer.weight, used.weight], weight_decay=0.5)
+    used(nd.add_rms_norm(x, x, layer.weight)[1]).sum().backward()
     optimizer.step()
-    assert layer.weight.tolist() == [1, 1]
+    assert layer.weight.tolist() == [1, 1] != used.weight.tolist()
 
 
 @pytest.mark.parametrize("depth", [0, 1, 8])

@@ -53,6 +53,17 @@ def test_half_types_that_the_cpu_has_no_kernels_for_go_to_the_host(soft_sign, dt
     assert served() == ({(NAME, "host"): 2},) * 2
 
 
+def test_one_result_may_be_computed_from_another():
+    @nd.op("acme.powers")
+    def powers(x):
+        square = x * x
+        return square * x, square
+
+    x = tensor([1, 2, 3], trainable=True)
+    sum(powers(x)).sum().backward()
+    assert (x.grad.tolist(), nd.stats().backward_calls.keys()) == ([5, 16, 33], {("acme.powers", "composed")})
+
+
 def test_a_kernel_serves_both_directions_or_borrows_the_functions_backward(soft_sign, register):
     register(user_ops.forward, NAME, backward=user_ops.backward)
     register(user_ops.forward, NAME, backend="shifted", features=["shift"], priority=0)

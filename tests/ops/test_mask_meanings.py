@@ -137,6 +137,12 @@ def test_a_bad_argument_is_named(op, arguments, error, words):
 
 
 @pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("shape", [[0, 2, 1, 3], [1, 0, 1, 3], [0, 3]])
+def test_no_mask_is_ambiguous_for_empty_scores(op, shape):
+    assert op(paddle.ones(shape), paddle.ones([1, 3])).shape == shape
+
+
+@pytest.mark.parametrize("op", OPS)
 def test_unallocated_scores_point_to_the_op_before(op):
     scores = paddle.ones([2, 4, 5])
     scores._clear_data()

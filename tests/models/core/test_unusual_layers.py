@@ -49,7 +49,8 @@ def assert_same(make, run=two_steps):
         assert type(ours) is type(theirs)
         if isinstance(theirs, paddle.Tensor):
             allowed = tolerance("float32").guard * np.abs(theirs.numpy()).max()
-            np.testing.assert_allclose(ours.numpy(), theirs.numpy(), rtol=0, atol=allowed, strict=True)
+            assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+            np.testing.assert_allclose(ours.numpy(), theirs.numpy(), rtol=0, atol=allowed)
         else:
             assert ours == theirs
 
@@ -165,14 +166,19 @@ def reads_a_dict_by_attributes(self, x):
     return F.softmax(paddle.matmul(x, x, transpose_y=True) * Caller.config.scale) @ x
 
 
+def recomputing(forward):
+    reason = "stock recompute raises if one result is computed from another"
+    return pytest.param(forward, marks=pytest.mark.skipif(paddle.__version__ < "3.2", reason=reason))
+
+
 @pytest.mark.parametrize(
     "forward",
     [
-        recomputes_a_layer,
-        recomputes_a_bound_forward,
-        recomputes_a_method_and_asks_for_a_shape,
+        recomputing(recomputes_a_layer),
+        recomputing(recomputes_a_bound_forward),
+        recomputing(recomputes_a_method_and_asks_for_a_shape),
         recomputes_and_tests_for_none,
-        has_its_own_recompute,
+        recomputing(has_its_own_recompute),
         changes_the_flag_that_chose_the_call,
         changes_a_flag_after_the_call,
         has_the_weights_as_a_default,
