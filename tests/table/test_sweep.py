@@ -23,23 +23,26 @@ from table.uncalled import UNCALLED
 ONLY_ON_CPU = "paddle.linalg.eig(", "paddle.linalg.lstsq("
 
 
+def compare_with_the_cpu(call, dtypes):
+    paddle.set_device("cpu")
+    if call.startswith(ONLY_ON_CPU) or (order := highest_order(call)) is None:
+        return
+    on_cpu = results_of(call, "float32", order)
+    paddle.set_device("acme")
+    for dtype in dtypes:
+        results = results_of(call, dtype, order)
+        assert [it.shape for _, it in results] == [it.shape for _, it in on_cpu], call
+        for (_, actual), (_, expected) in zip(results, on_cpu, strict=True):
+            if dtype == "float32" and call not in RANDOM_CALLS:
+                np.testing.assert_array_equal(actual, expected, call)
+
+
 def sweep(dtypes):
     """Return the names of the kernels that ran."""
     nd.configure(verify="always", disable="cpu")
-    for call in [*FLOAT_CALLS, *FULL_PRECISION_CALLS, *RANDOM_CALLS]:
-        paddle.set_device("cpu")
-        with nd.enable():
-            if call.startswith(ONLY_ON_CPU) or (order := highest_order(call)) is None:
-                continue
-            on_cpu = results_of(call, "float32", order)
-        paddle.set_device("acme")
-        for dtype in ["float32"] if call in FULL_PRECISION_CALLS else dtypes:
-            with nd.enable():
-                results = results_of(call, dtype, order)
-            assert [it.shape for _, it in results] == [it.shape for _, it in on_cpu], call
-            for (_, actual), (_, expected) in zip(results, on_cpu, strict=True):
-                if dtype == "float32" and call not in RANDOM_CALLS:
-                    np.testing.assert_array_equal(actual, expected, call)
+    with nd.enable():
+        for call in [*FLOAT_CALLS, *FULL_PRECISION_CALLS, *RANDOM_CALLS]:
+            compare_with_the_cpu(call, ["float32"] if call in FULL_PRECISION_CALLS else dtypes)
     stats = nd.stats()
     assert not stats.fallbacks
     # Only the device can read what its `rnn` has saved.

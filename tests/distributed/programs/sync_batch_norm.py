@@ -4,6 +4,7 @@ import copy
 import json
 import os
 import sys
+from unittest import mock
 
 import numpy as np
 import paddle
@@ -53,8 +54,16 @@ def uneven_and_empty_batches():
     assert layer.weight.grad.tolist() == layer.bias.grad.tolist() == [0]
 
 
+def new_groups(*members):
+    """They get a store of their own, since a gloo group may else read the addresses that the whole job left there."""
+    port = int(os.environ["PADDLE_TRAINER_ENDPOINTS"].rpartition(":")[2])
+    store = paddle.base.core.TCPStore("127.0.0.1", port, RANK == 0, dist.get_world_size())
+    with mock.patch.object(dist.collective, "_default_store", store):
+        return [dist.new_group(it) for it in members]
+
+
 def subgroups_and_failing_kernels():
-    pair, alone = dist.new_group([0, 2]), dist.new_group([1])
+    pair, alone = new_groups([0, 2], [1])
     check_against_one_process((4,) if RANK == 1 else (2, 5), group=alone if RANK == 1 else pair)
     layer = copy.deepcopy(nd.nn.SyncBatchNorm(1, group=pair))
     if RANK == 1:
@@ -158,7 +167,7 @@ def new_layers_in_another_order():
     with pytest.raises(nd.SyncError, match="out of step"):
         layers[1](x)
 
-    group = dist.new_group([0, 1])
+    (group,) = new_groups([0, 1])
     _further_model = [nd.nn.SyncBatchNorm(3) for _ in range(7 * RANK)]
     layers = [nd.nn.SyncBatchNorm(3, group=group) for _ in range(12)]
     for layer in [*layers[::2], *layers[::-1]]:
