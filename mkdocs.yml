@@ -12,6 +12,7 @@ validation:
 nav:
   - index.md
   - Guide:
+      - guide/install.md
       - guide/faulty-device.md
       - guide/paddleocr.md
       - guide/half-precision.md

@@ -5,6 +5,9 @@ So a few native nodes are built over one-element CPU tensors, and hooks carry th
 
     inputs -> input proxies ----------------> product -> output proxies ---------------> results
               (hooks give the real gradients)            (hooks take the real gradients)
+
+A hook on the product's node would spare the input proxies. But Paddle 3.3 destroys such a hook without the GIL, which
+crashes paddle.grad, and reading a tensor's grad_fn leaks its node.
 """
 
 from __future__ import annotations

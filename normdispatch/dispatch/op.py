@@ -24,7 +24,18 @@ class Description(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Backward:
-    """How an op's backward kernels are called. docs/internals/architecture.md explains each field and its default."""
+    """How an op's backward kernels are called.
+
+    Attributes:
+        function: It gives the gradient in stock ops. Without it, Paddle's autograd does.
+        sample: It gives parts of a real gradient beside a float64 reference.
+        saved: It names the tensors that are kept for backward.
+        run: It calls a kernel. Without it, a kernel gets the gradients and then the forward's arguments.
+        returns: It says what a kernel returns.
+        to_inputs: It maps a kernel's gradients to the inputs.
+        later_results_of: The results after the first depend only on these inputs, so they give the others no gradient.
+        without_first_gradient: It serves a pass that uses only later results. Without it, the first gets zeros.
+    """
 
     function: Function | None = None
     sample: Callable[..., Iterable[Sample]] | None = None
@@ -38,7 +49,13 @@ class Backward:
 
 @dataclass(frozen=True, kw_only=True)
 class Signature:
-    """What an op takes and gives. The first five come from its function's parameters."""
+    """What an op takes and gives. The first five come from its function's parameters.
+
+    Attributes:
+        describe: It checks the arguments, and gives the results' specs. The default runs the function on the CPU.
+        without_gradient: These inputs never train.
+        may_be_strided: A kernel with the feature `strided` gets these inputs as they are.
+    """
 
     inputs: tuple[str, ...]
     required: tuple[str, ...]
@@ -53,7 +70,14 @@ class Signature:
 
 @dataclass(frozen=True, kw_only=True)
 class Checks:
-    """How the guard judges an op's forward."""
+    """How the guard judges an op's forward.
+
+    Attributes:
+        call_class: It says which calls pass or fail together. The default takes the options and the bucketed shapes.
+        sample: It gives parts of a real result beside a float64 reference. The default runs the function in float64.
+        precisions: It names the dtypes that set the tolerance. The default is all of the call's.
+        masks: A probe fills these inputs with 0 and 1.
+    """
 
     call_class: Callable[[Call], object]
     sample: Callable[..., Iterable[Sample]]
@@ -63,7 +87,13 @@ class Checks:
 
 @dataclass(frozen=True, kw_only=True)
 class Fallbacks:
-    """An op in stock Paddle ops, for the calls that no kernel serves."""
+    """An op in stock Paddle ops, for the calls that no kernel serves.
+
+    Attributes:
+        other_forms: Each is the op in other stock ops, and is offered as `composed.<name>`.
+        steps: The function calls these ops. It is then the last resort, and needs no guard of its own.
+        dtype_of_steps: It says in which dtype they run, so that a fused kernel hides no better kernel of a step.
+    """
 
     function: Function
     on_host: Function
@@ -77,8 +107,6 @@ class Fallbacks:
 
 @dataclass(frozen=True, eq=False)
 class Op:
-    """docs/internals/architecture.md explains the fields of each group."""
-
     name: str
     origin: str
     signature: Signature

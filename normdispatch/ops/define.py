@@ -77,6 +77,7 @@ def define(
     """Register the decorated function, which has a kernel's signature, as an op. `overrides` are fields of Op's groups.
 
     The tensors are by default the parameters that are annotated as such. Each parameter with a default is a feature.
+    `independent_axis` names, for each tensor, an axis along which a check may run the function on a few places.
     An op that overrides `describe` sees to half types itself, and gives zeros for empty tensors.
     """
 
