@@ -35,12 +35,9 @@ class Graph:
     ) -> list[Tensor | None]:
         """Those of the leaves that are wanted, in their order. A leaf that the outputs do not use gets zeros."""
         pairs = [(output, grad) for output, grad in zip(outputs, grads, strict=True) if not output.stop_gradient]
-        starts = [output for output, _ in pairs]
-        if len(starts) > 1:  # Paddle 3.0 and 3.1 raise if one start of a pass is computed from another.
-            starts = call_isolated(None, True, list, map(view, starts))
         try:
             if pairs:
-                run_nested_backward(starts, [grad for _, grad in pairs], create_graph)
+                run_nested_backward([output for output, _ in pairs], [grad for _, grad in pairs], create_graph)
             found = [self._found.get(index) for index in range(len(wanted))]
         finally:
             self._found.clear()
@@ -71,7 +68,7 @@ def gradients_of(function: GraphFunction, inputs: Sequence[Tensor], grads: Seque
         return gradients
 
     def gradient_function(leaves: Sequence[Tensor], graph: Graph) -> Sequence[Tensor]:
-        results = function(leaves[: len(wanted)], graph)
+        results = _apart(function(leaves[: len(wanted)], graph))
         return [it for it in graph.gradients(results, leaves[len(wanted) :], wanted, True) if it is not None]
 
     def backward(second: Tensors, saved: Tensors, create_graph: bool) -> Tensors:
@@ -90,6 +87,11 @@ def gradients_of(function: GraphFunction, inputs: Sequence[Tensor], grads: Seque
     return [attached.get(f"gradient {index}") for index in range(len(inputs))]
 
 
+def _apart(results: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Paddle 3.0 and 3.1 raise if one start of a pass is computed from another, so each gets a node of its own."""
+    return results if len(results) == 1 else list(map(view, results))
+
+
 def _first_order(
     function: GraphFunction, inputs: Sequence[Tensor], grads: Sequence[Tensor], wanted: Sequence[bool]
 ) -> list[Tensor | None]:
@@ -97,4 +99,4 @@ def _first_order(
     # On a plug-in device without kernels, Paddle's backward of a product raises if either factor is frozen.
     trains_all = inputs[0].place.is_custom_place()
     leaves = [graph.leaf(tensor, trains_all or is_wanted) for tensor, is_wanted in zip(inputs, wanted, strict=True)]
-    return graph.gradients(function(leaves, graph), [grad.detach() for grad in grads], wanted)
+    return graph.gradients(_apart(function(leaves, graph)), [grad.detach() for grad in grads], wanted)

@@ -175,7 +175,7 @@ class Examination:
             yield f"{why}: {', '.join(printable(name) for name, it in run.unseen.items() if it == why)}."
         if os.environ.get("NORMDISPATCH_VERIFY", "").strip().lower() != "always":
             yield notes.LARGE_REPEATS
-        yield "Kernels that the CPU lacks, and those that work on strides directly."
+        yield notes.CPUS_OWN if self._device == _CPU else notes.WITHOUT_A_TWIN
         yield notes.on_custom_ops(run)
         yield notes.UNUSED
 

@@ -16,6 +16,8 @@ LARGE_REPEATS = (
     f"Some repeats of calls with over {MOST_VALUES_ALWAYS_WATCHED:,} values. "
     "NORMDISPATCH_VERIFY=always compares them all."
 )
+CPUS_OWN = "The values of the CPU's float32, float64 and integer kernels, which are the reference for all others."
+WITHOUT_A_TWIN = "Kernels that the CPU lacks, and those that work on strides directly."
 UNUSED = "Kernels, dtypes and shapes that these runs did not use."
 
 

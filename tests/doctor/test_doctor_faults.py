@@ -108,6 +108,7 @@ def test_on_a_cpu_a_missing_kernel_is_named(script, tmp_path):
     source = "import paddle; x = paddle.ones([2, 2], 'float16'); (x @ x).numpy()"
     found = on_a_cpu("--save", tmp_path, script(source))
     assert (found["device"], faults_in(found)) == ("cpu", {"matmul": ("missing", None, "forward")})
+    assert any("float32, float64 and integer kernels" in note for note in found["notes"])
     assert "not registered" in run_python(Path(found["faults"][0]["reproducer"]), check=False).stderr
 
 

@@ -24,8 +24,8 @@ def test_a_half_type_gives_the_results_and_gradients_of_a_wide_one(call):
     if (order := highest_order(call)) is None:
         assert not paddle.__version__.startswith("3.3.")
         pytest.skip("this release lacks the function")
-    if call == "paddle.std(x)" and paddle.__version__.startswith("3.1."):
-        order = 1  # It sums into another dtype, and that release cannot differentiate such a sum twice.
+    if call == "paddle.std(x)" and paddle.__version__.startswith(("3.1.", "3.2.")):
+        order = 1  # It sums into another dtype, and those releases cannot differentiate such a sum twice.
     expected = results_of(call, "float32", order)
     for dtype in HALVES:
         for (name, actual), (wide, right) in zip(results_of(call, dtype, order), expected, strict=True):
