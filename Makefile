@@ -58,9 +58,15 @@ ocr: .venv/paddlex/.ready
 	.venv/paddlex/bin/python examples/ocr/demo.py
 
 # A whole run replaces the figures that the manual shows.
+RECORDED = whole_models vision_language patched_models products predictor small_calls ops growth checks enable
 BENCH_whole_models = PYTHONPATH=benchmarks:examples .venv/nlp/bin/python benchmarks/whole_models/run.py \
 	.venv/nlp/bin/python .venv/bench/bin/python
-BENCH_small_calls = .venv/bench/bin/python benchmarks/run.py --only small_calls
+BENCH_ops = .venv/bench/bin/python benchmarks/run.py
+BENCH_checks = $(BENCH_ops) --only guard_memory guard_time guard_verdicts
+BENCH_growth = $(BENCH_ops) --only attention_memory scaling busy_cores sync merge
+BENCH_enable = PYTHONPATH=tests .venv/nlp/bin/python benchmarks/enable.py
+BENCH_predictor = PYTHONPATH=examples/ocr .venv/paddlex/bin/python benchmarks/predictor.py
+BENCH_small_calls = $(BENCH_ops) --only small_calls
 BENCH_products = .venv/nlp/bin/python benchmarks/products.py
 BENCH_patched_models = PYTHONPATH=tests .venv/nlp/bin/python benchmarks/patched_models.py
 BENCH_vision_language = .venv/paddlex/bin/python benchmarks/vision_language.py
@@ -70,12 +76,12 @@ record-%: .venv/bench/.ready .venv/nlp/.ready .venv/paddlex/.ready
 	cat build/$*.txt
 
 bench: .venv/bench/.ready .venv/nlp/.ready .venv/paddlex/.ready
-	.venv/bench/bin/python benchmarks/run.py $(ARGS)
-ifndef ARGS
+ifdef ARGS
+	$(BENCH_ops) $(ARGS)
+else
+	$(BENCH_ops) --only memory
 	.venv/nlp/bin/python benchmarks/decoder_layers.py
-	PYTHONPATH=tests .venv/nlp/bin/python benchmarks/enable.py
-	PYTHONPATH=examples/ocr .venv/paddlex/bin/python benchmarks/predictor.py
-	$(MAKE) $(addprefix record-,whole_models small_calls products patched_models vision_language) docs-update
+	$(MAKE) $(addprefix record-,$(RECORDED)) docs-update
 endif
 
 bench-models: .venv/bench/.ready .venv/nlp/.ready

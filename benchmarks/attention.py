@@ -128,7 +128,7 @@ def _times(work: Work) -> dict[str, float]:
 
 def prefill(board: Scoreboard) -> None:
     threads = torch.get_num_threads()
-    board.section(f"attention (heads / key heads, dim), {threads} thread(s)", _COLUMNS)
+    board.section(f"attention, {threads} thread(s)", _COLUMNS)
     peak = peak_gflops(threads)
     for work in PREFILL:
         times = _times(work)
@@ -138,7 +138,7 @@ def prefill(board: Scoreboard) -> None:
 
 
 def decoding(board: Scoreboard) -> None:
-    board.section(f"attention decoding (heads / key heads, dim), {torch.get_num_threads()} thread(s)", _COLUMNS)
+    board.section(f"attention of one query, {torch.get_num_threads()} thread(s)", _COLUMNS)
     for work in DECODING:
         times = _times(work)
         read, size = times.pop(_READ), 2 * work.keys * work.key_heads * work.dim * peers.ITEM_BYTES[work.dtype]

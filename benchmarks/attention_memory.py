@@ -39,10 +39,10 @@ def _peak_megabytes(tokens: int) -> float:
 
 
 def memory(board: Scoreboard) -> None:
-    board.section(f"peak memory of causal attention ({_HEADS}, {_DIM}) with backward, inputs included")
+    board.section(f"Causal attention with backward on {_TOKENS:,} tokens and {_HEADS} heads of {_DIM}, with its inputs")
     usual, long = _peak_megabytes(_TOKENS), _peak_megabytes(10 * _TOKENS)
-    board.row(f"{_TOKENS:,} tokens: {usual:.0f} MB", {}, [Ratio(f"over {_LIMIT_MB} MB", usual / _LIMIT_MB, at_most=1)])
-    board.row(f"{10 * _TOKENS:,} tokens: {long:.0f} MB", {}, [Ratio("growth over ten", long / usual / 10, at_most=1.3)])
+    board.row(f"{_TOKENS:,} tokens", {}, [Ratio("peak memory", usual, at_most=_LIMIT_MB, unit=" MB")])
+    board.row(f"{10 * _TOKENS:,} tokens", {}, [Ratio("at ten times the tokens", long / usual, at_most=13)])
 
 
 if __name__ == "__main__":

@@ -44,7 +44,7 @@ def _stock_and_enabled(function: Callable[[], object], calls: int, rounds: int) 
 
 def trusted_calls(board: Scoreboard) -> None:
     """The CPU's own bfloat16 kernels are guarded as a device's are, and are quick enough to show a microsecond."""
-    board.section("a trusted call", ["stock", "enabled"])
+    board.section("The time that a trusted call takes more", ["stock", "enabled"])
     x = paddle.ones([4, 8], "bfloat16").cpu()
     calls = {
         "log": lambda: paddle.log(x),
@@ -55,12 +55,12 @@ def trusted_calls(board: Scoreboard) -> None:
     paddle.set_device("cpu")
     for name, call in calls.items():
         times = _stock_and_enabled(call, 500, 90)
-        board.row(name, times, [Ratio("microseconds more:", max(times["enabled"] - times["stock"], 0), at_most=1)])
+        board.row(name, times, [Ratio("more", max(times["enabled"] - times["stock"], 0), at_most=1, unit=" µs")])
     paddle.set_device(_DEVICE)
 
 
 def models(board: Scoreboard) -> None:
-    board.section("forward and backward of a model, once warm", ["stock", "enabled"])
+    board.section("A warm model's forward and backward, over stock's time", ["stock", "enabled"])
     for name in "BERT", "Llama", "ResNet-18":
         model = zoo.build(name, _MODEL_SIZES)
         step = functools.partial(lambda name, it: zoo.ZOO[name].run(it, _MODEL_SIZES).sum().backward(), name, model)
@@ -76,7 +76,7 @@ def _cost(function: Callable[[], object], verify: str) -> tuple[float, float]:
 
 
 def large_checks(board: Scoreboard) -> None:
-    board.section("what one check adds to a call of a 7B model")
+    board.section("What one check adds to a call of a 7B model")
     x, weight = paddle.randn([1, _TOKENS, _HIDDEN]), paddle.randn([_HIDDEN, _INNER])
     inner, scores = paddle.randn([1, 2048, _INNER]), paddle.randn([1, 32, 1024, 1024])
     cache = paddle.randn([1, 2000, 32, 128])
@@ -92,8 +92,8 @@ def large_checks(board: Scoreboard) -> None:
             call()
             plain, checked = (min(_cost(call, verify) for _ in range(3)) for verify in ("off", "always"))
             seconds, added = (max(a - b, 0) for a, b in zip(checked, plain, strict=True))
-            ratios = [Ratio("of a second", seconds, at_most=1), Ratio("of 400 MB", added / 400, at_most=1)]
-            board.row(f"{name}: {seconds:.2f} s, {added:.0f} MB", {}, ratios)
+            ratios = [Ratio("time", seconds, at_most=1, unit=" s"), Ratio("memory", added, at_most=400, unit=" MB")]
+            board.row(name, {}, ratios)
 
 
 def main() -> None:

@@ -76,13 +76,13 @@ def _own_peak(name: str, times: int, verify: str) -> float:
 
 def memory(board: Scoreboard) -> None:
     """Each figure is from a new process, which has no freed memory that a check could reuse unseen."""
-    board.section("peak memory of a first call and its backward: unchecked, and what the check adds")
+    board.section("The memory that a check adds to a first call and its backward")
     for name in _calls(1):
         for times in 1, 10:
             commands = ([sys.executable, __file__, name, str(times), verify] for verify in ("off", "periodic"))
             plain, checked = (float(subprocess.check_output(it, stderr=subprocess.DEVNULL)) for it in commands)
-            ratio = Ratio(f"over {_LIMIT_MB} MB", max(checked - plain, 0) / _LIMIT_MB, at_most=1)
-            board.row(f"{name} x{times}: {plain:.0f} {checked - plain:+.0f} MB", {}, [ratio])
+            added = Ratio("added", max(checked - plain, 0), at_most=_LIMIT_MB, unit=" MB")
+            board.row(f"{name} x{times}, which takes {plain:.0f} MB", {}, [added])
 
 
 def _checks_in(calls: int) -> int:
@@ -108,14 +108,14 @@ def _seconds(step: Callable[[], None], verify: str, repeats: int) -> float:
 
 
 def long_run(board: Scoreboard) -> None:
-    board.section(f"the checks' share of {_LONG_RUN:.0f} s of training calls of one class")
+    board.section(f"The checks' share of {_LONG_RUN:.0f} s of training calls of one class")
     calls = {"rms_norm, one row": functools.partial(nd.rms_norm, _data(1, 2048), _data(2048))}
     for name, call in (calls | {name: make() for name, make in _calls(1).items()}).items():
         step = functools.partial(_step, call)
         plain, checked = _seconds(step, "off", 9), _seconds(step, "always", 3)
         checks = _checks_in(round(_LONG_RUN / plain))
-        share = checks * (checked - plain) / _LONG_RUN
-        board.row(f"{name}: {checks} x {1e3 * (checked - plain):.1f} ms", {}, [Ratio("of 1%", share / 0.01, at_most=1)])
+        share = Ratio("share", 100 * checks * max(checked - plain, 0) / _LONG_RUN, at_most=1, unit="%")
+        board.row(f"{name}: {checks} x {1e3 * (checked - plain):.1f} ms", {}, [share])
     nd.reset_stats()  # The user's op ran on `composed`.
 
 
@@ -123,14 +123,10 @@ def error_rates(board: Scoreboard) -> None:
     sys.path.append(str(Path(__file__).parents[1] / "tests"))
     from support.error_rates import trial_calls, was_accused
 
-    board.section(f"verdicts on the first call, for {_TRIAL_CALLS:,} small random norm calls")
-    for label, factor in {
-        "sound kernels accused": 1.0,
-        "5% too large, missed": 1.05,
-        "5% too small, missed": 0.95,
-    }.items():
-        mistakes = sum(was_accused(call, factor) == (factor == 1) for call in trial_calls(_TRIAL_CALLS))
-        board.row(f"{label}: {mistakes}", {}, [Ratio("mistakes over a half", mistakes / 0.5, at_most=1)])
+    for title, factors in {"Sound kernels accused": [1.0], "Errors of 5% missed": [1.05, 0.95]}.items():
+        board.section(f"{title}, in {_TRIAL_CALLS * len(factors):,} first calls")
+        mistakes = sum(was_accused(call, it) == (it == 1) for it in factors for call in trial_calls(_TRIAL_CALLS))
+        board.row("small random norms", {}, [Ratio("mistakes", mistakes, at_most=0, unit=" calls")])
     nd.reset_stats()
 
 

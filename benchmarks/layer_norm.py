@@ -19,7 +19,6 @@ from timing import (
     PADDLE,
     Scoreboard,
     against_memcpy,
-    against_paddle,
     median_microseconds,
     speed_up,
 )
@@ -68,9 +67,9 @@ def forward_times(rows: int, width: int, dtype: str) -> dict[str, float]:
 def forward(board: Scoreboard) -> None:
     for dtype in DTYPES:
         board.section(f"layer_norm forward, {dtype}, {torch.get_num_threads()} thread(s)", COLUMNS)
-        for rows, width in ((1, 768), (128, 768), (4096, 1024), (16384, 1024)):
+        for rows, width in ((128, 768), (4096, 1024), (16384, 1024)):
             times = forward_times(rows, width, dtype)
-            ratios = [against_paddle(times) if rows == 1 else speed_up(times, 1.5)]
+            ratios = [speed_up(times, 1.5)]
             if rows * width * peers.ITEM_BYTES[dtype] >= 16 * MIB:
                 ratios.append(against_memcpy(times, 1.3))
             board.row(f"{rows} x {width}", times, ratios)

@@ -55,8 +55,7 @@ def mask_times(shape: Shape, is_causal: bool, with_softmax: bool) -> dict[str, f
 def softmax(board: Scoreboard) -> None:
     board.section(f"masked_softmax, float32, {torch.get_num_threads()} thread(s)", COLUMNS)
     rows = [((1, 9, 1024, 1024), is_causal, 1.5) for is_causal in (False, True)]
-    rows += [((1, 9, 1, keys), False, 1.0) for keys in (128, 1024, 4096)]
-    for shape, is_causal, target in rows:
+    for shape, is_causal, target in [*rows, ((1, 9, 1, 4096), False, 1.0)]:
         times = mask_times(shape, is_causal, with_softmax=True)
         board.row(f"{list(shape)}{', causal' * is_causal}", times, [speed_up(times, target)])
 

@@ -64,21 +64,23 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         os.environ["NORMDISPATCH_CACHE_DIR"] = folder
         random_models.prepare(Path(folder))
-        for name, peer in {DETECTOR: "oneDNN off", RECOGNISER: "stock"}.items():
-            board.section(name)
-            ways = {peer: peer, "enabled": "enabled", "enabled, a later start": "enabled"}
+        board.section("PP-OCRv5")
+        for name, (title, peer) in {DETECTOR: ("Detector", "oneDNN off"), RECOGNISER: ("Recogniser", "stock")}.items():
+            ways = {peer: peer, "enabled": "enabled", "enabled, at a later start": "enabled"}
             figures = {label: _in_a_child(folder, name, way) for label, way in ways.items()}
             for label, (first, warm, peak) in figures.items():
-                board.row(f"{label}: first result {first:.2f} s, then {warm:.3f} s, {peak:.0f} MB", {}, [])
+                times = [Ratio("first result", first, unit=" s"), Ratio("later ones", 1e3 * warm, unit=" ms")]
+                board.row(f"{title}, {label}", {}, [*times, Ratio("peak", peak, unit=" MB")])
             if name == DETECTOR:
                 (_, slow, more), (_, fast, less) = figures[peer], figures["enabled"]
-                board.row("cured", {}, [Ratio("speed", slow / fast, 2.5), Ratio("memory", less / more, at_most=1)])
+                ratios = [Ratio("speed", slow / fast, 2.5), Ratio("memory", less / more, at_most=1)]
+                board.row("Detector, enabled over oneDNN off", {}, ratios)
         # The two take turns, so that a slow spell of the machine hits both alike.
         stock = _runner(folder, RECOGNISER, True)
         with nd.enable():
             ours = _runner(folder, RECOGNISER, True)
             ratio = statistics.median([ours() / stock() for _ in range(60)][10:])
-        board.row("sound and warm", {}, [Ratio("time", ratio, at_most=1.02)])
+        board.row("Recogniser, enabled over stock, taking turns", {}, [Ratio("time", ratio, at_most=1.02)])
     print(board.summary())
 
 

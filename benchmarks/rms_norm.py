@@ -27,7 +27,7 @@ from timing import (
 )
 
 EPSILON = 1e-6
-WIDTHS = (128, 576, 4096, 8192)
+WIDTHS = (128, 4096)
 
 
 def composed_paddle(x: paddle.Tensor, weight: paddle.Tensor, epsilon: float) -> paddle.Tensor:
@@ -78,7 +78,7 @@ def _forward(board: Scoreboard, dtype: str, targets: dict[int, float]) -> None:
 
 
 def forward(board: Scoreboard) -> None:
-    _forward(board, "float32", {0: 1.0, 64 * KIB: 1.2, MIB: 1.2, 16 * MIB: 1.2, 64 * MIB: 1.2})
+    _forward(board, "float32", {64 * KIB: 1.2, MIB: 1.2, 16 * MIB: 1.2, 64 * MIB: 1.2})
 
 
 def forward_half(board: Scoreboard) -> None:

@@ -20,7 +20,9 @@ _CALLS_PER_TURN = 20
 
 def busy_cores(board: Scoreboard) -> None:
     cores = os.cpu_count() or 1
-    board.section(f"rms_norm forward with {cores - 1} of {cores} cores busy", ["threaded", "1 thread"])
+    board.section(
+        f"The time of all threads over that of one, with {cores - 1} of {cores} cores busy", ["threaded", "1 thread"]
+    )
     spinners = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(cores - 1)]
     try:
         for size in (MIB, 16 * MIB, 64 * MIB):
@@ -42,7 +44,7 @@ def _turn(threads: int, x: paddle.Tensor, weight: paddle.Tensor) -> None:
 
 
 def memory(board: Scoreboard) -> None:
-    board.section(f"resident memory after {_CALLS:,} calls of changing shapes, against that after a fifth of them")
+    board.section(f"Memory after {_CALLS:,} calls of changing shapes, over that after a fifth of them")
     for trainable in (False, True):
         shapes, resident = random.Random(0), []
         for call in range(1, _CALLS + 1):

@@ -61,8 +61,7 @@ ONCE = {
 def main() -> None:
     names = [*ONCE, *PER_THREAD_COUNT]
     parser = argparse.ArgumentParser(description=__doc__)
-    # `make bench` gives the small calls a run of their own, whose output it records.
-    parser.add_argument("--only", nargs="+", choices=names, default=[it for it in names if it != "small_calls"])
+    parser.add_argument("--only", nargs="+", choices=names, default=list(PER_THREAD_COUNT))
     parser.add_argument("--threads", nargs="+", type=int, default=sorted({1, os.cpu_count() or 1}))
     arguments = parser.parse_args()
 

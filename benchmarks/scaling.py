@@ -46,7 +46,7 @@ def _held_bytes(step: Callable[[], object]) -> int:
 
 
 def ten_times(board: Scoreboard) -> None:
-    board.section(f"growth from {_ROWS * _WIDTH * 4 // MIB} MiB to ten times that, over ten", list(_FACTORS))
+    board.section(f"Each op's growth from {_ROWS * _WIDTH * 4 // MIB} MiB to ten times that", list(_FACTORS))
     block = peers.normal(_ROWS, _WIDTH)
     inputs = {name: peers.to_paddle(block.repeat(factor, 0), "float32", True) for name, factor in _FACTORS.items()}
     grads = {name: peers.to_paddle(block[::-1].repeat(factor, 0), "float32") for name, factor in _FACTORS.items()}
@@ -61,7 +61,7 @@ def ten_times(board: Scoreboard) -> None:
             times = median_microseconds(steps)
             held = {size: _held_bytes(step) for size, step in steps.items()}
             growth = {"time": times, "memory": held}
-            ratios = [Ratio(what, it["ten times"] / it["usual"] / 10, at_most=1.3) for what, it in growth.items()]
+            ratios = [Ratio(what, it["ten times"] / it["usual"], at_most=13) for what, it in growth.items()]
             board.row(f"{name} {label}", times, ratios)
     normdispatch_cpu.configure(pool_mb=previous)
     normdispatch_cpu.empty_pool()

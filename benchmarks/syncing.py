@@ -15,7 +15,7 @@ import paddle
 import normdispatch as nd
 import peers
 from normdispatch.ops.batch_norm.reference import merge
-from timing import OURS, Scoreboard, median_microseconds
+from timing import OURS, Ratio, Scoreboard, median_microseconds
 
 SHAPES = [(32, 64, 28, 28), (32, 512, 7, 7), (32, 2048, 7, 7)]
 _STEPS = 100
@@ -25,19 +25,20 @@ def two_ranks(board: Scoreboard) -> None:
     sys.path.append(str(Path(__file__).parent.parent / "tests"))
     from support.ranks import run_ranks
 
-    board.section("batch norm forward and backward on each of two ranks, one thread each", ["local", "synced", "cost"])
+    board.section("What two gloo ranks on loopback add to a batch norm's training step", ["local", "synced"])
     source = "import syncing; syncing.measure_this_rank()"
     results = run_ranks(source, 2, timeout=600, path=[Path(__file__).parent], NORMDISPATCH_NUM_THREADS="1")
     for label, times in json.loads(results[0].stdout.splitlines()[-1]).items():
-        board.row(label, {**times, "cost": times["synced"] - times["local"]}, [])
+        board.row(label, times, [Ratio("more", max(times["synced"] - times["local"], 0) / 1e3, unit=" ms")])
 
 
 def merging(board: Scoreboard) -> None:
     """The host's share of a sync, which grows with the ranks."""
-    board.section("merging the statistics of 1,024 ranks on the host", [OURS])
+    board.section("Merging the statistics of 1,024 ranks")
     for channels in (512, 2048):
         parts = np.full(1024, 32), *np.abs(peers.normal(2, 1024, channels))
-        board.row(f"{channels} channels", median_microseconds({OURS: functools.partial(merge, *parts)}), [])
+        times = median_microseconds({OURS: functools.partial(merge, *parts)})
+        board.row(f"{channels} channels", {}, [Ratio("time", times[OURS] / 1e3, unit=" ms")])
 
 
 def measure_this_rank() -> None:

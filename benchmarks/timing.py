@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import math
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -29,7 +30,8 @@ def median_microseconds(contenders: Contenders) -> dict[str, float]:
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for name, function in contenders.items():
         function()  # compiles, verifies, and faults memory in
-        once = _seconds_per_call(function, 1)
+        # One of our first calls may be a check, which would pass for a call that is too slow to repeat.
+        once = min(_seconds_per_call(function, 1) for _ in range(8 if name == OURS else 1))
         if once < 4 * _SECONDS_PER_TURN:  # The guard checks several of the first calls, which would shorten the turns.
             once = min(_seconds_per_call(function, 20) for _ in range(5))
         calls[name] = max(1, round(_SECONDS_PER_TURN / once))
@@ -63,18 +65,28 @@ def megabytes(field: str) -> float:
 
 
 class Ratio(NamedTuple):
+    """A figure beside its target. With a unit it is a cost, such as a time or a size."""
+
     label: str
     value: float
     at_least: float | None = None
     at_most: float | None = None
+    unit: str = "x"
+
+    @property
+    def has_target(self) -> bool:
+        return (self.at_least, self.at_most) != (None, None)
 
     @property
     def missed(self) -> bool:
-        return not (self.at_least or 0) <= self.value <= (self.at_most or float("inf"))
+        highest = math.inf if self.at_most is None else self.at_most
+        return self.has_target and not (self.at_least or 0) <= self.value <= highest
 
     def __str__(self) -> str:
-        target = f">= {self.at_least:g}" if self.at_least else f"<= {self.at_most:g}"
-        return f"{self.label} {self.value:.2f}x" + (f" MISSES {target}" if self.missed else "")
+        figure = f"{self.label} {self.value:.2f}{self.unit}"
+        if not self.missed:
+            return figure
+        return f"{figure} MISSES " + (f">= {self.at_least:g}" if self.at_least else f"<= {self.at_most:g}")
 
 
 def speed_up(times: Mapping[str, float], at_least: float) -> Ratio:
@@ -91,7 +103,7 @@ def against_paddle(times: Mapping[str, float]) -> Ratio:
 
 
 def size_label(size: int) -> str:
-    return f"{size // MIB} MiB" if size >= MIB else f"{size // KIB} KiB" if size else "1 row"
+    return f"{size // MIB} MiB" if size >= MIB else f"{size // KIB} KiB"
 
 
 class Scoreboard:
@@ -115,7 +127,7 @@ class Scoreboard:
             for name in self._columns
         )
         print(f"{label:<40}{cells}  {', '.join(map(str, ratios))}", flush=True)
-        self.targets += len(ratios)
+        self.targets += sum(ratio.has_target for ratio in ratios)
         self.misses += [f"{self._title}: {label}: {ratio}" for ratio in ratios if ratio.missed]
 
     def summary(self) -> str:

@@ -17,7 +17,8 @@ from typing import NamedTuple
 from normdispatch import cli
 
 ROOT = Path(__file__).parents[1]
-_RATIO = re.compile(r"([a-z][a-z ]*) (\d+\.\d+)x( MISSES)?")
+_RATIO = re.compile(r"([a-z][a-z ]*) (\d+\.\d+)(x|%| MB| µs| ms| s| calls)( MISSES)?")
+_THREADS = re.compile(r", \d+ thread\(s\)")
 _WORK = {
     "prefill": "SmolLM2-135M, prefill",
     "generate": "SmolLM2-135M, generate",
@@ -34,9 +35,12 @@ class Figure(NamedTuple):
     section: str
     row: str
     label: str
+    unit: str
 
     def __str__(self) -> str:
-        return f"**{self.value:.2f}**" if self.is_missed else f"{self.value:.2f}"
+        digits = 2 if self.unit in ("x", "%", " µs") or 0 < self.value < 10 else 0
+        text = f"{self.value:,.{digits}f}{self.unit.replace('x', '')}"
+        return f"**{text}**" if self.is_missed else text
 
 
 def figures_of(benchmark: str) -> list[Figure]:
@@ -44,10 +48,10 @@ def figures_of(benchmark: str) -> list[Figure]:
     text = (ROOT / "benchmarks/results" / f"{benchmark}.txt").read_text()
     sections = [it.splitlines() for it in f"\n{text}".split("\n\n")[1:-1]]
     return [
-        Figure(float(value), bool(missed), title, row, label)
+        Figure(float(value), bool(missed), title, row, label, unit)
         for title, *lines in sections
         for row, _, rest in (line.partition("  ") for line in lines)
-        for label, value, missed in _RATIO.findall(rest)
+        for label, value, unit, missed in _RATIO.findall(rest)
     ]
 
 
@@ -63,7 +67,7 @@ def _grouped(figures: Iterable[Figure], key: Callable[[Figure], str]) -> dict[st
 
 
 def _range(figures: Sequence[Figure]) -> str:
-    return f"{min(figures)} to {max(figures)}"
+    return " to ".join(dict.fromkeys([str(min(figures)), str(max(figures))]))
 
 
 def _whole_models() -> dict[str, list[Figure]]:
@@ -85,7 +89,28 @@ def results(benchmark: str) -> str:
     """The ratio to the fastest peer is the usual one, and needs no label."""
     groups = _grouped(figures_of(benchmark), lambda it: it.row).items()
     cells = ((row, ", ".join(f"{it.label} {it}".removeprefix("peer ") for it in figures)) for row, figures in groups)
-    return _table(["Work", "Ratio"], cells)
+    return _table(["Work", "Result"], cells)
+
+
+def ranges(benchmark: str) -> str:
+    """A section's figures get their labels only if it has several kinds. Each miss is named with its row."""
+    rows = []
+    for title, figures in _grouped(figures_of(benchmark), lambda it: it.section).items():
+        met = _grouped((it for it in figures if not it.is_missed), lambda it: it.label)
+        has_labels = len({it.label for it in figures}) > 1
+        parts = [f"{label} " * has_labels + _range(found) for label, found in met.items()]
+        parts += [f"{it.label} " * has_labels + f"{it} for {it.row}" for it in figures if it.is_missed]
+        rows.append((title, "; ".join(parts)))
+    return _table(["Measure", "Result"], rows)
+
+
+def ops() -> str:
+    heads = {"peer": "Speed over the fastest peer", "paddle": "Speed over Paddle", "memcpy": "Time over a copy's"}
+    rows = []
+    for work, figures in _grouped(figures_of("ops"), lambda it: _THREADS.sub("", it.section)).items():
+        kinds, met = _grouped(figures, lambda it: it.label), sum(not it.is_missed for it in figures)
+        rows.append([work, *(_range(kinds[it]) if it in kinds else "" for it in heads), f"{met} of {len(figures)}"])
+    return _table(["Work", *heads.values(), "Targets met"], rows)
 
 
 def products() -> str:
@@ -150,7 +175,7 @@ def picture() -> str:
 
 
 WRITERS: dict[str, Callable[..., str]] = {
-    it.__name__: it for it in (headline, whole_models, results, products, zoo, signatures, commands)
+    it.__name__: it for it in (headline, whole_models, results, ranges, ops, products, zoo, signatures, commands)
 }
 
 
