@@ -80,8 +80,8 @@ def _with_leading_axes(mask: Any, scores: Any) -> Tensor:
         return mask
     if scores.ndim == 2:
         # A traced graph has no values to judge by, and at this rank an added mask has no other form.
-        if 0 not in scores.shape and not is_symbolic(mask) and broadcasts_to(mask.shape, scores.shape):
-            _refuse_a_tokenizers_mask(mask, scores.shape[0], scores.shape[1], "mask[None] with scores[None]")
+        if not is_symbolic(mask) and broadcasts_to(mask.shape, scores.shape):
+            _refuse_a_tokenizers_mask(mask, scores.shape, "mask[None] with scores[None]")
         return mask
     return matrix_at_rank(mask, scores.shape)
 
@@ -90,13 +90,15 @@ def matrix_at_rank(mask: Tensor, scores: Sequence[int]) -> Tensor:
     """A float mask at the scores' rank if it is [queries, keys], and otherwise as it is."""
     if not same_shape(mask.shape, scores[-2:]):
         return mask
-    if 0 not in scores:  # Empty scores give the same result under either meaning.
-        _refuse_a_tokenizers_mask(mask, scores[0], scores[-1], f"mask[{', '.join(['None'] * (len(scores) - 2))}]")
+    _refuse_a_tokenizers_mask(mask, scores, f"mask[{', '.join(['None'] * (len(scores) - 2))}]")
     return reshape(mask, [*[1] * (len(scores) - 2), *sizes(mask)])
 
 
-def _refuse_a_tokenizers_mask(mask: Tensor, batch: int, keys: int, to_add: str) -> None:
+def _refuse_a_tokenizers_mask(mask: Tensor, scores: Sequence[int], to_add: str) -> None:
     """Where its shape would suit `padding_mask` too, only the values tell the two apart. A trained one is a bias."""
+    if 0 in scores:  # Empty scores give the same result under either meaning.
+        return
+    batch, keys = scores[0], scores[-1]
     may_be_batch = mask.shape[0] in (batch, 1) or -1 in (batch, mask.shape[0])  # A traced size may be any.
     if not may_be_batch or not same_shape(mask.shape[1:], [keys]) or not mask.stop_gradient:
         return
